@@ -1,0 +1,105 @@
+"""The commands of `./dev`. Each brings what it needs up to date first."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from devtools import builds, environment, linters
+from devtools.process import DevError, run
+
+
+def setup(arguments: list[str]) -> None:
+    """Make .venv: PyTorch, Transformers, the tools, a software Vulkan driver and an editable Longfold."""
+    _refuse(arguments)
+    builds.build_package()
+
+
+def demo(arguments: list[str]) -> None:
+    """Read a long text with a real model through each cache format. Takes the demo's own arguments."""
+    run_command([str(environment.PYTHON), "-m", "longfold.cli.demo", *arguments])
+
+
+def build(arguments: list[str]) -> None:
+    """Build the library, the Python module, the C++ tests and the benchmarks in build/release."""
+    _refuse(arguments)
+    builds.build_everything()
+
+
+def test(arguments: list[str]) -> None:
+    """Run the C++ tests, then the Python tests."""
+    _refuse(arguments)
+    builds.build_everything()
+    builds.run_ctest(builds.RELEASE_TREE)
+    run("the Python tests", [environment.PYTHON, "-m", "pytest", "tests/python"], env=environment.variables())
+
+
+def sanitize(arguments: list[str]) -> None:
+    """Run the C++ tests under ASan and UBSan, with compiler warnings as errors. Takes ctest's arguments."""
+    builds.build_sanitized()
+    builds.run_ctest(builds.SANITIZE_TREE, arguments)
+
+
+def lint(arguments: list[str]) -> None:
+    """Check with clang-format, ruff, mypy and clang-tidy. Takes the files or folders to check; all by default."""
+    builds.build_package()
+    linters.check(linters.sources(arguments))
+
+
+def format_sources(arguments: list[str]) -> None:
+    """Format the C++ and the Python in place. Takes the files or folders to format; all by default."""
+    environment.prepare()
+    linters.reformat(linters.sources(arguments))
+
+
+def run_command(arguments: list[str]) -> NoReturn:
+    """Run a command inside .venv with the Vulkan driver visible, as in `./dev run pytest -k codec`."""
+    if not arguments:
+        raise DevError("run needs a command, as in `./dev run longfold devices`")
+    builds.build_package()
+    try:
+        os.execvpe(arguments[0], arguments, environment.variables())
+    except OSError as error:
+        raise DevError(f"cannot run {arguments[0]}: {error.strerror}") from error
+
+
+def show_help(arguments: list[str]) -> None:
+    """Show this list."""
+    print("Usage: ./dev COMMAND [ARGUMENTS]\n")
+    for name, command in COMMANDS.items():
+        print(f"  {name:<9} {command.__doc__}")
+
+
+COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "setup": setup,
+    "demo": demo,
+    "build": build,
+    "test": test,
+    "sanitize": sanitize,
+    "lint": lint,
+    "format": format_sources,
+    "run": run_command,
+    "help": show_help,
+}
+
+
+def _refuse(arguments: list[str]) -> None:
+    if arguments:
+        raise DevError(f"unexpected argument {arguments[0]!r}; see `./dev help`")
+
+
+def main() -> None:
+    name, *arguments = sys.argv[1:] or ["help"]
+    try:
+        command = show_help if name in ("-h", "--help") else COMMANDS.get(name)
+        if command is None:
+            raise DevError(f"unknown command {name!r}; choose from {', '.join(COMMANDS)}")
+        command(arguments)
+    except DevError as error:
+        sys.exit(f"dev: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""The two build trees, and running their C++ tests."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from devtools import environment
+from devtools.process import BUILD, ROOT, DevError, Receipt, announce, exclusive, run
+
+# The editable install, the C++ tests and the benchmarks share one tree, so that the kernels are compiled once.
+RELEASE_TREE = BUILD / "release"
+SANITIZE_TREE = BUILD / "sanitize"
+
+_CMAKE = environment.BIN / "cmake"
+_RELEASE_OPTIONS = {
+    "LONGFOLD_BUILD_TESTS": "ON",
+    "LONGFOLD_BUILD_BENCH": "ON",
+    "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
+    # Scanning adds flags of GCC's to the compile commands, which clang-tidy rejects.
+    "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
+}
+_SANITIZE_OPTIONS = {
+    "LONGFOLD_BUILD_TESTS": "ON",
+    "LONGFOLD_BUILD_BENCH": "OFF",
+    "LONGFOLD_BUILD_PYTHON": "OFF",
+    "LONGFOLD_SANITIZE": "ON",
+    "LONGFOLD_WERROR": "ON",
+    "CMAKE_BUILD_TYPE": "RelWithDebInfo",
+    # Keeps assertions, and line tables alone: tracking variables through instrumented SIMD code is slow to compile.
+    "CMAKE_CXX_FLAGS_RELWITHDEBINFO": "-O1 -g1",
+}
+_SANITIZER_VARIABLES = {
+    # The tests of running out of memory expect a failed allocation, not an abort.
+    "ASAN_OPTIONS": "allocator_may_return_null=1",
+    "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
+    # Once the driver is unloaded, whatever its globals still hold looks leaked.
+    "VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING": "1",
+}
+
+
+def build_package() -> None:
+    """Brings .venv and its editable Longfold up to date."""
+    _require_compiler()
+    environment.prepare()
+    with exclusive("release"):
+        _install_editable()
+        _compile(RELEASE_TREE, "_core")
+        install: list[str | Path] = [_CMAKE, "--install", RELEASE_TREE, "--prefix", environment.SITE_PACKAGES]
+        run("installing the Python module", install, output="on_failure")
+
+
+def build_everything() -> None:
+    build_package()
+    with exclusive("release"):
+        _compile(RELEASE_TREE, "all")
+
+
+def build_sanitized() -> None:
+    _require_compiler()
+    environment.prepare()
+    with exclusive("sanitize"):
+        options = [f"-D{name}={value}" for name, value in _SANITIZE_OPTIONS.items()]
+        configure: list[str | Path] = [_CMAKE, "-S", ROOT, "-B", SANITIZE_TREE, "-G", "Ninja", *options]
+        run("configuring the sanitized build", configure, env=environment.variables(), output="on_failure")
+        _compile(SANITIZE_TREE, "all")
+
+
+def run_ctest(tree: Path, arguments: Sequence[str] = ()) -> None:
+    options = ["--output-on-failure", "--no-tests=error", *arguments]
+    variables = _SANITIZER_VARIABLES | environment.variables()
+    run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
+
+
+def _require_compiler() -> None:
+    if "CXX" not in os.environ and not any(shutil.which(name) for name in ("c++", "g++", "clang++")):
+        raise DevError("no C++ compiler found; install g++ 12 or newer, or name one in CXX")
+
+
+def _install_editable() -> None:
+    pyproject = environment.read_pyproject()
+    settings = [
+        f"--config-settings=build-dir={RELEASE_TREE}",
+        "--config-settings=build.targets=_core",
+        "--config-settings=install.strip=false",
+        *(f"--config-settings=cmake.define.{name}={value}" for name, value in _RELEASE_OPTIONS.items()),
+    ]
+    metadata = json.dumps([pyproject["project"], pyproject["tool"]["scikit-build"]])
+    # The editable install maps each module to its file, so it goes stale when one is added, moved or removed.
+    modules = sorted(str(path) for path in (ROOT / "python" / "longfold").rglob("*.py"))
+    receipt = Receipt(environment.VENV / "longfold.receipt", [*settings, metadata, *modules])
+    if receipt.is_current() and (RELEASE_TREE / "build.ninja").exists():
+        return
+    announce("Building and installing Longfold")
+    # An isolated build's tools would vanish after it, and the tree could not be built again.
+    options = ["--quiet", "--no-build-isolation", "--no-deps", *settings]
+    run(
+        "building Longfold",
+        [environment.PYTHON, "-m", "pip", "install", *options, "--editable", ROOT],
+        env=environment.variables(),
+    )
+    receipt.write()
+
+
+def _compile(tree: Path, target: str) -> None:
+    progress = [] if sys.stderr.isatty() else ["--quiet"]
+    command: list[str | Path] = [environment.BIN / "ninja", *progress, "-C", tree, target]
+    # Registering the tests runs them, to list their cases, which may look for devices.
+    run(f"building {tree.relative_to(ROOT)}", command, env=environment.variables(), output="stderr")

@@ -1,0 +1,72 @@
+"""The virtual environment: its packages, its software Vulkan driver, and the variables that commands run under."""
+
+import os
+import shutil
+import sys
+import tomllib
+from typing import Any
+
+from devtools.process import ROOT, Receipt, announce, exclusive, run
+
+VENV = ROOT / ".venv"
+BIN = VENV / "bin"
+PYTHON = BIN / "python"
+# `dev` starts us with .venv's own Python, or else with the one that is about to make it.
+SITE_PACKAGES = VENV / "lib" / f"python{sys.version_info.major}.{sys.version_info.minor}" / "site-packages"
+
+# conda-forge's Vulkan loader lists the drivers of its own prefix beside the system's, and obeys VK_DRIVER_FILES. So
+# choosing this loader is all it takes: no variable is set, and no real GPU is hidden. It is offered from a folder of
+# its own, because the prefix also holds a libstdc++ and a libgomp that must not replace the system's.
+_VULKAN_LOADER = VENV / "vulkan-loader" / "libvulkan.so.1"
+
+
+def read_pyproject() -> dict[str, Any]:
+    return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+
+
+def prepare() -> None:
+    """Brings .venv up to date with everything but Longfold itself."""
+    with exclusive("venv"):
+        if not (PYTHON.exists() and (BIN / "pip").exists()):
+            announce("Making .venv")
+            run("making .venv (on Debian, install python3-venv)", [sys.executable, "-m", "venv", "--clear", VENV])
+        _install_packages()
+        if sys.platform == "linux":
+            _install_software_vulkan()
+
+
+def variables() -> dict[str, str]:
+    """The caller's environment with .venv activated and the Vulkan loader in reach of native programs."""
+    result = os.environ | {"VIRTUAL_ENV": str(VENV)}
+    for name, folder in (("PATH", BIN), ("LD_LIBRARY_PATH", _VULKAN_LOADER.parent)):
+        result[name] = os.pathsep.join(filter(None, [str(folder), result.get(name)]))
+    return result
+
+
+def _install_packages() -> None:
+    pyproject = read_pyproject()
+    project = pyproject["project"]
+    extras = project["optional-dependencies"]
+    wanted = [*pyproject["build-system"]["requires"], *project["dependencies"], *extras["transformers"], *extras["dev"]]
+    receipt = Receipt(VENV / "packages.receipt", wanted)
+    if not receipt.is_current():
+        announce("Installing Python packages (PyTorch is a large download the first time)")
+        run("installing Python packages", [PYTHON, "-m", "pip", "install", "--quiet", *wanted])
+        receipt.write()
+
+
+def _install_software_vulkan() -> None:
+    fetcher = ROOT / "tools" / "fetch_dependency.py"
+    # Once loaded, the library answers to its SONAME, which is how wgpu-native asks for it.
+    path = repr(str(_VULKAN_LOADER))
+    preload = f"import ctypes, os; os.path.exists({path}) and ctypes.CDLL({path})"
+    receipt = Receipt(VENV / "vulkan.receipt", [preload, str(fetcher.stat().st_mtime_ns)])
+    if receipt.is_current():
+        return
+    announce("Installing the software Vulkan driver")
+    run("installing the software Vulkan driver", [PYTHON, fetcher, "lavapipe", VENV], output="on_failure")
+    shutil.rmtree(_VULKAN_LOADER.parent, ignore_errors=True)
+    _VULKAN_LOADER.parent.mkdir()
+    _VULKAN_LOADER.symlink_to(VENV / "lavapipe" / "lib" / _VULKAN_LOADER.name)
+    (SITE_PACKAGES / "longfold_vulkan.pth").write_text(preload + "\n")
+    receipt.write()

@@ -1,0 +1,106 @@
+"""Formatting and static checks of the C++ and the Python."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from devtools.builds import RELEASE_TREE
+from devtools.environment import BIN
+from devtools.process import BUILD, ROOT, DevError, announce, run
+
+_SOURCE_FOLDERS = ("bench", "examples", "include", "python", "src", "tests", "tools")
+_CPP_UNITS = (".cpp", ".cc")
+_CPP = (*_CPP_UNITS, ".h", ".hpp", ".c", ".cu", ".cuh")
+_PYTHON = (".py", ".pyi")
+
+_CLANG_TIDY_FLAGS = (
+    # Highway would otherwise have every kernel parsed and checked again for each instruction set.
+    "-DHWY_COMPILE_ONLY_STATIC",
+    # The commands are GCC's, and may hold warnings and optimisations that only it knows.
+    "-Wno-unknown-warning-option",
+    "-Wno-ignored-optimization-argument",
+    "-Wno-unused-command-line-argument",
+)
+
+
+def sources(names: Sequence[str]) -> list[Path]:
+    """The C++ and Python files at or under these paths, or all of the project's if there is none."""
+    for name in names:
+        if not Path(name).exists():
+            raise DevError(f"no such file or folder: {name}")
+    project = [path for folder in _SOURCE_FOLDERS for path in (ROOT / folder).rglob("*")]
+    chosen = [Path(name).resolve() for name in names] or [ROOT]
+    files = [path for path in _select(project, _CPP + _PYTHON) if any(map(path.is_relative_to, chosen))]
+    if not files:
+        raise DevError(f"none of the project's C++ or Python is in {', '.join(names)}")
+    return sorted(path.relative_to(ROOT) for path in files)
+
+
+def reformat(files: Sequence[Path]) -> None:
+    if cpp := _select(files, _CPP):
+        run("clang-format", [BIN / "clang-format", "-i", *cpp])
+    if python := _select(files, _PYTHON):
+        run("sorting imports", [BIN / "ruff", "check", "--quiet", "--select=I", "--fix", *python])
+        run("ruff format", [BIN / "ruff", "format", "--quiet", *python])
+
+
+def check(files: Sequence[Path]) -> None:
+    """Runs every check that concerns these files, quick ones first, and goes on after a failure to show them all."""
+    checks: dict[str, Callable[[], None]] = {}
+
+    def add(name: str, program: str, *arguments: str | Path) -> None:
+        checks[name] = partial(run, name, [BIN / program, *arguments])
+
+    if cpp := _select(files, _CPP):
+        add("clang-format", "clang-format", "--dry-run", "--Werror", *cpp)
+    if python := _select(files, _PYTHON):
+        add("ruff check", "ruff", "check", "--quiet", *python)
+        add("ruff format", "ruff", "format", "--quiet", "--check", *python)
+        add("mypy", "mypy")
+    if units := _select(files, _CPP_UNITS):
+        checks["clang-tidy"] = partial(_clang_tidy, units)
+
+    failed = []
+    for name, run_check in checks.items():
+        announce(name)
+        try:
+            run_check()
+        except DevError:
+            failed.append(name)
+    if failed:
+        raise DevError(f"lint failed: {', '.join(failed)} (`./dev format` mends layout and import order)")
+
+
+def _select(files: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
+    return [path for path in files if path.suffix in suffixes]
+
+
+def _borrow_openmp_header() -> Path:
+    """Returns a folder with the compiler's omp.h, which PyPI's clang-tidy lacks, and none of its other headers."""
+    compiler = json.loads((RELEASE_TREE / "compile_commands.json").read_text())[0]["command"].split()[0]
+    header = subprocess.check_output([compiler, "-print-file-name=include/omp.h"], text=True).strip()
+    folder = BUILD / "lint"
+    folder.mkdir(exist_ok=True)
+    (folder / "omp.h").write_text(f'#include "{header}"\n')
+    return folder
+
+
+def _clang_tidy(units: Sequence[Path]) -> None:
+    command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", RELEASE_TREE]
+    command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{_borrow_openmp_header()}")]
+
+    def is_clean(unit: Path) -> bool:
+        result = subprocess.run([*command, unit], cwd=ROOT, capture_output=True, text=True, check=False)
+        if result.returncode != 0:
+            sys.stderr.write(result.stdout + result.stderr)
+        return result.returncode == 0
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = list(pool.map(is_clean, units))
+    if not all(results):
+        raise DevError("clang-tidy failed")
