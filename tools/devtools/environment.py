@@ -29,7 +29,9 @@ def prepare() -> None:
     with exclusive("venv"):
         if not (PYTHON.exists() and (BIN / "pip").exists()):
             announce("Making .venv")
-            run("making .venv (on Debian, install python3-venv)", [sys.executable, "-m", "venv", "--clear", VENV])
+            # An environment whose interpreter is gone cannot be mended; one that only lacks pip can.
+            options = [] if PYTHON.exists() else ["--clear"]
+            run("making .venv (on Debian, install python3-venv)", [sys.executable, "-m", "venv", *options, VENV])
         _install_packages()
         if sys.platform == "linux":
             _install_software_vulkan()
