@@ -1,0 +1,86 @@
+"""Run a Transformers model over a compressed cache.
+
+```python
+cache = longfold.transformers.enable(model, "int4")
+model.generate(**inputs, past_key_values=cache)
+```
+"""
+
+from collections.abc import Sequence
+
+try:
+    import torch
+    from transformers import PreTrainedModel
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        f"longfold.transformers needs {error.name}: pip install 'longfold[transformers]'", name=error.name
+    ) from error
+
+import longfold as lf
+from longfold.transformers import _routing
+from longfold.transformers._cache import CompressedCache
+from longfold.transformers._geometry import Geometry
+
+__all__ = ["CompressedCache", "disable", "enable"]
+
+
+def enable(
+    model: PreTrainedModel,
+    format: str = "int4",
+    *,
+    keys: str | Sequence[str] | None = None,
+    values: str | Sequence[str] | None = None,
+    device: str | Sequence[str] = "auto",
+    dtype: str | None = None,
+    hot_tokens: int = 128,
+    exact_prefix: int = 4,
+    seed: int = 0,
+) -> CompressedCache:
+    """Prepare `model` to attend through Longfold, and return an empty cache to pass as `past_key_values`.
+
+    Calls with any other cache, or none, run as they did before. Call `enable` again for another cache.
+
+    Args:
+        model: A Llama, Qwen2, Qwen3 or GPT-2 model on the CPU.
+        format: The format of keys and values, one of `longfold.FORMATS`.
+        keys: The format of keys, if it differs; or a list with one for each layer.
+        values: The same for values.
+        device: Where the cache lives and attention runs; or a list with one for each layer.
+        dtype: The type of the tokens kept exact. By default "bf16" for a bfloat16 model, and "f16" for others.
+        hot_tokens: At least this many of the newest tokens stay exact.
+        exact_prefix: This many of the first tokens stay exact.
+        seed: Of the formats' rotation.
+
+    Raises:
+        ValueError: The model cannot be served, or an option is wrong. The model is left as it was.
+    """
+    if not isinstance(model, PreTrainedModel):
+        raise TypeError(f"enable: model must be a Transformers PreTrainedModel, not {type(model).__name__}")
+    geometry = Geometry.of(model.config)
+    if model.device.type != "cpu":
+        raise ValueError(f"enable: the model is on {model.device}, but Longfold takes PyTorch tensors on the CPU only")
+    if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise ValueError(f"enable: the model is in {model.dtype}, but Longfold takes float32, float16 and bfloat16")
+    if dtype is None:
+        dtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
+
+    pages = lf.Cache(
+        layers=geometry.layers,
+        kv_heads=geometry.kv_heads,
+        head_dim=geometry.head_dim,
+        window=list(geometry.windows),
+        keys=format if keys is None else keys,
+        values=format if values is None else values,
+        device=device,
+        dtype=dtype,
+        hot_tokens=hot_tokens,
+        exact_prefix=exact_prefix,
+        seed=seed,
+    )
+    _routing.install(model.base_model, geometry)
+    return CompressedCache(pages, geometry)
+
+
+def disable(model: PreTrainedModel) -> None:
+    """Undo `enable`. A model that is not enabled is left alone."""
+    _routing.uninstall(model.base_model)

@@ -1,0 +1,53 @@
+"""The attention function that Longfold registers with Transformers."""
+
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+import torch
+from transformers import AttentionInterface
+
+from longfold.transformers._batch import Batch
+
+IMPLEMENTATION = "longfold"
+
+# The batch that this thread's forward pass is extending. Transformers does not give attention functions the cache.
+active_batch: ContextVar[Batch | None] = ContextVar("active_batch", default=None)
+
+
+class _StepWithoutGradient(torch.autograd.Function):
+    """Lets a forward pass run outside `no_grad`, and stops a backward pass from skipping attention unnoticed."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, batch: Batch, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
+    ) -> torch.Tensor:
+        return batch.step(layer, q.detach(), k.detach(), v.detach(), scale)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
+        raise RuntimeError("Longfold's cache has no backward pass; compute gradients without it")
+
+
+def _attend(
+    module: Any,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **kwargs: Any,
+) -> tuple[torch.Tensor, None]:
+    batch = active_batch.get()
+    if batch is None:
+        raise ValueError(f"attn_implementation={IMPLEMENTATION!r} is not set by hand; use longfold.transformers.enable")
+    if dropout:
+        raise ValueError("Longfold does not serve attention dropout, which is for training; call model.eval()")
+    if key.dtype != value.dtype:  # Under autocast, RoPE leaves queries and keys in float32.
+        query, key = query.to(value.dtype), key.to(value.dtype)
+    if torch.is_grad_enabled():
+        return _StepWithoutGradient.apply(batch, module.layer_idx, query, key, value, scaling), None
+    return batch.step(module.layer_idx, query, key, value, scaling), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)

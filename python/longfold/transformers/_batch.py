@@ -1,0 +1,111 @@
+"""Transformers' rectangular, left-padded batch as one Longfold sequence a row. Padding is counted, never stored."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+
+import longfold as lf
+
+
+class Batch:
+    def __init__(self, pages: lf.Cache) -> None:
+        self.pages = pages
+        self.rows: list[lf.Sequence] = []
+        self.padding: list[int] = []  # How many of each row's first columns are padding.
+        self.length = 0  # In columns, as Transformers counts: padding included.
+
+    @contextmanager
+    def extending(self, rows: int, tokens: int, mask: torch.Tensor | None) -> Iterator[None]:
+        """Add `tokens` columns, which the block gives to each layer. If it raises, the batch is left without them."""
+        if self.length and rows != len(self.rows):
+            raise ValueError(
+                f"the cache holds {len(self.rows)} sequences, but the input has {rows}; "
+                "use cache.batch_repeat_interleave() to widen it, or cache.reset() to start again"
+            )
+        padding = _left_padding(mask, rows, self.length + tokens)
+        if self.length and [min(count, self.length) for count in padding] != self.padding:
+            raise ValueError("attention_mask must mask the same cached tokens as it did when they were added")
+
+        # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
+        rows_before = self.rows if tokens == 1 else [row.fork() for row in self.rows]
+        padding_before = self.padding
+        try:
+            if not self.length:
+                self.rows = [self.pages.sequence() for _ in range(rows)]
+            self.padding = padding
+            yield
+        except BaseException:
+            self.rows, self.padding = rows_before, padding_before
+            for row, count in zip(self.rows, self.padding, strict=True):
+                row.truncate(self.length - count)
+            raise
+        self.length += tokens
+
+    def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
+        """Attend and append, inside `extending`. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        if self.padding == [0]:  # One unpadded row: its result needs no copy.
+            return self.rows[0].step(layer, q[0], k[0], v[0], scale=scale)[None]
+
+        out = q.new_zeros(q.shape)
+        for index, (row, count) in enumerate(zip(self.rows, self.padding, strict=True)):
+            first = max(count - self.length, 0)
+            if first < q.shape[1]:
+                real = index, slice(first, None)
+                out[real] = row.step(layer, q[real], k[real], v[real], scale=scale)
+        return out
+
+    def append(self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Add unpadded tokens without attending: each layer's k and v, as [rows, kv_heads, tokens, dim]."""
+        rows, _, tokens, _ = keys_and_values[0][0].shape
+        with self.extending(rows, tokens, mask=None):
+            for layer, (keys, values) in enumerate(keys_and_values):
+                for row, k, v in zip(self.rows, keys, values, strict=True):
+                    row.append(layer, k.transpose(0, 1), v.transpose(0, 1))
+
+    def select(self, indices: Sequence[int]) -> None:
+        """Keep the rows at `indices`, in that order. A row that is named again is forked."""
+        chosen: list[lf.Sequence] = []
+        for index in indices:
+            row = self.rows[index]
+            chosen.append(row.fork() if any(row is earlier for earlier in chosen) else row)
+        self.rows, self.padding = chosen, [self.padding[index] for index in indices]
+
+    def truncate(self, length: int) -> None:
+        """Keep the first `length` columns."""
+        if length == 0:
+            self.rows, self.padding, self.length = [], [], 0
+            return
+        # A sliding window may refuse one row and not another, so the rows are replaced only once all are cut.
+        rows = [row.fork() for row in self.rows]
+        padding = [min(count, length) for count in self.padding]
+        for row, count in zip(rows, padding, strict=True):
+            row.truncate(length - count)
+        self.rows, self.padding, self.length = rows, padding, length
+
+    def copy_from(self, other: "Batch") -> None:
+        self.rows, self.padding, self.length = [row.fork() for row in other.rows], list(other.padding), other.length
+
+
+def _left_padding(mask: torch.Tensor | None, rows: int, columns: int) -> list[int]:
+    """Count the padding of each row of an attention mask, and refuse a mask that says anything more."""
+    if mask is None:
+        return [0] * rows
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        given = f"a {mask.ndim}-D one" if isinstance(mask, torch.Tensor) else f"a {type(mask).__name__}"
+        raise ValueError(f"Longfold takes a 2-D attention_mask of [batch, tokens], not {given}")
+    if mask.shape != (rows, columns):
+        raise ValueError(
+            f"attention_mask has shape {list(mask.shape)}, but the cached and new tokens make {[rows, columns]}; "
+            "for a prompt that does not continue the cached one, call cache.reset() first"
+        )
+    if mask.all():
+        return [0] * rows
+    visible = mask.bool()
+    if (visible[:, :-1] & ~visible[:, 1:]).any():
+        raise ValueError(
+            "attention_mask hides a token that follows a visible one, but Longfold serves left padding only; "
+            'set padding_side="left" on the tokenizer'
+        )
+    return (~visible).sum(dim=1).tolist()

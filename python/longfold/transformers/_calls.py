@@ -1,0 +1,28 @@
+"""How Longfold's own commands call a model."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from transformers import Cache, PreTrainedModel
+
+_PREFILL_CHUNK = 1024
+
+Advance = Callable[[int], None]  # Told how many more tokens are done.
+
+
+def cache_arguments(model: PreTrainedModel, cache: Cache) -> dict[str, Any]:
+    """The keyword arguments that make `model`, or its `generate`, use `cache`."""
+    # Newer releases of Transformers call it `cache`, and warn at the older name.
+    name = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+    return {name: cache, "use_cache": True}
+
+
+def read_prompt(model: PreTrainedModel, token_ids: Sequence[int], cache: Cache, advance: Advance) -> None:
+    """Add tokens to `cache`, in chunks that keep the activations small."""
+    for start in range(0, len(token_ids), _PREFILL_CHUNK):
+        chunk = token_ids[start : start + _PREFILL_CHUNK]
+        with torch.inference_mode():
+            model.base_model(torch.tensor([chunk]), **cache_arguments(model, cache))
+        advance(len(chunk))

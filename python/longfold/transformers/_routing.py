@@ -1,0 +1,120 @@
+"""The two changes that `enable` makes to a model, so that calls with our cache, and only those, attend through it.
+
+The decoder's `forward` is wrapped, to recognise the cache and take the padding mask. Each attention module gets a view
+of the configuration that names our attention function during such a call. The configuration itself, which other
+models may share and `save_pretrained` writes, is never touched.
+"""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from transformers import PreTrainedConfig
+
+from longfold.transformers._attention import IMPLEMENTATION, active_batch
+from longfold.transformers._cache import CompressedCache
+from longfold.transformers._geometry import Geometry
+
+# Transformers passes a 4-D mask through as already built, so this one keeps it from building a square one of its own.
+_NO_MASK = torch.empty(0, 0, 0, 0, dtype=torch.bool)
+
+
+class _ConfigView:
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self.viewed = config
+
+    @property
+    def _attn_implementation(self) -> str | None:
+        return self.viewed._attn_implementation if active_batch.get() is None else IMPLEMENTATION
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "viewed" or name.startswith("__"):  # copy and pickle ask for these before `viewed` is set.
+            raise AttributeError(name)
+        return getattr(self.viewed, name)
+
+
+class _RoutedForward:
+    """Stands in for a decoder's `forward`. It is a class, not a closure, so that a copied model gets its own."""
+
+    def __init__(self, decoder: torch.nn.Module, geometry: Geometry) -> None:
+        self.decoder = decoder
+        self.geometry = geometry
+        self.replaced = vars(decoder).get("forward")  # Another library's wrapper, if there is one.
+        self.__wrapped__ = self.replaced or functools.partial(type(decoder).forward, decoder)
+        self.parameter_names = list(inspect.signature(decoder.forward).parameters)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = dict(zip(self.parameter_names, args, strict=False), **kwargs)
+        # Transformers' releases give the cache's parameter different names.
+        cache = next((value for value in arguments.values() if isinstance(value, CompressedCache)), None)
+        if cache is None:
+            return self.__wrapped__(*args, **kwargs)
+
+        self._refuse_what_cannot_be_served(cache, arguments)
+        inputs = arguments.get("input_ids")
+        if inputs is None:
+            inputs = arguments.get("inputs_embeds")
+        if inputs is None or inputs.ndim < 2 or inputs.numel() == 0:
+            raise ValueError("the model needs input_ids or inputs_embeds of [batch, tokens], with at least one token")
+
+        with cache._batch.extending(inputs.shape[0], inputs.shape[1], arguments.get("attention_mask")):
+            outer = active_batch.set(cache._batch)
+            try:
+                return self.__wrapped__(**{**arguments, "attention_mask": _NO_MASK})
+            finally:
+                active_batch.reset(outer)
+
+    def _refuse_what_cannot_be_served(self, cache: CompressedCache, arguments: dict[str, Any]) -> None:
+        def setting(name: str, default: bool) -> bool:
+            value = arguments.get(name)
+            return bool(getattr(self.decoder.config, name, default) if value is None else value)
+
+        if cache._geometry != self.geometry:
+            raise ValueError(f"the cache was made for a model with {cache._geometry}, not {self.geometry}")
+        if self.decoder.training and torch.is_grad_enabled():
+            raise ValueError("Longfold's cache does not serve training; call model.eval(), or train without the cache")
+        if setting("output_attentions", False):
+            raise ValueError("Longfold does not serve output_attentions: it never forms the attention weights")
+        if not setting("is_causal", True):
+            raise ValueError("Longfold's cache does not serve is_causal=False")
+        if arguments.get("use_cache") is False:
+            raise ValueError("a cache was given with use_cache=False; pass use_cache=True")
+
+
+def install(decoder: torch.nn.Module, geometry: Geometry) -> None:
+    attention_modules = _attention_modules(decoder)
+    if len(attention_modules) != geometry.layers:
+        raise ValueError(
+            f"enable: {type(decoder).__name__} has {len(attention_modules)} of Transformers' attention modules "
+            f"for {geometry.layers} layers"
+        )
+    if isinstance(attention_modules[0].config, _ConfigView):
+        return
+    for module in attention_modules:
+        module.config = _ConfigView(module.config)
+    vars(decoder)["forward"] = _RoutedForward(decoder, geometry)
+
+
+def uninstall(decoder: torch.nn.Module) -> None:
+    views = [module for module in _attention_modules(decoder) if isinstance(module.config, _ConfigView)]
+    if not views:
+        return
+    forward = vars(decoder).get("forward")
+    if not isinstance(forward, _RoutedForward):
+        raise ValueError("disable: something else has wrapped the model's forward since enable; undo that first")
+    for module in views:
+        module.config = module.config.viewed
+    if forward.replaced is None:
+        del vars(decoder)["forward"]
+    else:
+        vars(decoder)["forward"] = forward.replaced
+
+
+def _attention_modules(decoder: torch.nn.Module) -> list[Any]:
+    """Transformers' own attention modules. A replacement from elsewhere might not call our attention function."""
+    return [
+        module
+        for module in decoder.modules()
+        if type(module).__name__.endswith("Attention") and type(module).__module__.startswith("transformers.models.")
+    ]

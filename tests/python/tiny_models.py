@@ -1,0 +1,57 @@
+"""Small models with random weights, of each architecture that the plug-in serves."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCABULARY = 258  # The bytes, and two special tokens.
+WINDOW = 24
+
+_GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96}
+_SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
+    "llama": ("llama", _GROUPED),
+    "qwen2": ("qwen2", _GROUPED),
+    "qwen2-sliding": ("qwen2", _GROUPED | _SLIDING),
+    "qwen3": ("qwen3", _GROUPED | {"head_dim": 24}),
+    "qwen3-sliding": ("qwen3", _GROUPED | _SLIDING | {"head_dim": 24}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+}
+
+
+def tiny_model(architecture: str = "llama", *, seed: int = 0, **overrides: Any) -> Any:
+    model_type, options = ARCHITECTURES.get(architecture, (architecture, _GROUPED))
+    common = {
+        "vocab_size": VOCABULARY,
+        "hidden_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 1024,
+        "initializer_range": 0.15,  # At the default, attention is so flat that a wrong mask or scale hardly shows.
+        "bos_token_id": None,
+        "eos_token_id": None,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(model_type, **(common | options | overrides))
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def random_tokens(rows: int, tokens: int, seed: int = 0) -> torch.Tensor:
+    return torch.randint(VOCABULARY, (rows, tokens), generator=torch.Generator().manual_seed(seed))
+
+
+def save_checkpoint(model: Any, folder: Path) -> Path:
+    """Save `model` with a chat tokenizer that has one token for each byte."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|user|>", "<|end|>"])
+    template = "<|user|>{{ messages[0].content }}<|end|>"
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
+    model.save_pretrained(folder)
+    return folder
