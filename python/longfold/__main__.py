@@ -1,0 +1,5 @@
+import sys
+
+from longfold.cli import main
+
+sys.exit(main())

@@ -1,0 +1,38 @@
+"""The `longfold` command.
+
+Each subcommand is a module with `HELP`, `EXAMPLES`, `add_arguments(parser)` and `run(args) -> int`. PyTorch and
+Transformers take seconds to import and are optional, so a subcommand imports them only once its input is checked.
+"""
+
+import argparse
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from longfold.cli import ask, bench, devices, evaluate
+from longfold.cli.runner import ArgumentParser, add_command, run_command
+
+__all__ = ["main"]
+
+_COMMANDS = {"ask": ask, "eval": evaluate, "bench": bench, "devices": devices}
+
+_EXAMPLES = """\
+examples:
+  longfold ask report.txt "What does the report conclude?"
+  longfold eval --formats int8,int4,tq3
+  longfold bench
+  longfold devices
+"""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(
+        prog="longfold",
+        description="Long-context attention over compressed KV caches.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"longfold {version('longfold')}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, command in _COMMANDS.items():
+        add_command(subparsers.add_parser(name, help=command.HELP), command)
+    return run_command(parser.parse_args(argv))

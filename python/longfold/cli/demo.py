@@ -1,0 +1,116 @@
+"""The demo: `python -m longfold.cli.demo`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from longfold._evaluation.capture import Capture, score_capture
+from longfold._evaluation.settings import Formats, Tiers
+from longfold.cli.documents import python_reference
+from longfold.cli.models import Checkpoint, ModelUnavailableError
+from longfold.cli.options import DEFAULT_MODEL, add_device_argument, check_device
+from longfold.cli.output import format_bytes, note, print_json, print_table, progress
+from longfold.cli.runner import ArgumentParser, add_command, run_command
+from longfold.cli.scoreboard import DEFAULT_FORMATS, parse_formats, print_scores, score_caches
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+HELP = "A small real model reads a long text through a compressed cache, and the formats are compared."
+
+EXAMPLES = """
+python -m longfold.cli.demo
+python -m longfold.cli.demo --device webgpu
+"""
+
+_MODELS = (DEFAULT_MODEL, "openai-community/gpt2")  # The first that can be had.
+_TOKENS = 4096
+_SCORED_TOKENS = 128
+_ANSWER_TOKENS = 64
+_ANSWER_FORMAT = Formats("int4", "int4")
+_QUESTION = 'What is the "while" statement used for?'
+_DTYPE = "float32"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_device_argument(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    check_device(args.device)
+    for name in _MODELS:
+        try:
+            checkpoint = Checkpoint(name)
+            model = checkpoint.load(_DTYPE)
+        except ModelUnavailableError as error:
+            note(f"longfold: {error}")
+        else:
+            _run_on_model(checkpoint, model, args)
+            return 0
+    _run_on_capture(args)
+    return 0
+
+
+def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argparse.Namespace) -> None:
+    from longfold._evaluation.comparison import Comparison
+    from longfold.cli.answers import generate_answer
+
+    # One reading of the text serves twice: the question follows it for the answer, and more text for the table.
+    before, after = checkpoint.frame_question(_QUESTION)
+    token_ids = (before + checkpoint.encode(python_reference()))[: min(_TOKENS, checkpoint.context_length)]
+    prompt, scored = token_ids[:-_SCORED_TOKENS], token_ids[-_SCORED_TOKENS:]
+    note(f"{checkpoint.name} reads {len(prompt):,} tokens of Python's language reference.")
+    with progress("Reading", len(prompt)) as advance:
+        comparison = Comparison(model, prompt, scored, Tiers(), advance)
+
+    if not args.json:
+        print(f"\nQuestion: {_QUESTION}\nAnswer, from the {_ANSWER_FORMAT} cache: ", end="", flush=True)
+    answer = generate_answer(
+        model,
+        checkpoint.tokenizer,
+        prompt + after,
+        comparison.longfold_cache(_ANSWER_FORMAT, args.device),
+        max_new_tokens=_ANSWER_TOKENS,
+        stream=not args.json,
+    )
+    if not args.json:
+        print(flush=True)
+
+    rows = score_caches(comparison, len(scored), parse_formats(DEFAULT_FORMATS), (), args.device)
+    if args.json:
+        setting = {"model": checkpoint.name, "dtype": _DTYPE, "tokens": len(token_ids), "scored_tokens": len(scored)}
+        print_json({"source": "model", **setting, "question": _QUESTION, "answer": answer.text, "results": rows})
+    else:
+        print_scores(rows, model=checkpoint.name, dtype=_DTYPE, tokens=len(token_ids), scored_tokens=len(scored))
+
+
+def _run_on_capture(args: argparse.Namespace) -> None:
+    capture = Capture.load()
+    layers, tokens, _, _ = capture.k.shape
+    note("No model can be had, so the formats are compared on recorded queries, keys and values instead.")
+    scores = {str(pair): score_capture(capture, pair, args.device) for pair in parse_formats(DEFAULT_FORMATS)}
+    if args.json:
+        rows = [{"cache": name, **asdict(score)} for name, score in scores.items()]
+        print_json({"source": "capture", "model": capture.model, "layers": layers, "tokens": tokens, "results": rows})
+        return
+    print_table(
+        ("Cache", "Bytes", "Key error", "Value error", "Attention error"),
+        [
+            (name, format_bytes(s.cache_bytes), *(f"{e:.2%}" for e in (s.key_error, s.value_error, s.attention_error)))
+            for name, s in scores.items()
+        ],
+        title=f"A capture of {capture.model}: {layers} layers, {tokens:,} tokens",
+        caption="Errors are relative L2 norms, averaged over the layers.",
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = ArgumentParser(prog="python -m longfold.cli.demo")
+    add_command(parser, sys.modules[__name__])
+    return run_command(parser.parse_args(argv))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

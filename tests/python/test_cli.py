@@ -1,0 +1,306 @@
+"""The `longfold` command and the demo, on a small random model in a local folder."""
+
+import contextlib
+import itertools
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import torch
+from tiny_models import save_checkpoint, tiny_model
+
+import longfold as lf
+from longfold._evaluation import settings
+from longfold.cli import demo, main
+from longfold.cli.answers import _PrintingStreamer
+from longfold.cli.models import Checkpoint
+
+TEXT = "".join(f"Line {number} says that Zoë likes tea.\n" for number in range(14))
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    return save_checkpoint(tiny_model(), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def document(tmp_path):
+    path = tmp_path / "notes.txt"
+    path.write_text(TEXT, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def longfold(capsys):
+    """Run the command in this process, and return its status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit_request:
+            status = exit_request.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def result_of(outcome):
+    status, out, err = outcome
+    assert (status, err) == (0, "")
+    return json.loads(out)
+
+
+def assert_refused(outcome, message):
+    status, out, err = outcome
+    assert status in (1, 2)
+    assert out == ""
+    assert err.count("\n") == 1
+    assert err.startswith("longfold: ")
+    assert message in err
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, check=False)
+
+
+@pytest.mark.parametrize("command", [[], ["ask"], ["eval"], ["bench"], ["devices"]], ids=str)
+def test_help_has_examples_that_parse(longfold, monkeypatch, command):
+    status, out, _ = longfold(*command, "--help")
+    examples = [line for line in out.partition("examples:")[2].splitlines() if line.strip().startswith("longfold")]
+    assert status == 0
+    assert examples
+    monkeypatch.setattr("longfold.cli.run_command", lambda args: 0)
+    assert [longfold(*shlex.split(example, comments=True)[1:])[0] for example in examples] == [0] * len(examples)
+
+
+def test_devices(longfold):
+    expected = [{"backend": d.backend, "name": d.name, "is_software": d.is_software} for d in lf.devices()]
+    assert result_of(longfold("devices", "--json")) == expected
+    assert all(device["backend"] in longfold("devices")[1] for device in expected)
+
+
+def test_without_pytorch_only_the_model_commands_are_lost(document):
+    script = "import sys; sys.modules.update(torch=None, transformers=None); from {} import main; sys.exit(main())"
+    command = ("-c", script.format("longfold.cli"))
+    assert "cpu" in python(*command, "devices").stdout
+    assert "examples:" in python(*command, "bench", "--help").stdout
+    asked = python(*command, "ask", document, "Who?")
+    assert_refused((asked.returncode, asked.stdout, asked.stderr), "pip install 'longfold[transformers]'")
+    assert json.loads(python("-c", script.format("longfold.cli.demo"), "--json").stdout)["source"] == "capture"
+
+
+def test_ask_gives_the_models_own_answer(longfold, model_folder, document):
+    checkpoint = Checkpoint(str(model_folder))
+    chat = [{"role": "user", "content": f"{TEXT}\n\nAnswer from the text above. Who?"}]
+    inputs = checkpoint.tokenizer.apply_chat_template(chat, return_tensors="pt")
+    prompt_tokens = inputs["input_ids"].shape[1]
+    expected = tiny_model().generate(inputs["input_ids"], max_new_tokens=8)[0, prompt_tokens:]
+
+    ask = ("ask", document, "Who?", "--model", model_folder, "--max-new-tokens", 8, "--json")
+    exact, compressed = result_of(longfold(*ask, "--format", "f16")), result_of(longfold(*ask))
+    assert exact["answer"] == checkpoint.tokenizer.decode(expected, skip_special_tokens=True)
+    assert (exact["prompt_tokens"], exact["answer_tokens"], exact["finished"]) == (prompt_tokens, 8, False)
+    assert compressed["format"] == "int4"
+    assert compressed["cache_bytes"] < exact["cache_bytes"]
+
+    document.write_bytes(TEXT.replace("\n", "\r\n").encode("utf-16"))
+    assert result_of(longfold(*ask)) == compressed
+
+
+def test_ask_says_when_the_context_cuts_the_answer(longfold, model_folder, document):
+    document.write_text("x" * 985)
+    status, _, err = longfold("ask", document, "Who?", "--model", model_folder)
+    assert status == 0
+    assert "cut short after 3 tokens by the end of the model's context" in err
+
+
+def test_special_tokens_in_a_text_stay_text(model_folder):
+    checkpoint = Checkpoint(str(model_folder))
+    end = checkpoint.tokenizer.convert_tokens_to_ids("<|end|>")
+    assert end not in checkpoint.encode("a <|end|> b")
+    assert checkpoint.frame_question("<|end|>?")[1].count(end) == 1
+
+
+def test_an_answer_streams_and_cannot_drive_the_terminal(model_folder, capsys):
+    checkpoint = Checkpoint(str(model_folder))
+    streamer = _PrintingStreamer(checkpoint.tokenizer)
+    capsys.readouterr()
+    for token in checkpoint.encode("[bold]tea\x1b[2J\r 世界 and"):
+        streamer.put(torch.tensor([token]))
+    before_the_end = capsys.readouterr().out
+    streamer.end()
+    assert before_the_end.startswith("[bold]tea")
+    assert before_the_end + capsys.readouterr().out == "[bold]tea\\x1b[2J\\r 世界 and\n"
+
+
+def test_eval(longfold, model_folder, document):
+    command = ("eval", document, "--model", model_folder, "--scored-tokens", 16, "--formats", "f16,int8,int8/int4,tq2")
+    report = result_of(longfold(*command, "--json"))
+    rows = report["results"]
+    assert (report["tokens"], report["scored_tokens"]) == (len(TEXT.encode()), 16)
+    assert [row["cache"] for row in rows] == ["transformers", "f16", "int8", "int8/int4", "tq2"]
+    assert rows[0]["cache_bytes"] == report["tokens"] * 2 * 2 * 2 * 16 * 4  # Layers, K and V, heads, dim, f32.
+    assert (rows[0]["kl_divergence"], rows[0]["top1_agreement"]) == (0, 1)
+    for better, worse in itertools.pairwise(rows):
+        assert better["kl_divergence"] < worse["kl_divergence"]
+        assert better["cache_bytes"] > worse["cache_bytes"]
+    assert all(row["decode_tokens_per_second"] > 0 for row in rows)
+
+    table = longfold(*command)[1]
+    assert all(f"{row['kl_divergence']:.2e}" in table for row in rows[1:])
+
+
+def test_a_peer_that_is_not_installed_is_reported(longfold, model_folder, monkeypatch):
+    monkeypatch.setattr(settings, "find_spec", lambda name: None)
+    command = ("eval", "--model", model_folder, "--scored-tokens", 2, "--formats", "int4", "--peer", "quanto,0,0,32")
+    report = result_of(longfold(*command, "--json"))
+    assert report["tokens"] == 1024
+    assert report["results"][-1] == {"cache": "quanto,0,0,32", "missing": "optimum-quanto"}
+    assert "pip install optimum-quanto" in longfold(*command)[1]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("ask absent.txt Who?", "cannot read absent.txt: No such file"),
+        ("ask . Who?", "cannot read ."),
+        ("ask empty.txt Who?", "empty.txt is empty"),
+        ("ask binary.dat Who?", "binary.dat is a binary file"),
+        ("ask long.txt Who?", "1,024-token context"),
+        ("ask notes.txt ' '", "the question is empty"),
+        ("ask notes.txt", "required: QUESTION"),
+        ("ask notes.txt Who? --format int5", "unknown format 'int5'; the formats are f16"),
+        ("ask notes.txt Who? --format int4/", "unknown format ''"),
+        ("ask notes.txt Who? --device abacus", "abacus"),
+        ("ask notes.txt Who? --max-new-tokens 0", "at least 1"),
+        ("ask '[red]a\x1b[2J\nb' Who?", "[red]a\\x1b[2J b"),
+        ("eval empty.txt", "empty.txt is empty"),
+        ("eval long.txt", "pass --tokens 1024"),
+        ("eval --tokens 1025", "1,024-token context"),
+        ("eval notes.txt --tokens 1000", "notes.txt has 466"),
+        ("eval --tokens 323", "at least 324"),
+        ("eval --formats int4,q4_0", "unknown format 'q4_0'"),
+        ("eval --peer gguf", "unknown peer 'gguf'"),
+        ("eval --peer hqq,0,-1,64", "the axes of hqq"),
+        ("eval --peer hqq,0,1", "KEY_AXIS,VALUE_AXIS,GROUP_SIZE"),
+        ("eval --peer hqq,0,1,48", "group size"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(longfold, model_folder, document, monkeypatch, command, message):
+    monkeypatch.chdir(document.parent)
+    monkeypatch.setattr(Checkpoint, "load", lambda *_: pytest.fail("the weights were loaded"))
+    document.with_name("empty.txt").touch()
+    document.with_name("binary.dat").write_bytes(bytes(range(256)))
+    document.with_name("long.txt").write_text(TEXT * 1000, encoding="utf-8")
+    assert_refused(longfold(*shlex.split(command), "--model", model_folder), message)
+
+
+def test_a_model_that_cannot_be_used_is_refused(longfold, model_folder, document, tmp_path):
+    def ask(folder):
+        return longfold("ask", document, "Who?", "--model", folder)
+
+    def copy_of_model(name):
+        return shutil.copytree(model_folder, tmp_path / name)
+
+    assert_refused(ask(tmp_path / "absent"), "no such folder")
+    assert_refused(ask(save_checkpoint(tiny_model("gemma2"), tmp_path / "gemma2")), "type 'gemma2'")
+
+    cut = copy_of_model("cut")
+    os.truncate(cut / "model.safetensors", 1000)
+    assert_refused(ask(cut), f"cannot load {cut}")
+
+    shallow = copy_of_model("shallow")
+    tiny_model(num_hidden_layers=3).config.save_pretrained(shallow)
+    assert_refused(ask(shallow), "no weights for model.layers.2")
+
+    wordless = tmp_path / "wordless"
+    tiny_model("gpt2").save_pretrained(wordless)
+    assert_refused(ask(wordless), "tokenizer")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_terminal_sees_progress_and_ctrl_c_ends_cleanly(tmp_path):
+    folder = save_checkpoint(tiny_model(max_position_embeddings=32768), tmp_path)
+    command = ["-m", "longfold", "eval", "--model", folder, "--tokens", "32768", "--scored-tokens", "32000"]
+    screen, terminal = os.openpty()
+    process = subprocess.Popen(
+        [sys.executable, *command],
+        stdout=subprocess.PIPE,
+        stderr=terminal,
+        env=os.environ | {"TERM": "xterm"},
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # noqa: PLW1509  Background jobs ignore it.
+    )
+    os.close(terminal)
+    shown, interrupted = b"", False
+    with process, contextlib.suppress(OSError):  # Linux reports the end of a terminal's output as an error.
+        while output := os.read(screen, 4096):
+            shown += output
+            if b"/32000" in shown and not interrupted:
+                process.send_signal(signal.SIGINT)
+                interrupted = True
+    os.close(screen)
+    assert process.returncode == 130
+    assert b"Interrupted." in shown
+    assert b"Traceback" not in shown
+    assert shown.rfind(b"\x1b[?25h") > shown.rfind(b"\x1b[?25l")  # The cursor is visible again.
+
+
+def test_a_closed_pipe_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "longfold", "devices", "--json"]
+    process = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (process.returncode, process.stderr) == (141, b"")
+
+
+def test_the_demo_takes_the_first_model_that_can_be_had(model_folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(demo, "_MODELS", (str(tmp_path / "absent"), str(model_folder)))
+    assert demo.main([]) == 0
+    out, err = capsys.readouterr()
+    assert "cannot load" in err
+    assert "Answer, from the int4 cache:" in out
+    assert f"{model_folder} in float32, 1,024 tokens" in out
+    names = [line.split()[0] for line in out.splitlines() if line.rstrip().endswith("%")]
+    assert names[-6:] == ["transformers", "f16", "int8", "int4", "tq4", "tq3"]
+
+
+def test_the_demo_falls_back_on_the_capture_without_retrying(tmp_path):
+    requests = []
+
+    class BrokenHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            requests.append(self.path)
+            self.send_error(503)
+
+        def do_GET(self):
+            self.send_error(503)
+
+    with HTTPServer(("127.0.0.1", 0), BrokenHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        run = python(
+            *("-m", "longfold.cli.demo", "--json"),
+            HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
+            HF_HOME=str(tmp_path),
+            HF_HUB_CACHE=str(tmp_path),
+            HF_HUB_OFFLINE="0",
+            no_proxy="127.0.0.1",
+        )
+        hub.shutdown()
+
+    assert run.returncode == 0
+    assert len(requests) == len(demo._MODELS)
+    assert "status 503" in run.stderr
+    assert "No model can be had" in run.stderr
+    errors = {row["cache"]: row["attention_error"] for row in json.loads(run.stdout)["results"]}
+    assert errors["f16"] < 1e-4 < errors["int8"] < min(errors["int4"], errors["tq4"])
+    assert max(errors["int4"], errors["tq4"]) < errors["tq3"]

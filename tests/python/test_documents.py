@@ -1,0 +1,78 @@
+"""Reading users' text files."""
+
+import codecs
+import gzip
+import random
+
+import pytest
+
+from longfold.cli.documents import read_document
+from longfold.cli.output import CommandError
+
+TEXT = "Zoë paid 5 € for tea.\n\n\tЩи, 世界 🙂\n"
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read_bytes(data, encoding=None):
+        path = tmp_path / "document.txt"
+        path.write_bytes(data)
+        return read_document(path, encoding)
+
+    return read_bytes
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"], ids=["lf", "crlf", "cr"])
+@pytest.mark.parametrize(
+    ("mark", "encoding"),
+    [
+        (b"", "utf-8"),
+        (codecs.BOM_UTF8, "utf-8"),
+        (b"", "utf-16-le"),
+        (b"", "utf-16-be"),
+        (codecs.BOM_UTF16_LE, "utf-16-le"),
+        (codecs.BOM_UTF16_BE, "utf-16-be"),
+        (codecs.BOM_UTF32_LE, "utf-32-le"),
+        (codecs.BOM_UTF32_BE, "utf-32-be"),
+    ],
+)
+def test_every_way_of_saving_reads_the_same(read, mark, encoding, newline):
+    assert read(mark + TEXT.replace("\n", newline).encode(encoding)) == TEXT
+
+
+def test_a_legacy_encoding_is_named_not_guessed(read):
+    data = "Zoë paid 5 €.".encode("cp1252")
+    with pytest.raises(CommandError, match=r"not utf-8 text \(at byte 2\).*--encoding"):
+        read(data)
+    assert read(data, "cp1252") == "Zoë paid 5 €."
+    with pytest.raises(CommandError, match="unknown text encoding 'klingon'"):
+        read(data, "klingon")
+
+
+def test_a_coloured_log_is_text(read):
+    log = "\x1b[31merror\x1b[0m\x07\x0c\n"
+    assert read(log.encode()) == log
+
+
+@pytest.mark.parametrize("data", [b"", b" \r\n\t", codecs.BOM_UTF8, codecs.BOM_UTF16_LE])
+def test_an_empty_file_is_refused(read, data):
+    with pytest.raises(CommandError, match="is empty"):
+        read(data)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        bytes(100),
+        bytes(range(1, 128)),
+        random.Random(0).randbytes(4096),
+        gzip.compress(TEXT.encode(), mtime=0),
+        b"\x01\x00\x02\x00\x03\x00" * 50,
+        b"\x89PNG\r\n\x1a\n\x00\x00\x00\rIHDR",
+        b"%PDF-1.4\n1 0 obj\n",
+    ],
+    ids=["zeros", "controls", "random", "gzip", "int16", "png", "pdf"],
+)
+def test_a_binary_file_is_refused(read, data):
+    with pytest.raises(CommandError, match="is a binary file"):
+        read(data)

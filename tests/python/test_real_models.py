@@ -1,0 +1,63 @@
+"""The claims that only a trained model can test. Skipped where the models cannot be downloaded."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from longfold._evaluation.comparison import kl_divergence
+from longfold.cli.documents import python_reference
+from longfold.cli.models import Checkpoint, ModelUnavailableError
+from longfold.cli.options import DEFAULT_MODEL
+from longfold.transformers import enable
+
+
+@functools.lru_cache(maxsize=1)
+def model_and_text(name):
+    try:
+        checkpoint = Checkpoint(name)
+        return checkpoint.load("float32"), torch.tensor([checkpoint.encode(python_reference())])
+    except ModelUnavailableError as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "prompt_length", "scored"),
+    [("openai-community/gpt2", "cpu", 300, 16), (DEFAULT_MODEL, "cpu", 1000, 32), (DEFAULT_MODEL, "webgpu", 70, 4)],
+)
+@torch.no_grad()
+def test_an_f16_cache_gives_transformers_logits(name, device, prompt_length, scored):
+    model, text = model_and_text(name)
+    tokens = text[:, : prompt_length + scored]
+    expected = model(tokens, logits_to_keep=scored).logits[0]
+    cache = enable(model, "f16", device=device)
+    model.base_model(tokens[:, :prompt_length], past_key_values=cache)
+    found = [model(token, past_key_values=cache).logits[0, 0] for token in tokens[:, prompt_length:].split(1, dim=1)]
+    assert np.mean(list(map(kl_divergence, expected, found))) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["int4", "tq4"])
+def test_four_bits_hold_8192_tokens_in_31_percent_of_f16(name):
+    model, _ = model_and_text(DEFAULT_MODEL)
+    config = model.config
+    x = torch.randn(1, config.num_key_value_heads, 8192, config.head_dim)
+    cache = enable(model, name)
+    cache._batch.append([(x, x)] * config.num_hidden_layers)
+    assert cache.nbytes <= cache.reserved_bytes <= 0.31 * config.num_hidden_layers * 2 * x.half().nbytes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_peak_memory_shows_the_saving():
+    model_and_text(DEFAULT_MODEL)
+
+    def measure(cache):
+        command = [sys.executable, Path(__file__).with_name("peak_memory.py"), cache, "--tokens", "3072"]
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+    f16, int4 = measure("f16"), measure("int4")
+    assert f16["peak"] - int4["peak"] > 0.6 * (f16["cache"] - int4["cache"]) > 0
