@@ -17,14 +17,12 @@ SANITIZE_TREE = BUILD / "sanitize"
 _CMAKE = environment.BIN / "cmake"
 _RELEASE_OPTIONS = {
     "LONGFOLD_BUILD_TESTS": "ON",
-    "LONGFOLD_BUILD_BENCH": "ON",
     "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
     # Scanning adds flags of GCC's to the compile commands, which clang-tidy rejects.
     "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
 }
 _SANITIZE_OPTIONS = {
     "LONGFOLD_BUILD_TESTS": "ON",
-    "LONGFOLD_BUILD_BENCH": "OFF",
     "LONGFOLD_BUILD_PYTHON": "OFF",
     "LONGFOLD_SANITIZE": "ON",
     "LONGFOLD_WERROR": "ON",

@@ -1,0 +1,53 @@
+cmake_minimum_required(VERSION 3.25)
+project(longfold VERSION 0.1.0 LANGUAGES CXX)
+
+option(LONGFOLD_BUILD_TESTS "Build the C++ tests" OFF)
+option(LONGFOLD_BUILD_PYTHON "Build the Python module" ${SKBUILD})
+option(LONGFOLD_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(LONGFOLD_WERROR "Treat compiler warnings as errors" OFF)
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+include(cmake/dependencies.cmake)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${LONGFOLD_WERROR}>:-Werror>)
+if(LONGFOLD_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_definitions(_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+file(GLOB_RECURSE wgsl_files CONFIGURE_DEPENDS src/webgpu/wgsl/*.wgsl)
+add_custom_command(
+  OUTPUT wgsl_files.cc
+  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/src/webgpu/wgsl" -DOUTPUT=wgsl_files.cc
+          -P "${PROJECT_SOURCE_DIR}/cmake/embed_wgsl.cmake"
+  DEPENDS ${wgsl_files} cmake/embed_wgsl.cmake)
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
+add_library(longfold STATIC ${sources} "${PROJECT_BINARY_DIR}/wgsl_files.cc")
+add_library(longfold::longfold ALIAS longfold)
+target_compile_features(longfold PUBLIC cxx_std_20)
+target_include_directories(longfold PUBLIC include PRIVATE src)
+target_link_libraries(longfold PRIVATE hwy::hwy wgpu::native OpenMP::OpenMP_CXX)
+# The kernels keep arrays of vectors, which scalable vector types cannot form. The x86 sets left out would add compile
+# time and no instruction that the kernels use.
+set(unused_simd HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV
+                HWY_SSSE3 HWY_SSE4 HWY_AVX3_ZEN4 HWY_AVX3_SPR HWY_AVX10_2)
+list(JOIN unused_simd "|" unused_simd)
+target_compile_definitions(longfold PUBLIC "$<BUILD_INTERFACE:HWY_DISABLED_TARGETS=(${unused_simd})>")
+
+if(LONGFOLD_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+if(LONGFOLD_BUILD_PYTHON)
+  add_subdirectory(python/src)
+endif()

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "longfold/attention.h"
+#include "longfold/codec.h"
+#include "longfold/device.h"
+#include "longfold/tensor.h"
+
+namespace longfold {
+
+namespace core {
+class CacheState;
+class PageTable;
+}  // namespace core
+
+struct LayerOptions {
+  Format keys = Format::kInt4;
+  Format values = Format::kInt4;
+  /// A query sees only this many of the newest keys, its own included. Older pages are freed.
+  std::optional<std::int64_t> window{};
+  std::optional<Device> device{};  ///< "auto" if unset.
+};
+
+struct CacheOptions {
+  std::vector<LayerOptions> layers{};
+  int kv_heads = 0;
+  int head_dim = 0;                ///< A multiple of 8, up to 576.
+  std::optional<int> value_dim{};  ///< `head_dim` if unset.
+  DType dtype = DType::kF16;       ///< The type of the tokens that a quantized format keeps exact.
+  std::int64_t hot_tokens = 128;   ///< At least this many of the newest tokens stay exact,
+  std::int64_t exact_prefix = 4;   ///< and this many of the first.
+  std::uint64_t seed = 0;          ///< Of the rotations.
+};
+
+struct AttendOptions : ScoreOptions {
+  bool causal = true;
+  /// The position of the first query. If unset, the queries are those of the newest tokens.
+  std::optional<std::int64_t> query_position{};
+};
+
+struct KeysAndValues {
+  Tensor keys;
+  Tensor values;
+};
+
+/// The keys and values of one stream of tokens. Use it from one thread at a time; it may outlive its cache.
+///
+/// Keys are [tokens, kv_heads, head_dim], after RoPE; values [tokens, kv_heads, value_dim]; queries
+/// [queries, heads, head_dim], where query head h reads KV head h / (heads / kv_heads).
+class Sequence {
+ public:
+  Sequence(Sequence&&) noexcept;
+  Sequence& operator=(Sequence&&) noexcept;
+  Sequence(const Sequence&) = delete;
+  Sequence& operator=(const Sequence&) = delete;
+  ~Sequence();
+
+  void append(int layer, const Tensor& keys, const Tensor& values);
+  Attention attend(int layer, const Tensor& queries, const AttendOptions& options = {}) const;
+  /// Attends causally over the cache and this chunk at its full precision, then appends the chunk.
+  Attention step(int layer, const Tensor& queries, const Tensor& keys, const Tensor& values,
+                 const ScoreOptions& options = {});
+
+  /// What attention sees, decoded to f32 on the host. Under a window, the tokens that are still stored.
+  KeysAndValues read(int layer) const;
+  /// The number of tokens appended, those that a window has dropped included.
+  std::int64_t length(int layer = 0) const;
+
+  /// An independent sequence that shares this one's pages.
+  Sequence fork() const;
+  /// Keeps the first `length` tokens of every layer.
+  void truncate(std::int64_t length);
+
+ private:
+  friend class Cache;
+  explicit Sequence(std::shared_ptr<core::CacheState> cache);
+
+  std::shared_ptr<core::CacheState> cache_;
+  std::vector<core::PageTable> tables_;
+};
+
+/// The formats and the memory that its sequences share. Copies are the same cache.
+class Cache {
+ public:
+  explicit Cache(const CacheOptions& options);
+
+  Sequence sequence() const;
+
+  /// The bytes of every page in use: codes, scales, means and exact tokens.
+  std::size_t nbytes() const;
+  /// The bytes that the pools have taken from their devices.
+  std::size_t reserved_bytes() const;
+  const Device& device(int layer = 0) const;
+
+  /// Waits for the devices, and throws if keys or values passed in GPU tensors were NaN, infinite or out of range.
+  /// Such elements are stored as zeros. Host tensors need no such call: they are refused at once.
+  void check() const;
+
+ private:
+  std::shared_ptr<core::CacheState> state_;
+};
+
+}  // namespace longfold

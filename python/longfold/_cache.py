@@ -1,0 +1,177 @@
+"""The paged KV cache and its sequences."""
+
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longfold import _core, _options
+from longfold._arrays import Array, from_native, to_native
+from longfold._device import Device, describe, open_device
+
+_MAX_LAYERS = 4096
+
+_T = TypeVar("_T")
+_PerLayer: TypeAlias = _T | list[_T] | tuple[_T, ...]
+
+
+class Sequence:
+    """The keys and values of one stream of tokens, from `Cache.sequence`. A call that fails changes nothing.
+
+    Keys are [tokens, kv_heads, head_dim], after RoPE; values [tokens, kv_heads, value_dim]; queries
+    [queries, heads, head_dim]. Results have the queries' kind and type, and carry no gradient.
+    """
+
+    def __init__(self, native: _core.Sequence) -> None:
+        self._native = native
+
+    def append(self, layer: int, k: Array, v: Array) -> None:
+        """Adds tokens, and compresses those that leave the hot tier."""
+        self._native.append(_options.integer("layer", layer), to_native("k", k), to_native("v", v))
+
+    def attend(
+        self,
+        layer: int,
+        q: Array,
+        *,
+        causal: bool = True,
+        query_position: int | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+        return_lse: bool = False,
+    ) -> Array:
+        """Attention over the stored tokens: the output, or with `return_lse` also the float32 log-sum-exp.
+
+        The queries are those of the newest tokens, unless `query_position` gives the position of the first.
+        """
+        result = self._native.attend(
+            _options.integer("layer", layer),
+            to_native("q", q),
+            bool(causal),
+            _options.optional_integer("query_position", query_position, 64),
+            *_score_options(scale, softcap, sink_logits, return_lse),
+        )
+        return _to_arrays(result, q, return_lse)
+
+    def step(
+        self,
+        layer: int,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+        return_lse: bool = False,
+    ) -> Array:
+        """Attends causally over the stored tokens and this chunk at its full precision, then appends the chunk."""
+        result = self._native.step(
+            _options.integer("layer", layer),
+            to_native("q", q),
+            to_native("k", k),
+            to_native("v", v),
+            *_score_options(scale, softcap, sink_logits, return_lse),
+        )
+        return _to_arrays(result, q, return_lse)
+
+    def read(self, layer: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The keys and values that attention sees, decoded. Under a window, those that are still stored."""
+        keys, values = self._native.read(_options.integer("layer", layer))
+        return keys.numpy(), values.numpy()
+
+    def length(self, layer: int = 0) -> int:
+        """The number of tokens appended, those that a window has dropped included."""
+        return self._native.length(_options.integer("layer", layer))
+
+    def fork(self) -> "Sequence":
+        """An independent sequence that shares this one's pages."""
+        return Sequence(self._native.fork())
+
+    def truncate(self, length: int) -> None:
+        """Keeps the first `length` tokens of every layer."""
+        self._native.truncate(_options.integer("length", length, 64))
+
+
+class Cache:
+    """The formats and the memory that its sequences share.
+
+    `keys` and `values` are names from `FORMATS`. They, `window` and `device` may be lists with an entry for each layer.
+    A quantized format keeps the first `exact_prefix` tokens and at least the newest `hot_tokens` exact, in `dtype`.
+    """
+
+    def __init__(
+        self,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+        *,
+        value_dim: int | None = None,
+        keys: _PerLayer[str] = "int4",
+        values: _PerLayer[str] = "int4",
+        dtype: Any = "f16",
+        hot_tokens: int = 128,
+        exact_prefix: int = 4,
+        window: _PerLayer[int | None] = None,
+        seed: int = 0,
+        device: _PerLayer[Device | str] = "auto",
+    ) -> None:
+        layers = _options.integer("layers", layers)
+        if not 1 <= layers <= _MAX_LAYERS:
+            raise ValueError(f"Cache: layers must be from 1 to {_MAX_LAYERS}, not {layers}")
+        layer_options = zip(
+            [_options.text("keys", name) for name in _options.per_layer("keys", keys, layers)],
+            [_options.text("values", name) for name in _options.per_layer("values", values, layers)],
+            [_options.optional_integer("window", size, 64) for size in _options.per_layer("window", window, layers)],
+            [open_device(name) for name in _options.per_layer("device", device, layers)],
+            strict=True,
+        )
+        self._native = _core.Cache(
+            list(layer_options),
+            _options.integer("kv_heads", kv_heads),
+            _options.integer("head_dim", head_dim),
+            _options.optional_integer("value_dim", value_dim),
+            _options.dtype_name(dtype),
+            _options.integer("hot_tokens", hot_tokens, 64),
+            _options.integer("exact_prefix", exact_prefix, 64),
+            _options.seed(seed),
+        )
+
+    def sequence(self) -> Sequence:
+        """A new, empty sequence."""
+        return Sequence(self._native.sequence())
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of every page in use: codes, scales, means and exact tokens."""
+        return self._native.nbytes
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The bytes that the cache has taken from its devices."""
+        return self._native.reserved_bytes
+
+    def device(self, layer: int = 0) -> Device:
+        """Where a layer lives; this tells what "auto" chose."""
+        return describe(self._native.device(_options.integer("layer", layer)).info)
+
+    def check(self) -> None:
+        """Raises if keys or values that came in GPU memory were not finite. Host arrays are refused at once instead."""
+        self._native.check()
+
+
+def _score_options(
+    scale: float | None, softcap: float | None, sink_logits: Array | None, return_lse: bool
+) -> tuple[float | None, float | None, list[float], bool]:
+    return (
+        _options.optional_number("scale", scale),
+        _options.optional_number("softcap", softcap),
+        _options.numbers("sink_logits", sink_logits),
+        bool(return_lse),
+    )
+
+
+def _to_arrays(result: tuple[_core.Tensor, _core.Tensor], q: Array, return_lse: bool) -> Array:
+    out, lse = result
+    return (from_native(out, q), from_native(lse, q)) if return_lse else from_native(out, q)

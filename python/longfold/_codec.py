@@ -1,0 +1,44 @@
+"""One format on its own, outside any cache."""
+
+import sys
+
+import numpy as np
+
+from longfold import _arrays, _core, _options
+from longfold._arrays import Array
+
+
+class Codec:
+    """Encodes vectors as a cache does its values. `name` is one of `FORMATS`."""
+
+    def __init__(self, name: str, head_dim: int, *, seed: int = 0) -> None:
+        self._head_dim = _options.integer("head_dim", head_dim)
+        self._native = _core.Codec(_options.text("the format", name), self._head_dim, _options.seed(seed))
+
+    @property
+    def bytes_per_vector(self) -> int:
+        return self._native.bytes_per_vector
+
+    def encode(self, x: Array) -> Array:
+        """[..., head_dim] floats to [..., bytes_per_vector] uint8: a PyTorch tensor for one, and NumPy otherwise."""
+        _arrays.to_native("x", x)
+        vectors = x if isinstance(x, np.ndarray) or _arrays.is_torch(x) else np.from_dlpack(x)
+        shape = tuple(vectors.shape)
+        if shape[-1:] != (self._head_dim,):
+            raise ValueError(f"encode: x has the shape {list(shape)}, but the codec takes [..., {self._head_dim}]")
+        rows = self._native.encode(_arrays.to_native("x", vectors.reshape(-1, self._head_dim)))
+        codes = np.frombuffer(rows, np.uint8).reshape(*shape[:-1], self.bytes_per_vector)
+        return sys.modules["torch"].from_numpy(codes) if _arrays.is_torch(x) else codes
+
+    def decode(self, codes: Array) -> Array:
+        """The inverse of `encode`, as float32."""
+        rows = np.asarray(codes)
+        if rows.dtype != np.uint8:
+            raise TypeError(f"codes must be uint8, not {rows.dtype}")
+        if rows.shape[-1:] != (self.bytes_per_vector,):
+            raise ValueError(
+                f"decode: codes has the shape {list(rows.shape)}, but the codec takes [..., {self.bytes_per_vector}]"
+            )
+        vectors = self._native.decode(np.ascontiguousarray(rows))
+        like = codes if _arrays.is_torch(codes) else rows
+        return _arrays.from_native(vectors, like).reshape(*rows.shape[:-1], self._head_dim)

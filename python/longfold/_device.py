@@ -1,0 +1,28 @@
+"""Listing devices and opening them by name."""
+
+from dataclasses import dataclass
+
+from longfold import _core, _options
+
+
+@dataclass(frozen=True)
+class Device:
+    """A place where a cache can live. Pass it, or its `id`, as `device=`."""
+
+    id: str
+    backend: str
+    name: str
+    is_software: bool
+
+
+def devices() -> list[Device]:
+    """The CPU, then each GPU that WebGPU reaches, best first."""
+    return [describe(info) for info in _core.devices()]
+
+
+def describe(info: _core.DeviceInfo) -> Device:
+    return Device(info.id, info.backend, info.name, info.is_software)
+
+
+def open_device(device: Device | str) -> _core.Device:
+    return _core.Device(device.id if isinstance(device, Device) else _options.text("device", device))

@@ -1,0 +1,70 @@
+"""Turns options into what the native module takes, with errors that name them. The library checks their values."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+_DTYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+
+
+def integer(name: str, value: Any, bits: int = 32) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if number.bit_length() >= bits:
+        raise ValueError(f"{name} is {number}, far beyond its range")
+    return number
+
+
+def optional_integer(name: str, value: Any, bits: int = 32) -> int | None:
+    return None if value is None else integer(name, value, bits)
+
+
+def seed(value: Any) -> int:
+    number = integer("seed", value, 65)
+    if number < 0:
+        raise ValueError(f"seed must not be negative, but is {number}")
+    return number
+
+
+def optional_number(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
+
+
+def numbers(name: str, values: Any) -> list[float]:
+    """A flat list from a sequence or an array, and an empty one for None."""
+    if values is None:
+        return []
+    try:
+        found = [float(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
+    except (TypeError, ValueError):
+        raise TypeError(f"{name} must be a flat sequence of numbers") from None
+    if not found:
+        raise ValueError(f"{name} is empty")
+    return found
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be a string, not {type(value).__name__}")
+    return value
+
+
+def dtype_name(dtype: Any) -> str:
+    """Takes Longfold's names, and NumPy's and PyTorch's types and names."""
+    name = str(np.dtype(dtype) if isinstance(dtype, type) else dtype).removeprefix("torch.")
+    return _DTYPE_NAMES.get(name, name)
+
+
+def per_layer(name: str, value: Any, layers: int) -> list[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * layers
+    if len(value) != layers:
+        raise ValueError(f"{name} has {len(value)} entries for {layers} layers")
+    return list(value)

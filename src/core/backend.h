@@ -1,0 +1,157 @@
+// The seam between the library and a device: memory, and a handful of kernels. Arguments arrive validated.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/format.h"
+#include "longfold/attention.h"
+#include "longfold/device.h"
+
+namespace longfold::core {
+
+/// One allocation on a device.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  virtual ~Buffer() = default;
+
+  /// Null in GPU memory.
+  std::byte* host() const { return host_; }
+
+ protected:
+  std::byte* host_ = nullptr;
+};
+
+struct Location {
+  Buffer* buffer = nullptr;
+  std::size_t offset = 0;
+
+  std::byte* host() const { return buffer->host() + offset; }
+  Location operator+(std::size_t bytes) const { return {buffer, offset + bytes}; }
+};
+
+/// The first `count` tokens of a page. Each side is its heads, one after the other.
+struct Span {
+  Location keys;
+  Location values;
+  std::int64_t position = 0;  ///< Of the first token.
+  int count = 0;
+  std::shared_ptr<void> page;  ///< Returns the page to its pool when the last span lets go.
+
+  std::int64_t end() const { return position + count; }
+  const Location& side(Side which) const { return which == Side::kKeys ? keys : values; }
+};
+
+/// Spans of one format, in order of position.
+struct Run {
+  const PageFormat* format = nullptr;
+  std::span<const Span> spans;
+};
+
+/// Fills slots [slot, slot + count) of one side of a page. A quantized page is always filled whole.
+struct WriteJob {
+  Location target;
+  int slot = 0;
+  int count = 0;
+  std::int64_t source_token = 0;  ///< If the call reads a tensor.
+  Location source_page{};         ///< If it reads exact pages.
+};
+
+/// Rounds tokens to `format.dtype`, and encodes them if the format is quantized.
+struct WriteCall {
+  const SideFormat& format;
+  int heads;
+  const Tensor* source;  ///< [tokens, heads, dim]; null to encode pages of `format.exact()`.
+  std::span<const WriteJob> jobs;
+  Buffer* fault_flag = nullptr;  ///< Its first word is set if a GPU tensor has an element out of range.
+};
+
+/// The keys at positions [begin, end).
+struct KeyRange {
+  std::int64_t begin;
+  std::int64_t end;
+};
+
+/// Some consecutive queries of the call, and the keys that they read.
+struct AttendItem {
+  std::int64_t first_query = 0;
+  std::int64_t queries = 0;
+  std::int64_t position = 0;  ///< Of the first query.
+  std::vector<Run> runs;      ///< In order of position. The quantized runs of a call all have one format.
+};
+
+struct AttendCall {
+  static constexpr std::int64_t kUnbounded = std::int64_t{1} << 30;  ///< No position reaches this.
+
+  const Tensor& queries;  ///< [queries, heads, key_dim]
+  int kv_heads;
+  std::span<const AttendItem> items;
+  bool causal;
+  std::int64_t window;
+  float scale;
+  float softcap;  ///< Zero for none.
+  std::span<const float> sink_logits;
+  const Attention& result;  ///< Row-major, to be filled.
+
+  int heads() const { return static_cast<int>(queries.shape()[1]); }
+  int group() const { return heads() / kv_heads; }
+  int key_dim() const { return static_cast<int>(queries.shape()[2]); }
+  int value_dim() const { return static_cast<int>(result.out.shape()[2]); }
+  bool wants_lse() const { return result.lse.size() != 0; }
+  /// What any of the queries at positions [first, last] sees.
+  KeyRange visible(std::int64_t first, std::int64_t last) const {
+    return {first + 1 - window, causal ? last + 1 : kUnbounded};
+  }
+};
+
+/// The part of `spans` that overlaps `range`.
+std::span<const Span> overlapping(std::span<const Span> spans, KeyRange range);
+
+/// Any thread may call a back end. Its work takes effect in the order of the calls.
+class Backend {
+ public:
+  Backend(DeviceInfo info, const DeviceOptions& options);
+  Backend(const Backend&) = delete;
+  Backend& operator=(const Backend&) = delete;
+  virtual ~Backend() = default;
+
+  const DeviceInfo& info() const { return info_; }
+  virtual bool uses_host_memory() const = 0;
+  std::size_t max_buffer_bytes() const;
+  /// Throws `OutOfMemory`. A buffer may outlive its back end.
+  std::shared_ptr<Buffer> allocate(std::size_t bytes);
+
+  virtual void upload(std::span<const std::byte> bytes, Location target) = 0;
+  /// Gathers `bytes_each` bytes from each source.
+  virtual void download(std::span<const Location> sources, std::size_t bytes_each, std::byte* target) = 0;
+  virtual void copy(Location source, Location target, std::size_t bytes) = 0;
+
+  /// The size of one head of one side of a page, in this back end's order.
+  virtual std::size_t head_bytes(const SideFormat& format) const = 0;
+  /// Reorders one downloaded head into `PlainLayout`.
+  virtual void to_plain(const SideFormat& format, const std::byte* head, std::byte* plain) const = 0;
+
+  virtual void write(const WriteCall& call) = 0;
+  virtual void attend(const AttendCall& call) = 0;
+  virtual double time(const std::function<void()>& work) = 0;
+
+ protected:
+  virtual std::size_t device_buffer_limit() const = 0;
+  virtual std::unique_ptr<Buffer> allocate_buffer(std::size_t bytes) = 0;
+
+ private:
+  DeviceInfo info_;
+  DeviceOptions options_;
+  std::shared_ptr<std::atomic<std::size_t>> allocated_bytes_;
+};
+
+}  // namespace longfold::core

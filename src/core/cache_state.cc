@@ -1,0 +1,124 @@
+#include "core/cache_state.h"
+
+#include <algorithm>
+#include <array>
+
+#include "core/numbers.h"
+#include "core/text.h"
+
+namespace longfold::core {
+namespace {
+
+constexpr int kMaxLayers = 4096;
+constexpr int kMaxKvHeads = 1024;
+constexpr std::size_t kMinSlabPages = 8;
+constexpr std::array<std::byte, 4> kFlagClear{};
+
+void validate(const CacheOptions& options) {
+  require(!options.layers.empty() && options.layers.size() <= kMaxLayers, "Cache: layers must be from 1 to ",
+          kMaxLayers, ", not ", options.layers.size());
+  require(options.kv_heads > 0 && options.kv_heads <= kMaxKvHeads, "Cache: kv_heads must be from 1 to ", kMaxKvHeads,
+          ", not ", options.kv_heads);
+  require_valid_dim("Cache", "head_dim", options.head_dim);
+  require_valid_dim("Cache", "value_dim", options.value_dim.value_or(options.head_dim));
+  require(options.hot_tokens >= 0, "Cache: hot_tokens must not be negative, but is ", options.hot_tokens);
+  require(options.exact_prefix >= 0, "Cache: exact_prefix must not be negative, but is ", options.exact_prefix);
+  for (const LayerOptions& layer : options.layers) {
+    require(layer.window.value_or(1) > 0, "Cache: window must be positive, not ", layer.window.value_or(0));
+  }
+}
+
+Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const PageFormat& format) {
+  const auto bounded = [](std::int64_t tokens) { return std::min(tokens, AttendCall::kUnbounded); };
+  const bool tiered = format.is_quantized();
+  Layer layer{.device = options.device ? *options.device : Device(),
+              .options = options,
+              .window = bounded(options.window.value_or(AttendCall::kUnbounded)),
+              .hot_tokens = tiered ? bounded(cache.hot_tokens) : 0,
+              .exact_prefix = tiered ? bounded(cache.exact_prefix) : 0,
+              .rollback = std::max<std::int64_t>(bounded(cache.hot_tokens), kPageTokens),
+              .exact = nullptr,
+              .cold = nullptr};
+  const auto make_pool = [&](const PageFormat& pages, std::size_t min_slab_pages) {
+    return std::make_shared<PagePool>(layer.device.backend(), pages, cache.kv_heads, PagePool::Options{min_slab_pages});
+  };
+  layer.cold = make_pool(format, kMinSlabPages);
+  // One slab for all the exact tokens of a sequence, with a page to spare for the one that is ageing.
+  const std::size_t exact_pages =
+      ceil_div(layer.exact_prefix, kPageTokens) + ceil_div(layer.hot_tokens, kPageTokens) + 2;
+  layer.exact = tiered ? make_pool({format.keys.exact(), format.values.exact()}, std::min(exact_pages, kMinSlabPages))
+                       : layer.cold;
+  return layer;
+}
+
+}  // namespace
+
+CacheState::CacheState(const CacheOptions& options) {
+  validate(options);
+  std::map<std::pair<Side, Format>, SideFormat> sides;
+  const auto side_format = [&](Side side, Format format, int dim) {
+    const auto [entry, is_new] = sides.try_emplace({side, format});
+    if (is_new) entry->second = SideFormat::make(side, format, dim, options.dtype, options.seed);
+    return entry->second;
+  };
+  for (const LayerOptions& layer : options.layers) {
+    const PageFormat format{side_format(Side::kKeys, layer.keys, options.head_dim),
+                            side_format(Side::kValues, layer.values, options.value_dim.value_or(options.head_dim))};
+    layers_.push_back(make_layer(options, layer, format));
+  }
+}
+
+const Layer& CacheState::layer(std::string_view operation, int index) const {
+  require(index >= 0 && index < layer_count(), operation, ": layer ", index, " is not in a cache of ", layer_count(),
+          " layers");
+  return layers_[index];
+}
+
+PagePool& CacheState::chunk_pool(const Layer& layer, DType keys, DType values) {
+  const std::scoped_lock lock(mutex_);
+  const auto key = std::tuple(layer.device.backend().get(), keys, values);
+  if (const auto found = chunk_pools_.find(key); found != chunk_pools_.end()) return *found->second;
+  PageFormat format = layer.exact->format();
+  format.keys.dtype = keys;
+  format.values.dtype = values;
+  auto pool = std::make_shared<PagePool>(layer.device.backend(), format, layer.exact->heads(),
+                                         PagePool::Options{.keeps_spare = true});
+  return *chunk_pools_.emplace(key, std::move(pool)).first->second;
+}
+
+std::size_t CacheState::sum_over_pools(std::size_t (PagePool::*bytes)() const) const {
+  std::size_t total = 0;
+  for (const Layer& layer : layers_) {
+    total += std::invoke(bytes, layer.cold) + (layer.exact == layer.cold ? 0 : std::invoke(bytes, layer.exact));
+  }
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [key, pool] : chunk_pools_) total += std::invoke(bytes, pool);
+  return total;
+}
+
+Buffer* CacheState::arm_fault_flag(const Layer& layer) {
+  const std::scoped_lock lock(mutex_);
+  Backend& backend = *layer.device.backend();
+  if (!fault_flags_.contains(&backend)) {
+    std::shared_ptr<Buffer> flag = backend.allocate(kFlagClear.size());
+    backend.upload(kFlagClear, {flag.get()});
+    fault_flags_.emplace(&backend, std::move(flag));
+  }
+  return fault_flags_[&backend].get();
+}
+
+void CacheState::check() {
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [backend, buffer] : fault_flags_) {
+    const Location location{buffer.get()};
+    std::array<std::byte, 4> flag{};
+    backend->download({&location, 1}, flag.size(), flag.data());
+    if (flag == kFlagClear) continue;
+    backend->upload(kFlagClear, location);
+    throw InvalidArgument(
+        text("keys or values appended on ", backend->info().id,
+             " held NaN, inf or a value beyond their format's range; those elements are stored as zeros"));
+  }
+}
+
+}  // namespace longfold::core

@@ -1,0 +1,52 @@
+// What the sequences of one cache share.
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <tuple>
+#include <vector>
+
+#include "core/page_pool.h"
+#include "longfold/cache.h"
+
+namespace longfold::core {
+
+/// Each layer has pools of its own, so that the pages that one call reads lie in few buffers.
+struct Layer {
+  Device device;
+  LayerOptions options;
+  std::int64_t window;      ///< `AttendCall::kUnbounded` for none.
+  std::int64_t hot_tokens;  ///< Both are zero if nothing is quantized.
+  std::int64_t exact_prefix;
+  std::int64_t rollback;  ///< Tokens kept behind the window, so that drafts can be undone.
+  std::shared_ptr<PagePool> exact;
+  std::shared_ptr<PagePool> cold;  ///< The same pool if nothing is quantized.
+};
+
+class CacheState {
+ public:
+  explicit CacheState(const CacheOptions& options);
+
+  int layer_count() const { return static_cast<int>(layers_.size()); }
+  /// Validates the index.
+  const Layer& layer(std::string_view operation, int index) const;
+  /// Where `step` holds its chunk, at full precision, for the length of the call.
+  PagePool& chunk_pool(const Layer& layer, DType keys, DType values);
+  std::size_t sum_over_pools(std::size_t (PagePool::*bytes)() const) const;
+
+  /// The flag for a write of GPU tensors, which `check` will then read.
+  Buffer* arm_fault_flag(const Layer& layer);
+  void check();
+
+ private:
+  std::vector<Layer> layers_;
+
+  mutable std::mutex mutex_;
+  std::map<std::tuple<Backend*, DType, DType>, std::shared_ptr<PagePool>> chunk_pools_;
+  std::map<Backend*, std::shared_ptr<Buffer>> fault_flags_;
+};
+
+}  // namespace longfold::core

@@ -1,0 +1,73 @@
+// What a page holds, whatever order a back end keeps it in.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/grid.h"
+#include "core/rotation.h"
+#include "longfold/codec.h"
+
+namespace longfold::core {
+
+constexpr int kPageTokens = 64;
+constexpr int kMaxDim = 576;
+constexpr int kMaxStages = 2;
+
+/// A key further from its page's mean than this, in mean squared distances, is left out of the mean that is stored:
+/// one huge key would otherwise shift all the others by more than their own size.
+constexpr float kOutlierDistance = 4;
+
+/// How the scale s of a vector y and its grid point c is chosen.
+enum class Fit : std::uint8_t {
+  kKeepNorm,      ///< |s c| = |y|
+  kLeastSquares,  ///< The residual is smallest.
+  kUnbiased,      ///< <s c, y> = |y|^2, which makes inner products right on average.
+};
+
+/// A stage rotates what the stages before it left over, and rounds that to a grid with one bf16 scale a vector.
+struct Stage {
+  Rotation rotation;
+  Grid grid;
+  Fit fit;
+};
+
+enum class Side : std::uint8_t { kKeys, kValues };
+
+/// The keys or the values of a page: exact elements of `dtype`, or codes that were made from such elements.
+struct SideFormat {
+  Side side = Side::kValues;
+  int dim = 0;
+  DType dtype = DType::kF16;
+  std::shared_ptr<const std::vector<Stage>> quantizer{};
+
+  /// `dtype` applies to the quantized formats.
+  static SideFormat make(Side side, Format format, int dim, DType dtype, std::uint64_t seed);
+
+  bool is_quantized() const { return quantizer != nullptr; }
+  /// Quantized keys are stored as differences from a mean for each page and head, which lies in the first stage's
+  /// rotated space. Real keys share a large offset, and it would take up the whole grid.
+  bool is_centred() const { return is_quantized() && side == Side::kKeys; }
+  std::span<const Stage> stages() const { return quantizer ? *quantizer : std::span<const Stage>(); }
+  SideFormat exact() const { return {side, dim, dtype}; }
+  /// The largest magnitude that an element may have.
+  float range() const;
+
+  bool operator==(const SideFormat&) const = default;
+};
+
+struct PageFormat {
+  SideFormat keys;
+  SideFormat values;
+
+  bool is_quantized() const { return keys.is_quantized() || values.is_quantized(); }
+  bool operator==(const PageFormat&) const = default;
+};
+
+void require_valid_dim(std::string_view operation, std::string_view argument, int dim);
+
+}  // namespace longfold::core

@@ -1,0 +1,96 @@
+#include "core/page_pool.h"
+
+#include <algorithm>
+#include <numeric>
+#include <utility>
+
+#include "core/text.h"
+
+namespace longfold::core {
+
+class PagePool::Lease {
+ public:
+  Lease() = default;
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() {
+    if (pool) pool->give_back(slab, page);
+  }
+
+  std::shared_ptr<PagePool> pool;
+  std::list<Slab>::iterator slab;
+  std::size_t page = 0;
+};
+
+PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int heads, Options options)
+    : backend_(std::move(backend)),
+      format_(std::move(format)),
+      heads_(heads),
+      options_(options),
+      key_bytes_(heads * backend_->head_bytes(format_.keys)),
+      page_bytes_(key_bytes_ + heads * backend_->head_bytes(format_.values)) {
+  require(page_bytes_ <= backend_->max_buffer_bytes(), "a page of ", kPageTokens, " tokens and ", heads,
+          " heads takes ", page_bytes_, " bytes, but a buffer on ", backend_->info().id, " holds at most ",
+          backend_->max_buffer_bytes());
+}
+
+std::vector<Span> PagePool::take(std::size_t count) {
+  std::vector<Span> spans;
+  spans.reserve(count);
+  while (spans.size() < count) spans.push_back(take_one(count - spans.size()));
+  return spans;
+}
+
+Span PagePool::take_one(std::size_t still_needed) {
+  auto lease = std::make_shared<Lease>();
+  const std::scoped_lock lock(mutex_);
+  if (used_pages_ == reserved_pages_) add_slab(still_needed);
+  lease->slab = std::ranges::find_if(slabs_, [](const Slab& slab) { return !slab.free.empty(); });
+  lease->page = lease->slab->free.back();
+  lease->slab->free.pop_back();
+  lease->pool = shared_from_this();
+  ++used_pages_;
+  const Location start{lease->slab->buffer.get(), lease->page * page_bytes_};
+  return {.keys = start, .values = start + key_bytes_, .page = std::move(lease)};
+}
+
+void PagePool::add_slab(std::size_t needed) {
+  const std::size_t most = backend_->max_buffer_bytes() / page_bytes_;
+  needed = std::min(needed, most);
+  Slab slab{nullptr, std::min(std::max({needed, options_.min_slab_pages, reserved_pages_ / 4}), most), {}};
+  while (!slab.buffer) {
+    try {
+      slab.buffer = backend_->allocate(slab.pages * page_bytes_);
+    } catch (const OutOfMemory&) {
+      if (slab.pages == needed) throw;
+      slab.pages = std::max(needed, slab.pages / 2);  // Room for later is no reason to fail now.
+    }
+  }
+  slab.free.resize(slab.pages);
+  std::iota(slab.free.rbegin(), slab.free.rend(), 0);
+  slabs_.push_back(std::move(slab));
+  reserved_pages_ += slabs_.back().pages;
+}
+
+void PagePool::give_back(std::list<Slab>::iterator slab, std::size_t page) noexcept {
+  const std::scoped_lock lock(mutex_);
+  slab->free.push_back(page);  // Within the capacity that the list began with.
+  --used_pages_;
+  const bool is_spare = options_.keeps_spare && reserved_pages_ <= options_.min_slab_pages;
+  if (slab->free.size() == slab->pages && !is_spare) {
+    reserved_pages_ -= slab->pages;
+    slabs_.erase(slab);
+  }
+}
+
+std::size_t PagePool::used_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return used_pages_ * page_bytes_;
+}
+
+std::size_t PagePool::reserved_bytes() const {
+  const std::scoped_lock lock(mutex_);
+  return reserved_pages_ * page_bytes_;
+}
+
+}  // namespace longfold::core

@@ -1,0 +1,56 @@
+#include "core/quad_layout.h"
+
+#include <cstring>
+
+#include "core/numbers.h"
+#include "core/plain_layout.h"
+
+namespace longfold::core {
+
+QuadLayout::QuadLayout(const SideFormat& format)
+    : slices((format.side == Side::kKeys ? format.dim : kPageTokens) / 4),
+      columns(format.side == Side::kKeys ? kPageTokens : format.dim) {
+  const auto add_plane = [&](int width) {
+    const Plane plane{width, ceil_div(slices * width, 8), head_bytes};
+    head_bytes += plane.rows * row_bytes();
+    return plane;
+  };
+  const std::size_t count = format.stages().size();
+  for (std::size_t stage = 0; stage < count; ++stage) {
+    const int bits = format.stages()[stage].grid.bits;
+    stages[stage].low = add_plane(bits == 3 ? 2 : bits);
+    stages[stage].high = add_plane(bits == 3 ? 1 : 0);
+  }
+  for (std::size_t stage = 0; stage < count; ++stage) {
+    stages[stage].scales_offset = head_bytes;
+    head_bytes += std::size_t{2} * kPageTokens;
+  }
+  mean_offset = head_bytes;
+  if (format.is_centred()) head_bytes += std::size_t{2} * format.dim;
+}
+
+void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain) {
+  const QuadLayout quads(format);
+  const PlainLayout rows(format);
+  const auto field = [&](const QuadLayout::Plane& plane, int token, int j) -> unsigned {
+    if (plane.width == 0) return 0;
+    const int summed = format.side == Side::kKeys ? j : token;
+    const int column = format.side == Side::kKeys ? token : j;
+    const std::byte byte = head[plane.offset + plane.row_of(summed / 4) * quads.row_bytes() + 4 * column + summed % 4];
+    return static_cast<unsigned>(byte) >> plane.shift_of(summed / 4) & ((1U << plane.width) - 1);
+  };
+  std::array<std::uint8_t, kMaxDim> codes{};
+  for (int stage = 0; stage < std::ssize(format.stages()); ++stage) {
+    const auto& [low, high, scales_offset] = quads.stages[stage];
+    for (int token = 0; token < kPageTokens; ++token) {
+      for (int j = 0; j < format.dim; ++j) {
+        codes[j] = static_cast<std::uint8_t>(field(low, token, j) | field(high, token, j) << low.width);
+      }
+      rows.put_stage(plain + token * rows.row_bytes(), stage, codes.data(),
+                     read_as<std::uint16_t>(head + scales_offset + 2 * token));
+    }
+  }
+  std::memcpy(plain + rows.mean_offset(), head + quads.mean_offset, quads.head_bytes - quads.mean_offset);
+}
+
+}  // namespace longfold::core

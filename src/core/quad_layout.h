@@ -1,0 +1,50 @@
+// The order of a quantized page on devices that multiply four bytes at a time.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "core/format.h"
+
+namespace longfold::core {
+
+/// One head of one side of a page, as a matrix of `slices` by `columns` quads. A quad is four codes that attention
+/// sums over, one in each byte of a word:
+///
+///            a quad is     a slice is            a column is
+///   keys     4 dimensions  those of all tokens   a token
+///   values   4 tokens      all their dimensions  a dimension
+///
+/// A row of `columns` words holds 8 / width slices, the first in the lowest bits of each byte, so that one shift and
+/// one mask yield the operand of an integer dot product. Three-bit codes take two planes of rows: their low two bits,
+/// and their high bit. After the codes come each stage's 64 bf16 scales, then the bf16 mean of a centred side.
+struct QuadLayout {
+  struct Plane {
+    int width = 0;  ///< Bits of each code; zero for a plane that is not there.
+    int rows = 0;
+    std::size_t offset = 0;
+
+    int row_of(int slice) const { return slice * width / 8; }
+    int shift_of(int slice) const { return slice * width % 8; }
+  };
+  struct StageParts {
+    Plane low;
+    Plane high;
+    std::size_t scales_offset = 0;
+  };
+
+  explicit QuadLayout(const SideFormat& format);
+
+  std::size_t row_bytes() const { return std::size_t{4} * columns; }
+
+  int slices;
+  int columns;
+  std::array<StageParts, kMaxStages> stages{};
+  std::size_t mean_offset = 0;
+  std::size_t head_bytes = 0;
+};
+
+/// Reorders one head from the quad layout into the plain one.
+void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain);
+
+}  // namespace longfold::core

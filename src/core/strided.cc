@@ -1,0 +1,103 @@
+#include "core/strided.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "core/numbers.h"
+
+namespace longfold::core {
+namespace {
+
+/// Calls visit(first element, index) for each row along the last axis, until it returns false.
+template <typename Visit>
+void for_each_row(const Tensor& tensor, const Visit& visit) {
+  if (tensor.size() == 0) return;
+  const Shape& shape = tensor.shape();
+  const auto element_bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
+  Shape index(shape.size());
+  std::int64_t offset = 0;
+  while (visit(tensor.data() + offset * element_bytes, index)) {
+    auto axis = std::ssize(shape) - 2;
+    for (; axis >= 0 && index[axis] + 1 == shape[axis]; --axis) {
+      offset -= index[axis] * tensor.strides()[axis];
+      index[axis] = 0;
+    }
+    if (axis < 0) return;
+    ++index[axis];
+    offset += tensor.strides()[axis];
+  }
+}
+
+std::int64_t byte_step(const Tensor& tensor) {
+  return tensor.strides().back() * static_cast<std::int64_t>(size_of(tensor.dtype()));
+}
+
+/// Magnitudes order as their bits do, with NaN above infinity, and a maximum of integers vectorises.
+template <typename Bits>
+Bits largest_magnitude(const std::byte* row, std::int64_t count, std::int64_t step) {
+  constexpr Bits kWithoutSign = std::numeric_limits<Bits>::max();
+  Bits largest = 0;
+  if (step == sizeof(Bits)) {
+    for (std::int64_t j = 0; j < count; ++j) {
+      largest = std::max<Bits>(largest, read_as<Bits>(row + j * sizeof(Bits)) & kWithoutSign);
+    }
+  } else {
+    for (std::int64_t j = 0; j < count; ++j) {
+      largest = std::max<Bits>(largest, read_as<Bits>(row + j * step) & kWithoutSign);
+    }
+  }
+  return largest;
+}
+
+}  // namespace
+
+Tensor slice(const Tensor& tensor, std::int64_t first, std::int64_t count) {
+  Shape shape = tensor.shape();
+  shape[0] = count;
+  const auto element_bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
+  return Tensor::view(tensor.data() + first * tensor.strides()[0] * element_bytes, tensor.dtype(), std::move(shape),
+                      tensor.strides());
+}
+
+void gather(const Tensor& tensor, DType dtype, std::byte* target) {
+  const std::int64_t count = tensor.shape().back();
+  const std::int64_t step = byte_step(tensor);
+  const std::size_t size = size_of(dtype);
+  for_each_row(tensor, [&](const std::byte* row, const Shape&) {
+    if (dtype == tensor.dtype() && tensor.strides().back() == 1) {
+      std::memcpy(target, row, count * size);
+    } else {
+      for (std::int64_t j = 0; j < count; ++j) {
+        store_element(dtype, target + j * size, load_element(tensor.dtype(), row + j * step));
+      }
+    }
+    target += count * size;
+    return true;
+  });
+}
+
+std::optional<Element> find_out_of_range(const Tensor& tensor, float range) {
+  const DType dtype = tensor.dtype();
+  const std::int64_t count = tensor.shape().back();
+  const std::int64_t step = byte_step(tensor);
+  std::optional<Element> found;
+  for_each_row(tensor, [&](const std::byte* row, const Shape& index) {
+    float largest = 0;
+    if (dtype == DType::kF32) {
+      largest = std::bit_cast<float>(largest_magnitude<std::int32_t>(row, count, step));
+    } else {
+      const auto bits = static_cast<std::uint16_t>(largest_magnitude<std::int16_t>(row, count, step));
+      largest = dtype == DType::kF16 ? from_f16(bits) : from_bf16(bits);
+    }
+    if (largest <= range) return true;
+    std::int64_t j = 0;
+    while (std::abs(load_element(dtype, row + j * step)) <= range) ++j;
+    found = Element{index, load_element(dtype, row + j * step)};
+    found->index.back() = j;
+    return false;
+  });
+  return found;
+}
+
+}  // namespace longfold::core

@@ -1,0 +1,46 @@
+#include "core/validation.h"
+
+#include <cmath>
+
+#include "core/backend.h"
+#include "core/strided.h"
+#include "core/text.h"
+
+namespace longfold::core {
+
+void require_reachable(std::string_view operation, std::string_view argument, const Tensor& tensor,
+                       const Device& device) {
+  require(!tensor.device() || tensor.device()->backend() == device.backend(), operation, ": ", argument,
+          " lies on another device than ", device.info().id, ", which does the work");
+}
+
+void require_storable(std::string_view operation, std::string_view argument, const Tensor& tensor,
+                      const SideFormat& side, Format format) {
+  if (tensor.device()) return;
+  const std::optional<Element> element = find_out_of_range(tensor, side.range());
+  if (!element) return;
+  const std::string where = text(operation, ": ", argument, element->index, " is ");
+  require(!std::isnan(element->value), where, "NaN, and only finite values can be stored");
+  require(!std::isinf(element->value), where, element->value, ", and only finite values can be stored");
+  std::string limit = text("the range of ", name_of(format));
+  std::string remedy;
+  if (side.dtype == DType::kF16) {
+    if (side.is_quantized()) limit += " with exact tokens in f16";
+    remedy = side.is_quantized() ? "; use dtype bf16" : "; use the format bf16";
+  }
+  throw InvalidArgument(text(where, element->value, ", beyond ", limit, ", which is +-", side.range(), remedy));
+}
+
+void require_valid_scores(std::string_view operation, const ScoreOptions& options, std::int64_t heads) {
+  const float scale = options.scale.value_or(1);
+  const float softcap = options.softcap.value_or(1);
+  require(std::isfinite(scale), operation, ": scale must be finite, not ", scale);
+  require(std::isnormal(softcap) && softcap > 0, operation, ": softcap must be positive and finite, not ", softcap);
+  require(options.sink_logits.empty() || std::ssize(options.sink_logits) == heads, operation, ": sink_logits has ",
+          options.sink_logits.size(), " entries for ", heads, " query heads");
+  for (const float logit : options.sink_logits) {
+    require(logit < INFINITY, operation, ": sink_logits holds ", logit, "; a logit must be finite or -inf");
+  }
+}
+
+}  // namespace longfold::core

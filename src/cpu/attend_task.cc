@@ -1,0 +1,406 @@
+// Flash attention for one task. A page is unpacked once, into the L1 cache; then each block of up to four rows takes
+// its scores, its softmax and its sum of values from it. Decode and prefill differ only in the number of blocks.
+#include "cpu/attend_task.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "core/strided.h"
+#include "cpu/backend.h"
+#include "cpu/scratch.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "cpu/attend_task.cc"
+#include <hwy/foreach_target.h>
+
+#include <hwy/contrib/math/math-inl.h>
+
+#include "cpu/products-inl.h"
+#include "cpu/rotation-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace longfold::cpu::HWY_NAMESPACE {
+namespace {
+
+using core::kMaxStages;
+using core::kPageTokens;
+
+constexpr int kBlockRows = 4;
+constexpr float kLog2E = std::numbers::log2e_v<float>;
+
+struct Workspace {
+  Scratch<float> queries;
+  Scratch<float> rotated_queries;
+  Scratch<float> second_stage;  ///< The queries of a second stage, then its sums of values.
+  Scratch<float> strip;
+  Scratch<std::int8_t> query_digits;
+  Scratch<std::uint8_t> levels;
+};
+
+/// One side of the current page, for the task's head.
+struct SideTile {
+  SideTile(const core::SideFormat& side, std::uint8_t* level_scratch)
+      : format(side), stages(side.stages()), layout(side), bytes(head_bytes(side)), scratch(level_scratch) {}
+
+  static int scratch_bytes(int dim) { return kPageTokens * dim + 64; }
+
+  void open(const core::Span& span, const core::Span* next, int kv_head) {
+    head = span.side(format.side).host() + kv_head * bytes;
+    ahead = {};
+    if (next != nullptr) {
+      ahead.next = next->side(format.side).host() + kv_head * bytes;
+      ahead.end = ahead.next + bytes;
+    }
+    for (int stage = 0; stage < std::ssize(stages); ++stage) {
+      levels[stage] =
+          unpack_levels(layout, stage, stages[stage].grid, head, scratch + stage * scratch_bytes(format.dim));
+    }
+  }
+
+  const hwy::bfloat16_t* bf16_at(std::size_t offset) const {
+    return reinterpret_cast<const hwy::bfloat16_t*>(head + offset);
+  }
+  const hwy::bfloat16_t* scales(int stage) const { return bf16_at(layout.stages[stage].scales_offset); }
+  Rows<std::uint8_t> level_rows(int stage) const { return {levels[stage], static_cast<int>(layout.row_bytes())}; }
+
+  const core::SideFormat& format;
+  std::span<const core::Stage> stages;
+  core::QuadLayout layout;
+  std::size_t bytes;
+  std::uint8_t* scratch;
+  std::byte* head = nullptr;
+  Lookahead ahead;
+  const std::uint8_t* levels[kMaxStages] = {};
+};
+
+/// The slots [begin, end) of a page.
+struct Slots {
+  int begin;
+  int end;
+};
+
+class TaskRunner {
+ public:
+  TaskRunner(const core::AttendCall& call, const AttendTask& task, float* partial, Workspace& workspace)
+      : call_(call),
+        task_(task),
+        workspace_(workspace),
+        key_dim_(call.key_dim()),
+        value_dim_(call.value_dim()),
+        key_stride_(Partial::stride(key_dim_)),
+        value_stride_(Partial::stride(value_dim_)),
+        state_(partial, task.rows, value_dim_) {}
+
+  void run() {
+    std::fill_n(state_.sums, task_.rows * value_stride_, 0.0F);
+    std::fill_n(state_.tops, task_.rows, -INFINITY);
+    std::fill_n(state_.totals, task_.rows, 0.0F);
+    load_queries();
+
+    // Quantized values are summed in their rotated space. They go first, so that the sums are rotated back just once.
+    const core::PageFormat* quantized = nullptr;
+    for (const core::Run& run : task_.item->runs) {
+      if (!run.format->is_quantized() || own_spans(run).empty()) continue;
+      if (quantized == nullptr) enter_rotated_space(*run.format);
+      quantized = run.format;
+      attend_run(run);
+    }
+    if (quantized != nullptr) leave_rotated_space(quantized->values);
+    for (const core::Run& run : task_.item->runs) {
+      if (!run.format->is_quantized()) attend_run(run);
+    }
+  }
+
+ private:
+  void load_queries() {
+    const Tensor& source = call_.queries;
+    const std::int64_t step = source.strides()[2] * static_cast<std::int64_t>(size_of(source.dtype()));
+    const int group = call_.group();
+    queries_ = workspace_.queries.get(task_.rows * key_stride_);
+    for (int row = 0; row < task_.rows; ++row) {
+      const std::int64_t query = (task_.first_row + row) / group;
+      const std::int64_t head = task_.kv_head * group + (task_.first_row + row) % group;
+      visible_[row] = call_.visible(task_.item->position + query, task_.item->position + query);
+      float* q = queries_ + row * key_stride_;
+      read_row(source.dtype(), core::row_of(source, task_.item->first_query + query, head), step, key_dim_, q);
+      for (int j = 0; j < key_dim_; j += kLanes) store(hn::Mul(load(q + j), splat(call_.scale * kLog2E)), q + j);
+    }
+  }
+
+  void enter_rotated_space(const core::PageFormat& format) {
+    const int floats = task_.rows * key_stride_;
+    strip_ = workspace_.strip.get(std::max(key_dim_, value_dim_) * kLanes);
+    rotated_queries_ = workspace_.rotated_queries.get(floats);
+    second_stage_ = workspace_.second_stage.get(task_.rows * std::max(key_stride_, value_stride_));
+    query_digits_ = workspace_.query_digits.get(kMaxStages * 2 * floats);
+    for (int stage = 0; stage < std::ssize(format.keys.stages()); ++stage) {
+      float* rotated = stage == 0 ? rotated_queries_ : second_stage_;
+      std::copy_n(stage == 0 ? queries_ : rotated_queries_, floats, rotated);
+      rotate_rows(format.keys.stages()[stage].rotation, Direction::kApply, rotated, task_.rows, key_stride_, strip_);
+      for (int row = 0; row < task_.rows; ++row) {
+        query_steps_[stage][row] = to_digits(rotated + row * key_stride_, key_dim_, digits_of(stage, row), key_stride_);
+      }
+    }
+    if (format.values.stages().size() > 1) std::fill_n(second_stage_, task_.rows * value_stride_, 0.0F);
+  }
+
+  void leave_rotated_space(const core::SideFormat& values) {
+    for (int stage = static_cast<int>(values.stages().size()) - 1; stage >= 0; --stage) {
+      rotate_rows(values.stages()[stage].rotation, Direction::kUndo, sums_of(stage, 0), task_.rows, value_stride_,
+                  strip_);
+      if (stage == 0) break;
+      for (int i = 0; i < task_.rows * value_stride_; ++i) state_.sums[i] += second_stage_[i];
+    }
+  }
+
+  std::int8_t* digits_of(int stage, int row) const {
+    return query_digits_ + (stage * task_.rows + row) * 2 * key_stride_;
+  }
+  float* sums_of(int stage, int row) const { return (stage == 0 ? state_.sums : second_stage_) + row * value_stride_; }
+
+  std::span<const core::Span> own_spans(const core::Run& run) const {
+    const auto starting_at = [&](std::int64_t position) {
+      return std::ranges::partition_point(run.spans, [&](const core::Span& span) { return span.position < position; });
+    };
+    const auto first = starting_at(task_.pages.begin);
+    return core::overlapping({first, std::max(first, starting_at(task_.pages.end))},
+                             {visible_[0].begin, visible_[task_.rows - 1].end});
+  }
+
+  void attend_run(const core::Run& run) {
+    const std::span<const core::Span> spans = own_spans(run);
+    const int key_scratch = kMaxStages * SideTile::scratch_bytes(key_dim_);
+    std::uint8_t* levels = workspace_.levels.get(key_scratch + kMaxStages * SideTile::scratch_bytes(value_dim_));
+    SideTile keys(run.format->keys, levels);
+    SideTile values(run.format->values, levels + key_scratch);
+    for (const core::Span& span : spans) {
+      const core::Span* next = &span == &spans.back() ? nullptr : &span + 1;
+      keys.open(span, next, task_.kv_head);
+      values.open(span, next, task_.kv_head);
+      int row = 0;
+      for (; row + kBlockRows <= task_.rows; row += kBlockRows) attend_block<kBlockRows>(row, span, keys, values);
+      if (task_.rows - row == 3) attend_block<3>(row, span, keys, values);
+      if (task_.rows - row == 2) attend_block<2>(row, span, keys, values);
+      if (task_.rows - row == 1) attend_block<1>(row, span, keys, values);
+    }
+  }
+
+  Slots visible_slots(int row, const core::Span& span) const {
+    const auto slot = [&](std::int64_t position) {
+      return static_cast<int>(std::clamp<std::int64_t>(position - span.position, 0, span.count));
+    };
+    return {slot(visible_[row].begin), slot(visible_[row].end)};
+  }
+
+  template <int kRows>
+  HWY_NOINLINE void attend_block(int first, const core::Span& span, SideTile& keys, SideTile& values) {
+    const Slots slots{visible_slots(first, span).begin, visible_slots(first + kRows - 1, span).end};
+    if (slots.begin >= slots.end) return;
+    if (keys.stages.empty()) {
+      score_exact<kRows>(first, slots, keys);
+    } else {
+      score_quantized<kRows>(first, slots, keys);
+    }
+    float keep[kRows];
+    for (int r = 0; r < kRows; ++r) keep[r] = to_weights(first + r, visible_slots(first + r, span), scores_[r]);
+    if (values.stages.empty()) {
+      sum_exact<kRows>(first, slots, keep, values);
+    } else {
+      sum_quantized<kRows>(first, keep, values);
+    }
+  }
+
+  template <int kRows>
+  void score_exact(int first, Slots slots, SideTile& keys) {
+    with_elements(keys.format.dtype, keys.head, [&]<typename T>(const T* elements) HWY_ATTR {
+      multiply_floats<kRows>({queries_ + first * key_stride_, key_stride_}, Rows<T>{elements, kPageTokens}, key_dim_,
+                             slots.begin / kLanes * kLanes, slots.end, keys.ahead,
+                             [this](int r, int slot, Floats score) HWY_ATTR { store(score, scores_[r] + slot); });
+    });
+  }
+
+  /// score = q . mean + sum over stages of scale * (q . levels - centre * sum of q)
+  template <int kRows>
+  void score_quantized(int first, Slots slots, SideTile& keys) {
+    const hwy::bfloat16_t* mean = keys.bf16_at(keys.layout.mean_offset);
+    Floats products[kRows];
+    std::fill_n(products, kRows, hn::Zero(kFloats));
+    for (int j = 0; j < key_dim_; j += kLanes) {
+      const Floats part = j + kLanes <= key_dim_ ? load(mean + j) : load_first(mean + j, key_dim_ - j);
+      for (int r = 0; r < kRows; ++r) {
+        products[r] = hn::MulAdd(part, load(rotated_queries_ + (first + r) * key_stride_ + j), products[r]);
+      }
+    }
+    for (int r = 0; r < kRows; ++r) {
+      const Floats offset = hn::SumOfLanes(kFloats, products[r]);
+      for (int slot = 0; slot < kPageTokens; slot += kLanes) store(offset, scores_[r] + slot);
+    }
+    for (int stage = 0; stage < std::ssize(keys.stages); ++stage) {
+      const Digits* query = query_steps_[stage] + first;
+      const hwy::bfloat16_t* scales = keys.scales(stage);
+      const float centre = keys.stages[stage].grid.centre();
+      multiply_bytes<kRows>({digits_of(stage, first), key_stride_}, keys.level_rows(stage), keys.layout.slices,
+                            slots.begin / kLanes * kLanes, slots.end, keys.ahead,
+                            [=, this](int r, int slot, Floats product) HWY_ATTR {
+                              const Floats centred = hn::Sub(product, splat(centre * query[r].sum));
+                              const Floats scale = hn::Mul(load(scales + slot), splat(query[r].step));
+                              store(hn::MulAdd(centred, scale, load(scores_[r] + slot)), scores_[r] + slot);
+                            });
+    }
+  }
+
+  /// Turns a row's scores into weights, and returns the factor by which its earlier sums shrink.
+  HWY_INLINE float to_weights(int row, Slots slots, float* scores) {
+    if (call_.softcap > 0) apply_softcap(scores);
+    if (slots.end - slots.begin < kPageTokens) {
+      std::fill(scores, scores + slots.begin, -INFINITY);
+      std::fill(scores + slots.end, scores + kPageTokens, -INFINITY);
+    }
+    Floats largest = load(scores);
+    for (int slot = kLanes; slot < kPageTokens; slot += kLanes) largest = hn::Max(largest, load(scores + slot));
+    float& top = state_.tops[row];
+    float keep = 1;
+    if (!hn::AllFalse(kFloats, hn::Gt(largest, splat(top)))) {
+      const float new_top = hn::ReduceMax(kFloats, largest);
+      keep = hn::GetLane(exp2(splat(top - new_top)));
+      top = new_top;
+    }
+    const Floats reference = splat(top == -INFINITY ? 0 : top);
+    Floats total = hn::Zero(kFloats);
+    for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+      const Floats weight = exp2(hn::Sub(load(scores + slot), reference));
+      store(weight, scores + slot);
+      total = hn::Add(total, weight);
+    }
+    state_.totals[row] = state_.totals[row] * keep + hn::ReduceSum(kFloats, total);
+    return keep;
+  }
+
+  HWY_NOINLINE void apply_softcap(float* scores) const {
+    const float cap = call_.softcap * kLog2E;
+    for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+      const Floats score = load(scores + slot);
+      const Floats capped = hn::Mul(hn::Tanh(kFloats, hn::Mul(score, splat(1 / cap))), splat(cap));
+      store(hn::IfThenElse(hn::IsNaN(score), score, capped), scores + slot);
+    }
+  }
+
+  template <int kRows>
+  void sum_exact(int first, Slots slots, const float* keep, SideTile& values) {
+    float* sums = sums_of(0, first);
+    const int stride = value_stride_;
+    with_elements(values.format.dtype, values.head, [&]<typename T>(const T* elements) HWY_ATTR {
+      multiply_floats<kRows>({scores_[0] + slots.begin, kPageTokens},
+                             Rows<T>{elements + slots.begin * value_dim_, value_dim_}, slots.end - slots.begin, 0,
+                             value_dim_, values.ahead, [=](int r, int j, Floats sum) HWY_ATTR {
+                               float* at = sums + r * stride + j;
+                               store(hn::MulAdd(load(at), splat(keep[r]), sum), at);
+                             });
+    });
+  }
+
+  template <int kRows>
+  void sum_quantized(int first, const float* keep, SideTile& values) {
+    for (int stage = 0; stage < std::ssize(values.stages); ++stage) {
+      HWY_ALIGN std::int8_t digits[kRows][2][kPageTokens];
+      float steps[kRows];
+      float offsets[kRows];
+      for (int r = 0; r < kRows; ++r) {
+        HWY_ALIGN float scaled[kPageTokens];
+        for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+          store(hn::Mul(load(scores_[r] + slot), load(values.scales(stage) + slot)), scaled + slot);
+        }
+        const Digits weights = to_digits(scaled, kPageTokens, digits[r][0], kPageTokens);
+        steps[r] = weights.step;
+        offsets[r] = weights.sum * values.stages[stage].grid.centre();
+      }
+      float* sums = sums_of(stage, first);
+      const int stride = value_stride_;
+      multiply_bytes<kRows>({digits[0][0], kPageTokens}, values.level_rows(stage), values.layout.slices, 0, value_dim_,
+                            values.ahead, [&, sums, stride, keep](int r, int j, Floats product) HWY_ATTR {
+                              float* at = sums + r * stride + j;
+                              const Floats kept = hn::Mul(load(at), splat(keep[r]));
+                              store(hn::MulAdd(hn::Sub(product, splat(offsets[r])), splat(steps[r]), kept), at);
+                            });
+    }
+  }
+
+  HWY_ALIGN float scores_[kBlockRows][kPageTokens] = {};  ///< Of the current block; then its weights.
+  const core::AttendCall& call_;
+  const AttendTask& task_;
+  Workspace& workspace_;
+  int key_dim_;
+  int value_dim_;
+  int key_stride_;
+  int value_stride_;
+  Partial state_;
+  core::KeyRange visible_[AttendTask::kMaxRows] = {};
+  float* queries_ = nullptr;  ///< [rows][key_stride], scaled so that scores are in base 2.
+
+  float* rotated_queries_ = nullptr;
+  float* second_stage_ = nullptr;
+  float* strip_ = nullptr;
+  std::int8_t* query_digits_ = nullptr;  ///< [stage][rows][high, low][key_stride]
+  Digits query_steps_[kMaxStages][AttendTask::kMaxRows] = {};
+};
+
+void attend_task(const core::AttendCall& call, const AttendTask& task, float* partial) {
+  thread_local Workspace workspace;
+  TaskRunner(call, task, partial, workspace).run();
+}
+
+void merge_partials(const core::AttendCall& call, const AttendTask& task, float* partials, int count,
+                    std::size_t stride) {
+  const int dim = call.value_dim();
+  const auto partial = [&](int split) { return Partial(partials + split * stride, task.rows, dim); };
+  for (int row = 0; row < task.rows; ++row) {
+    const std::int64_t query = task.item->first_query + (task.first_row + row) / call.group();
+    const std::int64_t head = task.kv_head * call.group() + (task.first_row + row) % call.group();
+    const float sink = call.sink_logits.empty() ? -INFINITY : call.sink_logits[head] * kLog2E;
+    float top = sink;
+    for (int split = 0; split < count; ++split) top = std::max(top, partial(split).tops[row]);
+    if (top == -INFINITY) top = 0;
+
+    float total = std::exp2(sink - top);
+    float* merged = partial(0).sums + row * Partial::stride(dim);
+    for (int split = 0; split < count; ++split) {
+      const float weight = std::exp2(partial(split).tops[row] - top);
+      const float* sums = partial(split).sums + row * Partial::stride(dim);
+      total += weight * partial(split).totals[row];
+      for (int j = 0; j < dim; j += kLanes) {
+        store(hn::MulAdd(load(sums + j), splat(weight), split == 0 ? hn::Zero(kFloats) : load(merged + j)), merged + j);
+      }
+    }
+    const Attention& result = call.result;
+    write_row(merged, total == 0 ? 0 : 1 / total, dim, result.out.dtype(), core::row_of(result.out, query, head));
+    if (call.wants_lse()) core::write_as(core::row_of(result.lse, query, head), top / kLog2E + std::log(total));
+  }
+}
+
+const char* instruction_set() { return hwy::TargetName(HWY_TARGET); }
+
+}  // namespace
+}  // namespace longfold::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace longfold::cpu {
+
+HWY_EXPORT(attend_task);
+HWY_EXPORT(merge_partials);
+HWY_EXPORT(instruction_set);
+
+void attend_task(const core::AttendCall& call, const AttendTask& task, float* partial) {
+  HWY_DYNAMIC_DISPATCH(attend_task)(call, task, partial);
+}
+
+void merge_partials(const core::AttendCall& call, const AttendTask& task, float* partials, int count,
+                    std::size_t stride) {
+  HWY_DYNAMIC_DISPATCH(merge_partials)(call, task, partials, count, stride);
+}
+
+const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }
+
+}  // namespace longfold::cpu
+#endif

@@ -1,0 +1,46 @@
+#include "cpu/backend.h"
+
+#include <cstring>
+
+#include "core/host_backend.h"
+#include "core/quad_layout.h"
+#include "core/text.h"
+#include "cpu/attend_task.h"
+
+namespace longfold::cpu {
+namespace {
+
+class CpuBackend final : public core::HostBackend {
+ public:
+  explicit CpuBackend(const DeviceOptions& options)
+      : HostBackend({"cpu", "cpu", core::text("CPU with ", instruction_set())}, options) {}
+
+  std::size_t head_bytes(const core::SideFormat& format) const override { return cpu::head_bytes(format); }
+
+  void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
+    if (format.is_quantized()) {
+      core::quads_to_plain(format, head, plain);
+      return;
+    }
+    const ExactStrides strides(format);
+    for (int token = 0; token < core::kPageTokens; ++token) {
+      for (int j = 0; j < format.dim; ++j, plain += size_of(format.dtype)) {
+        std::memcpy(plain, head + token * strides.token + j * strides.dim, size_of(format.dtype));
+      }
+    }
+  }
+
+  void write(const core::WriteCall& call) override { cpu::write(call); }
+  void attend(const core::AttendCall& call) override { cpu::attend(call); }
+};
+
+}  // namespace
+
+std::shared_ptr<core::Backend> open(const DeviceOptions& options) { return std::make_shared<CpuBackend>(options); }
+
+std::size_t head_bytes(const core::SideFormat& format) {
+  return format.is_quantized() ? core::QuadLayout(format).head_bytes
+                               : size_of(format.dtype) * core::kPageTokens * format.dim;
+}
+
+}  // namespace longfold::cpu

@@ -1,0 +1,29 @@
+// The SIMD back end. Highway compiles its kernels for each instruction set, and picks one at run time.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "core/backend.h"
+
+namespace longfold::cpu {
+
+std::shared_ptr<core::Backend> open(const DeviceOptions& options);
+
+/// A quantized head is in `core::QuadLayout`. An exact one is [dim][token] for keys and [token][dim] for values, so
+/// that in both products of attention the axis that is not summed over is the one that fills a vector.
+std::size_t head_bytes(const core::SideFormat& format);
+
+struct ExactStrides {
+  explicit ExactStrides(const core::SideFormat& format)
+      : token(size_of(format.dtype) * (format.side == core::Side::kKeys ? 1 : format.dim)),
+        dim(size_of(format.dtype) * (format.side == core::Side::kKeys ? core::kPageTokens : 1)) {}
+
+  std::size_t token;  ///< In bytes.
+  std::size_t dim;
+};
+
+void write(const core::WriteCall& call);
+void attend(const core::AttendCall& call);
+
+}  // namespace longfold::cpu

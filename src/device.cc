@@ -1,0 +1,62 @@
+// Opens back ends by name: the one place that knows them all.
+#include "longfold/device.h"
+
+#include <charconv>
+#include <map>
+#include <mutex>
+
+#include "core/backend.h"
+#include "core/text.h"
+#include "cpu/backend.h"
+#include "reference/backend.h"
+#include "webgpu/backend.h"
+
+namespace longfold {
+namespace {
+
+std::shared_ptr<core::Backend> open(std::string_view name, const DeviceOptions& options) {
+  if (name == "cpu") return cpu::open(options);
+  if (name == "reference") return reference::open(options);
+  if (name == "cuda") throw DeviceError("device 'cuda': this build has no CUDA back end; 'webgpu' runs on NVIDIA GPUs");
+  constexpr std::string_view kWebGpu = "webgpu:";
+  if (name.starts_with(kWebGpu)) {
+    std::size_t index = 0;
+    const char* end = name.data() + name.size();
+    const auto [stop, error] = std::from_chars(name.data() + kWebGpu.size(), end, index);
+    if (error == std::errc() && stop == end) return webgpu::open(index, options);
+  }
+  throw InvalidArgument(core::text("unknown device '", name, "'; use auto, cpu, webgpu or webgpu:N"));
+}
+
+std::string_view resolve(std::string_view name) {
+  // An integrated GPU reads the CPU's memory at the CPU's speed, and adds a round trip to every call.
+  if (name == "auto") return webgpu::has_discrete_gpu() ? "webgpu:0" : "cpu";
+  return name == "webgpu" ? "webgpu:0" : name;
+}
+
+}  // namespace
+
+std::vector<DeviceInfo> devices() {
+  std::vector<DeviceInfo> found = webgpu::adapters();
+  found.insert(found.begin(), Device("cpu").info());
+  return found;
+}
+
+Device::Device(std::string_view name) {
+  static std::mutex mutex;
+  // Never destroyed: at exit, a GPU's driver may be gone before its devices.
+  static auto* shared = new std::map<std::string, std::shared_ptr<core::Backend>, std::less<>>();
+  name = resolve(name);
+  const std::scoped_lock lock(mutex);
+  auto entry = shared->find(name);
+  if (entry == shared->end()) entry = shared->emplace(name, open(name, {})).first;
+  backend_ = entry->second;
+}
+
+Device::Device(std::string_view name, const DeviceOptions& options) : backend_(open(resolve(name), options)) {}
+
+const DeviceInfo& Device::info() const { return backend_->info(); }
+
+double Device::time(const std::function<void()>& work) const { return backend_->time(work); }
+
+}  // namespace longfold

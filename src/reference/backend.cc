@@ -1,0 +1,32 @@
+#include "reference/backend.h"
+
+#include <cstring>
+
+#include "core/host_backend.h"
+#include "core/plain_layout.h"
+
+namespace longfold::reference {
+namespace {
+
+class ReferenceBackend final : public core::HostBackend {
+ public:
+  explicit ReferenceBackend(const DeviceOptions& options)
+      : HostBackend({"reference", "reference", "float64 reference"}, options) {}
+
+  std::size_t head_bytes(const core::SideFormat& format) const override {
+    return core::PlainLayout(format).head_bytes();
+  }
+  void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
+    std::memcpy(plain, head, head_bytes(format));
+  }
+  void write(const core::WriteCall& call) override { reference::write(call); }
+  void attend(const core::AttendCall& call) override { reference::attend(call); }
+};
+
+}  // namespace
+
+std::shared_ptr<core::Backend> open(const DeviceOptions& options) {
+  return std::make_shared<ReferenceBackend>(options);
+}
+
+}  // namespace longfold::reference

@@ -1,0 +1,128 @@
+#include "webgpu/backend.h"
+
+#include <cstring>
+
+#include "core/quad_layout.h"
+#include "core/text.h"
+#include "webgpu/context.h"
+
+namespace longfold::webgpu {
+namespace {
+
+Place place_of(core::Location location) { return {handle_of(location.buffer), location.offset}; }
+
+/// As `exact_index` in lib/page_writing.wgsl.
+int exact_index(const core::SideFormat& format, int token, int j) {
+  const int n = format.dtype == DType::kF32 ? 1 : 2;
+  if (format.side == core::Side::kKeys) return (j / n * core::kPageTokens + token) * n + j % n;
+  return (token / n * format.dim + j / 4 * 4) * n + token % n * 4 + j % 4;
+}
+
+class WebGpuBackend final : public core::Backend {
+ public:
+  WebGpuBackend(const Adapter& adapter, const DeviceOptions& options)
+      : Backend(adapter.info, options), context_(std::make_shared<Context>(adapter, options)) {}
+
+  bool uses_host_memory() const override { return false; }
+
+  void upload(std::span<const std::byte> bytes, core::Location target) override {
+    const auto lock = enter();
+    context_->stream.upload(bytes, place_of(target));
+  }
+
+  void download(std::span<const core::Location> sources, std::size_t bytes_each, std::byte* target) override {
+    std::vector<Stream::Readback> readbacks;
+    for (const core::Location& source : sources) {
+      readbacks.push_back({place_of(source), {target + readbacks.size() * bytes_each, bytes_each}});
+    }
+    const auto lock = enter();
+    context_->stream.download(readbacks);
+  }
+
+  void copy(core::Location source, core::Location target, std::size_t bytes) override {
+    const auto lock = enter();
+    context_->stream.copy(place_of(source), place_of(target), bytes);
+  }
+
+  std::size_t head_bytes(const core::SideFormat& format) const override { return webgpu::head_bytes(format); }
+
+  void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
+    if (format.is_quantized()) {
+      core::quads_to_plain(format, head, plain);
+      return;
+    }
+    const std::size_t size = size_of(format.dtype);
+    for (int token = 0; token < core::kPageTokens; ++token) {
+      for (int j = 0; j < format.dim; ++j, plain += size)
+        std::memcpy(plain, head + exact_index(format, token, j) * size, size);
+    }
+  }
+
+  void write(const core::WriteCall& call) override {
+    const auto lock = enter();
+    webgpu::write(*context_, call);
+  }
+
+  void attend(const core::AttendCall& call) override {
+    const auto lock = enter();
+    webgpu::attend(*context_, call);
+  }
+
+  double time(const std::function<void()>& work) override {
+    const auto stop = [&] {
+      const std::scoped_lock lock(context_->mutex);
+      return context_->stream.stop_timer();
+    };
+    {
+      const auto lock = enter();
+      context_->stream.start_timer();
+    }
+    try {
+      work();
+    } catch (...) {
+      stop();
+      throw;
+    }
+    return stop();
+  }
+
+ protected:
+  std::size_t device_buffer_limit() const override { return context_->gpu.capabilities().max_buffer_bytes; }
+
+  std::unique_ptr<core::Buffer> allocate_buffer(std::size_t bytes) override {
+    return std::make_unique<GpuBuffer>(context_, bytes);
+  }
+
+ private:
+  std::unique_lock<std::mutex> enter() {
+    std::unique_lock lock(context_->mutex);
+    context_->gpu.check("running earlier work");
+    return lock;
+  }
+
+  std::shared_ptr<Context> context_;
+};
+
+}  // namespace
+
+std::vector<DeviceInfo> adapters() {
+  std::vector<DeviceInfo> infos;
+  for (const Adapter& adapter : all_adapters()) infos.push_back(adapter.info);
+  return infos;
+}
+
+bool has_discrete_gpu() { return !all_adapters().empty() && all_adapters()[0].type == WGPUAdapterType_DiscreteGPU; }
+
+std::shared_ptr<core::Backend> open(std::size_t adapter, const DeviceOptions& options) {
+  const std::size_t count = all_adapters().size();
+  if (count == 0) {
+    throw DeviceError(
+        "device 'webgpu': no GPU was found. On Linux it needs the Vulkan loader (libvulkan.so.1) and a Vulkan driver: "
+        "the GPU maker's, or Mesa's");
+  }
+  if (adapter >= count)
+    throw DeviceError(core::text("device 'webgpu:", adapter, "': the last GPU is webgpu:", count - 1));
+  return std::make_shared<WebGpuBackend>(all_adapters()[adapter], options);
+}
+
+}  // namespace longfold::webgpu

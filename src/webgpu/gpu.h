@@ -1,0 +1,65 @@
+// Finding a GPU, opening it, and turning its errors into exceptions.
+#pragma once
+
+#include <cstddef>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "longfold/device.h"
+#include "webgpu/handle.h"
+
+namespace longfold::webgpu {
+
+struct Adapter {
+  Handle<WGPUAdapter> handle;
+  DeviceInfo info;
+  WGPUAdapterType type;
+  int min_subgroup_size;
+};
+
+/// Discrete GPUs first, software ones last. Found once, and empty where there is no driver.
+const std::vector<Adapter>& all_adapters();
+
+/// What the kernels may rely on.
+struct Capabilities {
+  std::size_t max_buffer_bytes = 0;
+  int min_subgroup_size = 0;  ///< Zero without subgroups.
+  bool has_timestamps = false;
+  bool is_discrete = false;
+};
+
+class Gpu {
+ public:
+  Gpu(const Adapter& adapter, const DeviceOptions& options);
+  Gpu(const Gpu&) = delete;
+  Gpu& operator=(const Gpu&) = delete;
+  ~Gpu() = default;
+
+  WGPUDevice device() const { return device_.get(); }
+  WGPUQueue queue() const { return queue_.get(); }
+  const Capabilities& capabilities() const { return capabilities_; }
+
+  /// Throws the first error since the last check, if any. A lost device throws for ever.
+  void check(std::string_view doing);
+  /// Makes every later check fail: work that a cache depends on could not be run.
+  void mark_lost(std::string_view reason);
+
+  Handle<WGPUBuffer> create_buffer(std::size_t bytes, WGPUBufferUsage usage);
+
+ private:
+  void record_error(WGPUErrorType type, WGPUStringView message);
+
+  std::string name_;
+  Capabilities capabilities_;
+
+  std::mutex error_mutex_;
+  WGPUErrorType error_type_ = WGPUErrorType_NoError;
+  std::string error_message_;
+  std::string lost_reason_;
+
+  Handle<WGPUDevice> device_;  ///< Last, since releasing it may still call back.
+  Handle<WGPUQueue> queue_;
+};
+
+}  // namespace longfold::webgpu

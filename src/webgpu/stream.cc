@@ -1,0 +1,276 @@
+#include "webgpu/stream.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "core/numbers.h"
+#include "core/text.h"
+#include "webgpu/runtime.h"
+
+namespace longfold::webgpu {
+namespace {
+
+constexpr std::size_t kTableBytes = std::size_t{1} << 20;
+constexpr std::size_t kParamsEntries = kParamsBytes / sizeof(TableEntry);
+constexpr std::size_t kMinStagingBytes = std::size_t{1} << 20;
+constexpr std::size_t kTimestampBytes = 2 * sizeof(std::uint64_t);
+constexpr WGPUBufferUsage kReadbackUsage = WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst;
+
+static_assert((Tables::kMaxEntries + 2 * kParamsEntries) * sizeof(TableEntry) <= kTableBytes);
+
+}  // namespace
+
+std::uint32_t Tables::add(std::span<const TableEntry> list) {
+  const auto start = static_cast<std::uint32_t>(entries_.size());
+  entries_.insert(entries_.end(), list.begin(), list.end());
+  return start;
+}
+
+std::uint32_t Tables::add_words(std::span<const std::uint32_t> words) {
+  const std::size_t start = entries_.size();
+  entries_.resize(start + core::ceil_div(words.size(), 4));
+  if (!words.empty()) std::memcpy(&entries_[start], words.data(), words.size_bytes());
+  return static_cast<std::uint32_t>(start);
+}
+
+Stream::Stream(Gpu& gpu)
+    : gpu_(gpu), table_buffer_(gpu.create_buffer(kTableBytes, kStorageUsage | WGPUBufferUsage_Uniform)) {}
+
+std::int64_t Stream::work_per_submit() const {
+  // Half a second at 250 billion multiply-adds a second for a discrete GPU, and at 16 billion for any other.
+  return std::int64_t{1} << (gpu_.capabilities().is_discrete ? 37 : 33);
+}
+
+WGPUCommandEncoder Stream::encoder() {
+  if (!encoder_) {
+    Handle<WGPUCommandEncoder> fresh(wgpuDeviceCreateCommandEncoder(gpu_.device(), nullptr));
+    gpu_.check("starting to record");
+    encoder_ = std::move(fresh);
+    if (is_timing_) write_timestamp(0);
+  }
+  return encoder_.get();
+}
+
+void Stream::end_pass() {
+  if (pass_) wgpuComputePassEncoderEnd(pass_.get());
+  pass_.reset();
+}
+
+Tables Stream::begin_dispatch(std::size_t entries) {
+  const bool is_full = (table_entries_.size() + entries + 2 * kParamsEntries) * sizeof(TableEntry) > kTableBytes;
+  if (is_full) submit();
+  return Tables(table_entries_);
+}
+
+void Stream::record(std::span<const std::byte> params, const Dispatch& dispatch) {
+  const std::size_t params_entry = core::round_up(table_entries_.size(), kParamsEntries);
+  table_entries_.resize(params_entry + kParamsEntries);
+  std::memcpy(&table_entries_[params_entry], params.data(), params.size());
+  const auto params_offset = static_cast<std::uint32_t>(params_entry * sizeof(TableEntry));
+
+  WGPUBindGroup bindings = bind_group(dispatch);
+  if (!pass_) pass_.reset(wgpuCommandEncoderBeginComputePass(encoder(), nullptr));
+  wgpuComputePassEncoderSetPipeline(pass_.get(), dispatch.pipeline.handle.get());
+  wgpuComputePassEncoderSetBindGroup(pass_.get(), 0, bindings, 1, &params_offset);
+  wgpuComputePassEncoderDispatchWorkgroups(pass_.get(), static_cast<std::uint32_t>(dispatch.workgroups[0]),
+                                           static_cast<std::uint32_t>(dispatch.workgroups[1]), 1);
+  recorded_work_ += dispatch.work;
+  if (recorded_work_ >= work_per_submit()) submit();
+}
+
+WGPUBindGroup Stream::bind_group(const Dispatch& dispatch) {
+  BindingKey key{&dispatch.pipeline, {}};
+  std::ranges::copy(dispatch.buffers, key.second.begin());
+  if (const auto found = bind_groups_.find(key); found != bind_groups_.end()) return found->second.get();
+
+  std::vector<WGPUBindGroupEntry> entries;
+  const auto bind = [&](WGPUBuffer buffer, std::uint64_t size) {
+    WGPUBindGroupEntry entry = WGPU_BIND_GROUP_ENTRY_INIT;
+    entry.binding = static_cast<std::uint32_t>(entries.size());
+    entry.buffer = buffer;
+    entry.size = size;
+    entries.push_back(entry);
+  };
+  bind(table_buffer_.get(), kParamsBytes);
+  bind(table_buffer_.get(), WGPU_WHOLE_SIZE);
+  for (WGPUBuffer buffer : dispatch.buffers) bind(buffer, WGPU_WHOLE_SIZE);
+  WGPUBindGroupDescriptor descriptor = WGPU_BIND_GROUP_DESCRIPTOR_INIT;
+  descriptor.layout = dispatch.pipeline.layout.get();
+  descriptor.entryCount = entries.size();
+  descriptor.entries = entries.data();
+  Handle<WGPUBindGroup> group(wgpuDeviceCreateBindGroup(gpu_.device(), &descriptor));
+  gpu_.check("binding buffers");
+  return bind_groups_.emplace(key, std::move(group)).first->second.get();
+}
+
+void Stream::forget(WGPUBuffer buffer) {
+  std::erase_if(bind_groups_, [&](const auto& entry) { return std::ranges::count(entry.first.second, buffer) != 0; });
+}
+
+WGPUBuffer Stream::reserve(Scratch& scratch, std::size_t bytes) {
+  if (!scratch.buffer || bytes > scratch.bytes) {
+    const std::size_t size = std::max(
+        bytes, std::min(std::bit_ceil(std::max<std::size_t>(bytes, 256)), gpu_.capabilities().max_buffer_bytes));
+    Handle<WGPUBuffer> larger = gpu_.create_buffer(size, &scratch == &readback_ ? kReadbackUsage : kStorageUsage);
+    if (scratch.buffer) forget(scratch.buffer.get());
+    scratch = {std::move(larger), size};
+  }
+  return scratch.buffer.get();
+}
+
+Place Stream::stage(std::span<const std::byte> bytes) {
+  // A queue write lands before everything that is not yet submitted, so no part is reused without a submit between.
+  if (!staging_.buffer || staged_bytes_ + bytes.size() > staging_.bytes) {
+    wait();
+    reserve(staging_, std::max(bytes.size(), kMinStagingBytes));
+    staged_bytes_ = 0;
+  }
+  const Place place{staging_.buffer.get(), staged_bytes_};
+  wgpuQueueWriteBuffer(gpu_.queue(), place.buffer, place.offset, bytes.data(), bytes.size());
+  gpu_.check("uploading");
+  staged_bytes_ += bytes.size();
+  return place;
+}
+
+void Stream::upload(std::span<const std::byte> bytes, Place target) {
+  submit();
+  const std::size_t whole = bytes.size() / 4 * 4;
+  wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset, bytes.data(), whole);
+  if (whole < bytes.size()) {
+    std::array<std::byte, 4> last{};
+    std::ranges::copy(bytes.subspan(whole), last.begin());
+    wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset + whole, last.data(), last.size());
+  }
+  gpu_.check("uploading");
+  encoder();  // The write waits in the queue for a submit, and holds its memory until then.
+  wait();
+}
+
+void Stream::copy(Place source, Place target, std::size_t bytes) {
+  end_pass();
+  if (source.buffer == target.buffer) {  // Which WebGPU refuses.
+    const Place between{reserve(bounce_, bytes), 0};
+    wgpuCommandEncoderCopyBufferToBuffer(encoder(), source.buffer, source.offset, between.buffer, 0, bytes);
+    source = between;
+  }
+  wgpuCommandEncoderCopyBufferToBuffer(encoder(), source.buffer, source.offset, target.buffer, target.offset, bytes);
+}
+
+void Stream::download(std::span<const Readback> readbacks) {
+  const auto padded = [](const Readback& readback) { return core::round_up(readback.target.size(), 4); };
+  while (!readbacks.empty()) {
+    std::size_t bytes = padded(readbacks[0]);
+    std::size_t count = 1;
+    while (count < readbacks.size() && bytes + padded(readbacks[count]) <= gpu_.capabilities().max_buffer_bytes) {
+      bytes += padded(readbacks[count++]);
+    }
+    Place place{reserve(readback_, bytes), 0};
+    for (const Readback& readback : readbacks.first(count)) {
+      copy(readback.source, place, padded(readback));
+      place.offset += padded(readback);
+    }
+    submit();
+    read_mapped(place.buffer, bytes, [&](const std::byte* mapped) {
+      for (const Readback& readback : readbacks.first(count)) {
+        std::copy_n(mapped, readback.target.size(), readback.target.begin());
+        mapped += padded(readback);
+      }
+    });
+    readbacks = readbacks.subspan(count);
+  }
+}
+
+void Stream::read_mapped(WGPUBuffer buffer, std::size_t bytes, const std::function<void(const std::byte*)>& read) {
+  bytes = std::max<std::size_t>(bytes, 4);
+  std::string failure = "the device did not answer";
+  const auto on_mapped = [](WGPUMapAsyncStatus status, WGPUStringView message, void* result, void*) {
+    *static_cast<std::string*>(result) =
+        status == WGPUMapAsyncStatus_Success ? "" : "mapping failed: " + to_string(message);
+  };
+  wgpuBufferMapAsync(buffer, WGPUMapMode_Read, 0, bytes,
+                     {nullptr, WGPUCallbackMode_AllowProcessEvents, on_mapped, &failure, nullptr});
+  runtime::poll(gpu_.device(), true);
+  if (!failure.empty()) gpu_.mark_lost(failure);
+  gpu_.check("reading a result");
+  read(static_cast<const std::byte*>(wgpuBufferGetConstMappedRange(buffer, 0, bytes)));
+  wgpuBufferUnmap(buffer);
+}
+
+void Stream::submit() {
+  if (!encoder_) return;
+  end_pass();
+  if (is_timing_) {
+    write_timestamp(1);
+    wgpuCommandEncoderResolveQuerySet(encoder_.get(), timestamps_.get(), 0, 2, resolved_timestamps_.get(), 0);
+    copy({resolved_timestamps_.get(), 0}, {mapped_timestamps_.get(), 0}, kTimestampBytes);
+  }
+  if (!table_entries_.empty()) {
+    wgpuQueueWriteBuffer(gpu_.queue(), table_buffer_.get(), 0, table_entries_.data(),
+                         table_entries_.size() * sizeof(TableEntry));
+  }
+  const Handle<WGPUCommandBuffer> commands(wgpuCommandEncoderFinish(encoder_.get(), nullptr));
+  encoder_.reset();
+  table_entries_.clear();
+  recorded_work_ = 0;
+  try {
+    gpu_.check("recording work");  // Submitting invalid commands would end the process.
+  } catch (const Error& error) {
+    gpu_.mark_lost(error.what());  // Appends that have already returned were among them.
+    throw;
+  }
+  WGPUCommandBuffer list = commands.get();
+  wgpuQueueSubmit(gpu_.queue(), 1, &list);
+
+  if (is_timing_) {
+    read_mapped(mapped_timestamps_.get(), kTimestampBytes, [&](const std::byte* ticks) {
+      const std::uint64_t elapsed = core::read_as<std::uint64_t>(ticks + 8) - core::read_as<std::uint64_t>(ticks);
+      timed_seconds_ += static_cast<double>(elapsed) * runtime::seconds_per_tick(gpu_.queue());
+    });
+  }
+}
+
+void Stream::wait() {
+  submit();
+  gpu_.check("waiting");
+  runtime::poll(gpu_.device(), true);
+}
+
+void Stream::write_timestamp(std::uint32_t index) {
+  WGPUPassTimestampWrites writes = WGPU_PASS_TIMESTAMP_WRITES_INIT;
+  writes.querySet = timestamps_.get();
+  writes.endOfPassWriteIndex = index;
+  WGPUComputePassDescriptor descriptor = WGPU_COMPUTE_PASS_DESCRIPTOR_INIT;
+  descriptor.timestampWrites = &writes;
+  pass_.reset(wgpuCommandEncoderBeginComputePass(encoder_.get(), &descriptor));
+  end_pass();
+}
+
+void Stream::start_timer() {
+  if (!gpu_.capabilities().has_timestamps) throw DeviceError("time: this device has no timestamp queries");
+  core::require(!is_timing_, "time: this device is already being timed");
+  submit();
+  if (!timestamps_) {
+    resolved_timestamps_ = gpu_.create_buffer(kTimestampBytes, WGPUBufferUsage_QueryResolve | WGPUBufferUsage_CopySrc);
+    mapped_timestamps_ = gpu_.create_buffer(kTimestampBytes, kReadbackUsage);
+    WGPUQuerySetDescriptor descriptor = WGPU_QUERY_SET_DESCRIPTOR_INIT;
+    descriptor.type = WGPUQueryType_Timestamp;
+    descriptor.count = 2;
+    timestamps_.reset(wgpuDeviceCreateQuerySet(gpu_.device(), &descriptor));
+  }
+  is_timing_ = true;
+  timed_seconds_ = 0;
+}
+
+double Stream::stop_timer() {
+  try {
+    submit();
+  } catch (...) {
+    is_timing_ = false;
+    throw;
+  }
+  is_timing_ = false;
+  return timed_seconds_;
+}
+
+}  // namespace longfold::webgpu

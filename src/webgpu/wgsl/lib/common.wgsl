@@ -1,0 +1,64 @@
+// What every kernel shares: its arguments, and the element types.
+
+const PAGE_TOKENS = 64u;
+const LOG2_E = 1.4426950409;
+// Stands for -inf, which WGSL lets a compiler assume away.
+const LOWEST = -1e30;
+
+// As `longfold::DType`.
+const F32 = 0u;
+const F16 = 1u;
+const BF16 = 2u;
+
+@group(0) @binding(0) var<uniform> params: Params;
+// Lists that the host made for this dispatch; `params` says where each begins.
+@group(0) @binding(1) var<storage, read> tables: array<vec4u>;
+
+fn table_word(start: u32, index: u32) -> u32 {
+    return tables[start + index / 4u][index % 4u];
+}
+
+fn elements_per_word(dtype: u32) -> u32 {
+    return select(2u, 1u, dtype == F32);
+}
+
+fn unpack_pair(dtype: u32, word: u32) -> vec2f {
+    if dtype == F16 {
+        return unpack2x16float(word);
+    }
+    return bitcast<vec2f>(vec2(word << 16u, word & 0xffff0000u));
+}
+
+// Element `index` of an array, from the word that holds it.
+fn unpack_element(dtype: u32, word: u32, index: u32) -> f32 {
+    if dtype == F32 {
+        return bitcast<f32>(word);
+    }
+    return unpack_pair(dtype, word >> (16u * (index % 2u))).x;
+}
+
+fn is_finite(x: f32) -> bool {
+    return (bitcast<u32>(x) & 0x7f800000u) != 0x7f800000u;
+}
+
+// To nearest, ties to even. `pack2x16float` alone may round toward zero.
+fn round_to(dtype: u32, x: f32) -> f32 {
+    if dtype == F32 || !is_finite(x) {
+        return x;
+    }
+    if dtype == F16 && abs(x) < 0x1p-14f {
+        return round(x * 0x1p24f) * 0x1p-24f;
+    }
+    let dropped = select(16u, 13u, dtype == F16);
+    let bits = bitcast<u32>(x);
+    return bitcast<f32>(((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped) << dropped);
+}
+
+fn pack_pair(dtype: u32, pair: vec2f) -> u32 {
+    let rounded = vec2(round_to(dtype, pair.x), round_to(dtype, pair.y));
+    if dtype == F16 {
+        return pack2x16float(rounded);
+    }
+    let bits = bitcast<vec2u>(rounded);
+    return (bits.x >> 16u) | (bits.y & 0xffff0000u);
+}

@@ -1,0 +1,28 @@
+// Reductions over each 16 consecutive threads, through workgroup memory. The whole workgroup must call them.
+
+var<workgroup> lane_values: array<vec4f, THREADS>;
+
+fn share(thread: u32, value: vec4f) -> u32 {
+    workgroupBarrier();
+    lane_values[thread] = value;
+    workgroupBarrier();
+    return thread & ~15u;
+}
+
+fn sum_of_16(thread: u32, value: vec4f) -> vec4f {
+    let first = share(thread, value);
+    var sum = lane_values[first];
+    for (var i = 1u; i < 16u; i++) {
+        sum += lane_values[first + i];
+    }
+    return sum;
+}
+
+fn max_of_16(thread: u32, value: vec4f) -> vec4f {
+    let first = share(thread, value);
+    var top = lane_values[first];
+    for (var i = 1u; i < 16u; i++) {
+        top = max(top, lane_values[first + i]);
+    }
+    return top;
+}

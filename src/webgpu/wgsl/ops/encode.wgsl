@@ -1,0 +1,244 @@
+// Quantizes one head of one side of a page into `core::QuadLayout`. A workgroup takes QUADS * 4 tokens at a time, with
+// four tokens in each vec4. In the search, a thread tries one step size on one quad and a share of the dimensions.
+
+const THREADS = 128u;
+const QUAD_THREADS = THREADS / QUADS;
+const CANDIDATES = 8u;
+const SHARES = QUAD_THREADS / CANDIDATES;
+
+// As `core::Fit`.
+const KEEP_NORM = 0u;
+const UNBIASED = 2u;
+
+alias WorkItem = vec4f;
+var<workgroup> work: array<WorkItem, QUADS * DIM>;
+var<workgroup> mean: array<f32, DIM>;
+var<workgroup> pairs: array<mat2x4f, THREADS>;
+// For each quad: the inverse of the chosen step, and the scale.
+var<workgroup> choices: array<mat2x4f, QUADS>;
+
+// The k of the nearest `Grid::magnitude(k)`, and that magnitude. Only a first stage can have a Lloyd-Max grid.
+fn nearest(stage: u32, steps: vec4f) -> mat2x4f {
+    let half = 1u << (BITS[stage] - 1u);
+    if UNIFORM[stage] {
+        let index = floor(min(steps, vec4(f32(half - 1u))));
+        return mat2x4(index, index + 0.5);
+    }
+    var index = vec4f();
+    var magnitude = vec4(f32(LEVELS[half]) - 127.5);
+    for (var k = 1u; k < half; k++) {
+        let above = steps >= vec4(f32(LEVELS[half + k - 1u] + LEVELS[half + k]) / 2.0 - 127.5);
+        index = select(index, vec4(f32(k)), above);
+        magnitude = select(magnitude, vec4(f32(LEVELS[half + k]) - 127.5), above);
+    }
+    return mat2x4(index, magnitude);
+}
+
+fn codes_of(stage: u32, quad: u32, j: u32) -> vec4u {
+    let y = work[quad * DIM + j];
+    let half = vec4(1u << (BITS[stage] - 1u));
+    let index = vec4u(nearest(stage, abs(y) * choices[quad][0])[0]);
+    return select(half + index, half - 1u - index, y < vec4f());
+}
+
+fn divide_or_zero(a: vec4f, b: vec4f) -> vec4f {
+    return select(vec4f(), a / b, b > vec4f());
+}
+
+// `pairs[token][1].x` is the token's weight.
+fn average_tokens(thread: u32, job: vec4u, head: u32) {
+    workgroupBarrier();
+    for (var j = thread; j < DIM; j += THREADS) {
+        var sum = 0.0;
+        var count = 0.0;
+        for (var token = 0u; token < PAGE_TOKENS; token++) {
+            sum += pairs[token][1].x * source_element(job, head, token, j);
+            count += pairs[token][1].x;
+        }
+        work[j] = vec4(sum / count);
+    }
+    workgroupBarrier();
+}
+
+// Leaves the rotated mean of the keys that are not outliers in `mean` and in the page.
+fn find_mean(thread: u32, job: vec4u, head: u32, page: u32) {
+    pairs[thread][1] = vec4(1.0);
+    average_tokens(thread, job, head);
+    var distance = 0.0;
+    for (var j = thread % 2u; j < DIM; j += 2u) {
+        let difference = source_element(job, head, thread / 2u, j) - work[j].x;
+        distance += difference * difference;
+    }
+    pairs[thread][0] = vec4(distance);
+    workgroupBarrier();
+    if thread < PAGE_TOKENS {
+        var limit = 0.0;
+        for (var i = 0u; i < THREADS; i++) {
+            limit += pairs[i][0].x * (OUTLIER_DISTANCE / f32(PAGE_TOKENS));
+        }
+        pairs[thread][1] = vec4(f32(pairs[2u * thread][0].x + pairs[2u * thread + 1u][0].x <= limit));
+    }
+    average_tokens(thread, job, head);
+    rotate(thread, 1u, 0u);
+    for (var i = thread; i < DIM / 2u; i += THREADS) {
+        let word = pack_pair(BF16, vec2(work[2u * i].x, work[2u * i + 1u].x));
+        pages[page + MEAN + i] = word;
+        mean[2u * i] = unpack_pair(BF16, word).x;
+        mean[2u * i + 1u] = unpack_pair(BF16, word).y;
+    }
+    workgroupBarrier();
+}
+
+// Fills `choices` with the step whose grid point makes the smallest angle with each token.
+fn search(thread: u32, stage: u32) {
+    let quad = thread / QUAD_THREADS;
+    let first = quad * QUAD_THREADS;
+    var energy = vec4f();
+    var peak = vec4f();
+    for (var j = thread % QUAD_THREADS; j < DIM; j += QUAD_THREADS) {
+        if CENTRED && stage == 0u {
+            work[quad * DIM + j] -= mean[j];
+        }
+        let y = work[quad * DIM + j];
+        energy += y * y;
+        peak = max(peak, abs(y));
+    }
+    pairs[thread] = mat2x4(energy, peak);
+    workgroupBarrier();
+    energy = vec4f();
+    for (var i = first; i < first + QUAD_THREADS; i++) {
+        energy += pairs[i][0];
+        peak = max(peak, pairs[i][1]);
+    }
+    workgroupBarrier();
+
+    let size = select(vec4f(), select(sqrt(energy / f32(DIM)), peak, NEVER_CLIPS[stage]), energy > vec4f());
+    var steps = STEPS;
+    let candidate = thread % QUAD_THREADS / SHARES;
+    let inverse_step = divide_or_zero(vec4(1.0), size * steps[candidate]);
+    var sums = mat2x4f();
+    for (var j = thread % SHARES; j < DIM && candidate < STEP_COUNT[stage]; j += SHARES) {
+        let y = abs(work[quad * DIM + j]);
+        let c = nearest(stage, y * inverse_step)[1];
+        sums += mat2x4(y * c, c * c);
+    }
+    pairs[thread] = sums;
+    workgroupBarrier();
+
+    if thread == first {
+        var best = mat2x4f();
+        var best_projection = vec4(-1.0);
+        for (var k = 0u; k < STEP_COUNT[stage]; k++) {
+            var total = mat2x4f();
+            for (var i = 0u; i < SHARES; i++) {
+                total += pairs[first + k * SHARES + i];
+            }
+            var scale = total[0] / total[1];
+            let projection = total[0] * scale;
+            if FIT[stage] == KEEP_NORM {
+                scale = sqrt(energy / total[1]);
+            } else if FIT[stage] == UNBIASED {
+                scale = divide_or_zero(energy, total[0]);
+            }
+            let better = projection > best_projection;
+            best = mat2x4(select(best[0], divide_or_zero(vec4(1.0), size * steps[k]), better), select(best[1], scale, better));
+            best_projection = max(best_projection, projection);
+        }
+        let scales = vec4(round_to(BF16, best[1].x), round_to(BF16, best[1].y), round_to(BF16, best[1].z),
+                          round_to(BF16, best[1].w));
+        choices[quad] = mat2x4(best[0], scales);
+    }
+    workgroupBarrier();
+}
+
+struct Plane {
+    at: u32,
+    width: u32,
+    first_bit: u32,
+}
+
+fn field_of(plane: Plane, codes: vec4u) -> vec4u {
+    return (codes >> vec4(plane.first_bit)) & vec4((1u << plane.width) - 1u);
+}
+
+// A thread makes one row's words of four tokens.
+fn write_key_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
+    for (var i = thread; i < QUADS * ((DIM * plane.width + 31u) / 32u); i += THREADS) {
+        let quad = i % QUADS;
+        let row = i / QUADS;
+        let first = row * 32u / plane.width;
+        var words = vec4u();
+        for (var k = 0u; k < 32u / plane.width && first + k < DIM; k++) {
+            words |= field_of(plane, codes_of(stage, quad, first + k)) << vec4(k % 4u * 8u + k / 4u * plane.width);
+        }
+        for (var token = 0u; token < 4u; token++) {
+            pages[plane.at + row * PAGE_TOKENS + 4u * (first_quad + quad) + token] = words[token];
+        }
+    }
+}
+
+// A thread has a dimension throughout, so it may add to a word that it began with earlier tokens.
+fn write_value_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
+    for (var j = thread; j < DIM; j += THREADS) {
+        for (var quad = 0u; quad < QUADS; quad++) {
+            let bit = (first_quad + quad) * plane.width;
+            let at = plane.at + bit / 8u * DIM + j;
+            var word = dot(field_of(plane, codes_of(stage, quad, j)), vec4(1u, 1u << 8u, 1u << 16u, 1u << 24u)) << (bit % 8u);
+            if bit % 8u != 0u {
+                word |= pages[at];
+            }
+            pages[at] = word;
+        }
+    }
+}
+
+fn write_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
+    if IS_KEYS {
+        write_key_plane(thread, stage, plane, first_quad);
+    } else {
+        write_value_plane(thread, stage, plane, first_quad);
+    }
+}
+
+// Leaves the residual in `work` if a stage follows.
+fn encode_stage(thread: u32, stage: u32, page: u32, first_quad: u32) {
+    rotate(thread, QUADS, stage);
+    search(thread, stage);
+    let bits = BITS[stage];
+    write_plane(thread, stage, Plane(page + LOW[stage], select(bits, 2u, bits == 3u), 0u), first_quad);
+    if bits == 3u {
+        write_plane(thread, stage, Plane(page + HIGH[stage], 1u, 2u), first_quad);
+    }
+    if thread < QUADS {
+        let at = page + SCALES[stage] + 2u * (first_quad + thread);
+        pages[at] = pack_pair(BF16, choices[thread][1].xy);
+        pages[at + 1u] = pack_pair(BF16, choices[thread][1].zw);
+    }
+    workgroupBarrier();
+    for (var i = thread; i < QUADS * DIM && stage + 1u < STAGES; i += THREADS) {
+        let decoded = choices[i / DIM][1] * nearest(stage, abs(work[i]) * choices[i / DIM][0])[1];
+        work[i] -= select(decoded, -decoded, work[i] < vec4f());
+    }
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let head = workgroup.x;
+    let job = tables[params.jobs + workgroup.y];
+    let page = job.x + head * HEAD;
+    if CENTRED {
+        find_mean(thread, job, head, page);
+    }
+    for (var first_quad = 0u; first_quad < PAGE_TOKENS / 4u; first_quad += QUADS) {
+        for (var i = thread; i < QUADS * DIM; i += THREADS) {
+            let token = 4u * (first_quad + i / DIM);
+            let j = i % DIM;
+            work[i] = vec4(source_element(job, head, token, j), source_element(job, head, token + 1u, j),
+                           source_element(job, head, token + 2u, j), source_element(job, head, token + 3u, j));
+        }
+        encode_stage(thread, 0u, page, first_quad);
+        if STAGES == 2u {
+            encode_stage(thread, 1u, page, first_quad);
+        }
+    }
+}

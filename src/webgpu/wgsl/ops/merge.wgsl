@@ -1,0 +1,147 @@
+// Joins the partial results of one row into its output. A thread owns four dimensions, and teams divide the slots.
+// Sums of quantized values are joined in their rotated space, and rotated back once.
+
+struct Params {
+    // A tile is (first query, first row's head within the group, rows, cold slots + 65536 * exact slots).
+    tiles: u32,
+    tile_count: u32,
+    tile_rows: u32,
+    kv_heads: u32,
+    group: u32,
+    // A word for each query head, in base 2.
+    sink_logits: u32,
+    wants_lse: u32,
+    flips: u32,
+    hartley: u32,
+}
+
+// As `attend` writes them: from quantized pages, and from exact ones. Slot s of tile t is at s * tile_count + t.
+@group(0) @binding(2) var<storage, read> cold_partials: array<vec4f>;
+@group(0) @binding(3) var<storage, read> exact_partials: array<vec4f>;
+@group(0) @binding(4) var<storage, read_write> output: array<u32>;
+@group(0) @binding(5) var<storage, read_write> lse: array<u32>;
+
+const COLUMNS = DIM / 4u;
+const THREADS = COLUMNS * TEAMS;
+
+alias WorkItem = f32;
+var<workgroup> work: array<WorkItem, DIM>;
+var<workgroup> team_sums: array<vec4f, THREADS>;
+var<workgroup> team_weights: array<vec2f, TEAMS>;
+
+struct Sum {
+    top: f32,
+    total: f32,
+    values: vec4f,
+}
+
+struct Slots {
+    is_cold: bool,
+    count: u32,
+    // In records: the row's first, and the step to its next.
+    first: u32,
+    stride: u32,
+}
+
+fn partial(slots: Slots, slot: u32, at: u32) -> vec4f {
+    let record = slots.first + min(slot, slots.count - 1u) * slots.stride;
+    if slots.is_cold {
+        return cold_partials[record * (1u + max(STAGES, 1u) * COLUMNS) + at];
+    }
+    return exact_partials[record * (1u + COLUMNS) + at];
+}
+
+// Four slots at a time, so that their loads are in flight together.
+fn gather(slots: Slots, team: u32, column: u32) -> Sum {
+    var sum = Sum(LOWEST, 0.0, vec4f());
+    for (var first = team; first < slots.count; first += 4u * TEAMS) {
+        let four = first + vec4(0u, 1u, 2u, 3u) * TEAMS;
+        let heads = transpose(mat4x2(partial(slots, four.x, 0u).xy, partial(slots, four.y, 0u).xy,
+                                     partial(slots, four.z, 0u).xy, partial(slots, four.w, 0u).xy));
+        let values = mat4x4(partial(slots, four.x, 1u + column), partial(slots, four.y, 1u + column),
+                            partial(slots, four.z, 1u + column), partial(slots, four.w, 1u + column));
+        let top = max(sum.top, max(max(heads[0].x, heads[0].y), max(heads[0].z, heads[0].w)));
+        let keep = exp2(sum.top - top);
+        let weights = select(vec4f(), exp2(heads[0] - top), four < vec4(slots.count));
+        sum = Sum(top, sum.total * keep + dot(heads[1], weights), sum.values * keep + values * weights);
+    }
+    return sum;
+}
+
+// Adds the teams' values to `work`.
+fn add_to_work(thread: u32, values: vec4f) {
+    team_sums[thread] = values;
+    workgroupBarrier();
+    for (var j = thread; j < DIM; j += THREADS) {
+        var sum = work[j];
+        for (var team = 0u; team < TEAMS; team++) {
+            sum += team_sums[team * COLUMNS + j / 4u][j % 4u];
+        }
+        work[j] = sum;
+    }
+    workgroupBarrier();
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let kv_head = workgroup.x;
+    let tile_index = workgroup.y / params.tile_rows;
+    let row = workgroup.y % params.tile_rows;
+    let tile = tables[params.tiles + tile_index];
+    let team = thread / COLUMNS;
+    let column = thread % COLUMNS;
+    let head = kv_head * params.group + (tile.y + row) % params.group;
+
+    let first = (tile_index * params.kv_heads + kv_head) * params.tile_rows + row;
+    let stride = params.tile_count * params.kv_heads * params.tile_rows;
+    let cold_slots = Slots(true, tile.w & 0xffffu, first, stride);
+    let exact = gather(Slots(false, tile.w >> 16u, first, stride), team, column);
+    let cold = gather(cold_slots, team, column);
+    let own_top = max(exact.top, cold.top);
+    if column == 0u {
+        team_weights[team] = vec2(own_top, exact.total * exp2(exact.top - own_top) + cold.total * exp2(cold.top - own_top));
+    }
+    for (var j = thread; j < DIM; j += THREADS) {
+        work[j] = 0.0;  // wgpu-native does not clear workgroup memory.
+    }
+    workgroupBarrier();
+
+    let sink = bitcast<f32>(table_word(params.sink_logits, head));
+    var top = sink;
+    for (var t = 0u; t < TEAMS; t++) {
+        top = max(top, team_weights[t].x);
+    }
+    var total = select(0.0, exp2(sink - top), sink > LOWEST);
+    for (var t = 0u; t < TEAMS; t++) {
+        total += team_weights[t].y * exp2(team_weights[t].x - top);
+    }
+
+    if STAGES == 2u {
+        add_to_work(thread, gather(cold_slots, team, COLUMNS + column).values * exp2(cold.top - top));
+        rotate_back(thread, 1u, 1u);
+    }
+    add_to_work(thread, cold.values * exp2(cold.top - top));
+    if STAGES > 0u {
+        rotate_back(thread, 1u, 0u);
+    }
+    add_to_work(thread, exact.values * exp2(exact.top - top));
+
+    if row >= tile.z {
+        return;
+    }
+    let out_row = (tile.x + (tile.y + row) / params.group) * params.kv_heads * params.group + head;
+    // By its bits, since a NaN may compare either way.
+    let sees_nothing = bitcast<u32>(total) == 0u;
+    let gain = select(1.0 / total, 0.0, sees_nothing);
+    let words = DIM / elements_per_word(OUTPUT_DTYPE);
+    for (var i = thread; i < words; i += THREADS) {
+        if OUTPUT_DTYPE == F32 {
+            output[out_row * words + i] = bitcast<u32>(work[i] * gain);
+        } else {
+            output[out_row * words + i] = pack_pair(OUTPUT_DTYPE, vec2(work[2u * i], work[2u * i + 1u]) * gain);
+        }
+    }
+    if thread == 0u && params.wants_lse != 0u {
+        lse[out_row] = select(bitcast<u32>((top + log2(total)) / LOG2_E), 0xff800000u, sees_nothing);
+    }
+}
