@@ -18,8 +18,6 @@ _CMAKE = environment.BIN / "cmake"
 _RELEASE_OPTIONS = {
     "LONGFOLD_BUILD_TESTS": "ON",
     "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
-    # Scanning adds flags of GCC's to the compile commands, which clang-tidy rejects.
-    "CMAKE_CXX_SCAN_FOR_MODULES": "OFF",
 }
 _SANITIZE_OPTIONS = {
     "LONGFOLD_BUILD_TESTS": "ON",
