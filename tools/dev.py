@@ -21,7 +21,7 @@ def demo(arguments: list[str]) -> None:
 
 
 def build(arguments: list[str]) -> None:
-    """Build the library, the Python module, the C++ tests and the benchmarks in build/release."""
+    """Build the library, the Python module and the C++ tests in build/release."""
     _refuse(arguments)
     builds.build_everything()
 

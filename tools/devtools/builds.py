@@ -10,7 +10,7 @@ from pathlib import Path
 from devtools import environment
 from devtools.process import BUILD, ROOT, DevError, Receipt, announce, exclusive, run
 
-# The editable install, the C++ tests and the benchmarks share one tree, so that the kernels are compiled once.
+# The editable install and the C++ tests share one tree, so that the kernels are compiled once.
 RELEASE_TREE = BUILD / "release"
 SANITIZE_TREE = BUILD / "sanitize"
 
