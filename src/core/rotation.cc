@@ -42,6 +42,10 @@ void Rotation::mix(std::span<double> x) const {
       }
     }
   }
+  if (blocks() == 1) {
+    for (double& coordinate : x) coordinate *= hartley_[0];
+    return;
+  }
   const std::vector<double> before(x.begin(), x.end());
   for (int a = 0; a < blocks(); ++a) {
     for (int j = 0; j < size; ++j) x[a * size + j] = 0;

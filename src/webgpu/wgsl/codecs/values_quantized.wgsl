@@ -12,10 +12,18 @@ fn load_value_levels(thread: u32) {
     }
 }
 
-// Column s is for stage s.
+// Both stages' weights share one range of digits. A Lloyd-Max grid has far larger levels than a stage of signs, and
+// so far smaller scales; this evens them out.
+fn level_size(stage: u32) -> f32 {
+    return select(128.0, 1.0, VALUE_UNIFORM[stage]);
+}
+
+fn stage_scales(page: u32, quad: u32, stage: u32) -> vec4f {
+    return unpack_scales(values[page + VALUE_SCALES[stage] + quad / 2u], quad) * level_size(stage);
+}
+
 fn value_scales(page: u32, quad: u32) -> mat2x4f {
-    return mat2x4(unpack_scales(values[page + VALUE_SCALES[0] + quad / 2u], quad),
-                  unpack_scales(values[page + VALUE_SCALES[VALUE_STAGES - 1u] + quad / 2u], quad));
+    return mat2x4(stage_scales(page, quad, 0u), stage_scales(page, quad, VALUE_STAGES - 1u));
 }
 
 // The weights are at most one. Returns what these tokens add to every dimension through the grid's centre.
@@ -23,7 +31,7 @@ fn publish_weights(thread: u32, stage: u32, weights: mat4x4f) -> vec4f {
     let digits = to_digits(weights * DIGIT_RANGE);
     exchange[thread + 2u * stage * THREADS] = digits.high;
     exchange[thread + (2u * stage + 1u) * THREADS] = digits.low;
-    return sum_of(digits) * (signed_centre(value_grid(stage)) / DIGIT_RANGE);
+    return sum_of(digits) * (signed_centre(value_grid(stage)) / (DIGIT_RANGE * level_size(stage)));
 }
 
 // Row i of the group that is the first or second half of a page.
@@ -61,5 +69,5 @@ fn sum_values(share: ValueShare, column: u32, stage: u32) -> mat4x4f {
         add_products(&products, weight_digits(at + 6u), slice_levels(grid, &group, 6u));
         add_products(&products, weight_digits(at + 7u), slice_levels(grid, &group, 7u));
     }
-    return to_floats(products, PAGES * PAGE_TOKENS) * (1.0 / DIGIT_RANGE);
+    return to_floats(products, PAGES * PAGE_TOKENS) * (1.0 / (DIGIT_RANGE * level_size(stage)));
 }

@@ -1,0 +1,1 @@
+"""Times Longfold's kernels beside their peers. docs/performance.md gives the method."""

@@ -1,0 +1,192 @@
+// The one list of attention cases, on every device and on every instruction set that this CPU has.
+#include <hwy/targets.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "support.h"
+
+namespace longfold::test {
+namespace {
+
+struct Case {
+  std::string name;
+  Format keys = Format::kInt4;
+  std::optional<Format> values{};  ///< As the keys if unset.
+  int tokens = 400;
+  int queries = 1;
+  int kv_heads = 2;
+  int group = 4;
+  int dim = 128;
+  std::optional<int> value_dim{};
+  DType dtype = DType::kF32;  ///< Of the arguments.
+  DType exact_dtype = DType::kF16;
+  int hot_tokens = 128;
+  int exact_prefix = 4;
+  std::optional<std::int64_t> window{};
+  int chunk = 0;  ///< Tokens in each append; all at once if zero.
+  bool steps = false;
+  AttendOptions options{};
+};
+
+std::ostream& operator<<(std::ostream& stream, const Case& c) { return stream << c.name; }
+
+std::vector<Case> cases() {
+  using enum Format;
+  std::vector<Case> list;
+  for (const Format format : formats()) {
+    std::string name(name_of(format));
+    std::ranges::replace(name, '-', '_');
+    list.push_back({.name = name + "_decode", .keys = format, .tokens = 1400});
+    list.push_back({.name = name + "_prefill", .keys = format, .queries = 300, .kv_heads = 1, .group = 3});
+  }
+  for (const auto& [dim, format] : {std::pair{8, kTq3Qjl},
+                                    {24, kInt8},
+                                    {64, kInt4},
+                                    {72, kTq2},
+                                    {80, kTq3},
+                                    {96, kTq4},
+                                    {248, kInt4},
+                                    {256, kTq4Qjl},
+                                    {512, kInt4},
+                                    {576, kInt8}}) {
+    const std::string name = "dim" + std::to_string(dim);
+    list.push_back({.name = name + "_decode", .keys = format, .tokens = 330, .dim = dim});
+    list.push_back({.name = name + "_prefill", .keys = format, .tokens = 270, .queries = 9, .kv_heads = 1, .dim = dim});
+  }
+  const AttendOptions capped{{.softcap = 1.5F}};
+  const AttendOptions sinks{{.sink_logits = {9, 0, -3, 5, -INFINITY, 7, 1, 2}}};
+  list.insert(list.end(),
+              {
+                  {.name = "one_token", .tokens = 1},
+                  {.name = "only_the_prefix", .tokens = 4, .queries = 4},
+                  {.name = "one_whole_page", .keys = kF16, .tokens = 64},
+                  {.name = "just_past_a_page", .keys = kF16, .tokens = 65, .queries = 2},
+                  {.name = "all_cold", .tokens = 256, .queries = 4, .hot_tokens = 0, .exact_prefix = 0},
+                  {.name = "long_prefix", .tokens = 500, .hot_tokens = 1, .exact_prefix = 100, .chunk = 30},
+                  {.name = "many_splits", .tokens = 9000, .kv_heads = 1},
+                  {.name = "many_splits_exact", .keys = kF16, .tokens = 9000, .kv_heads = 1, .chunk = 700},
+                  {.name = "group_of_1", .group = 1},
+                  {.name = "group_of_2", .group = 2},
+                  {.name = "group_of_7", .group = 7},
+                  {.name = "group_of_40", .queries = 2, .kv_heads = 1, .group = 40},
+                  {.name = "token_by_token", .tokens = 270, .chunk = 1},
+                  {.name = "f16_arguments", .queries = 3, .dtype = DType::kF16},
+                  {.name = "bf16_arguments", .queries = 3, .dtype = DType::kBF16, .exact_dtype = DType::kBF16},
+                  {.name = "f32_exact_tokens", .exact_dtype = DType::kF32, .chunk = 50},
+                  {.name = "exact_keys", .keys = kF16, .values = kInt4, .chunk = 50},
+                  {.name = "exact_values", .keys = kTq4Qjl, .values = kBF16, .chunk = 50},
+                  {.name = "two_grids", .keys = kTq4, .values = kTq2Qjl},
+                  {.name = "narrow_values", .queries = 2, .value_dim = 64},
+                  {.name = "wide_values", .dim = 64, .value_dim = 128},
+                  {.name = "window_decode", .tokens = 900, .window = 333, .chunk = 100},
+                  {.name = "window_prefill", .tokens = 600, .queries = 280, .kv_heads = 1, .window = 201},
+                  {.name = "window_of_1", .keys = kF16, .queries = 70, .window = 1},
+                  {.name = "softcap", .options = capped},
+                  {.name = "softcap_prefill", .keys = kF16, .queries = 40, .options = capped},
+                  {.name = "wide_softcap", .keys = kF16, .options = {{.softcap = 1e4F}}},
+                  {.name = "sharp_scale", .options = {{.scale = 0.4F}}},
+                  {.name = "sink_logits", .options = sinks},
+                  {.name = "not_causal", .queries = 20, .options = {{}, false}},
+                  {.name = "earlier_queries", .queries = 20, .options = {{}, true, 60}},
+                  {.name = "later_queries", .queries = 2, .window = 300, .options = {{}, true, 450}},
+                  {.name = "step_decode", .tokens = 324, .steps = true},
+                  {.name = "step_decode_f16", .tokens = 330, .dtype = DType::kF16, .steps = true},
+                  {.name = "step_that_ages_f16", .tokens = 324, .dtype = DType::kF16, .steps = true},
+                  {.name = "step_prefill", .tokens = 620, .queries = 300, .kv_heads = 1, .steps = true},
+                  {.name = "step_first_chunk", .tokens = 300, .queries = 300, .kv_heads = 1, .steps = true},
+                  {.name = "step_exact", .keys = kF16, .queries = 100, .dtype = DType::kF16, .steps = true},
+                  {.name = "step_past_the_window",
+                   .keys = kF16,
+                   .tokens = 700,
+                   .queries = 500,
+                   .kv_heads = 1,
+                   .dtype = DType::kF16,
+                   .window = 50,
+                   .steps = true},
+                  {.name = "step_with_options",
+                   .queries = 5,
+                   .window = 260,
+                   .steps = true,
+                   .options = {{.scale = 0.2F, .softcap = 3.0F, .sink_logits = sinks.sink_logits}}},
+              });
+  return list;
+}
+
+void check(const Case& c, const Device& device) {
+  const Format values = c.values.value_or(c.keys);
+  const Cache cache({.layers = {{c.keys, values, c.window, device}},
+                     .kv_heads = c.kv_heads,
+                     .head_dim = c.dim,
+                     .value_dim = c.value_dim,
+                     .dtype = c.exact_dtype,
+                     .hot_tokens = c.hot_tokens,
+                     .exact_prefix = c.exact_prefix});
+  const Array q = Array::normal(c.queries, c.kv_heads * c.group, c.dim, 1).rounded(c.dtype);
+  const Array k = Array::normal(c.tokens, c.kv_heads, c.dim, 2).rounded(c.dtype);
+  const Array v = Array::normal(c.tokens, c.kv_heads, c.value_dim.value_or(c.dim), 3).rounded(c.dtype);
+
+  Sequence sequence = cache.sequence();
+  const int appended = c.steps ? c.tokens - c.queries : c.tokens;
+  for (int first = 0, count = 0; first < appended; first += count) {
+    count = std::min(c.chunk == 0 ? appended : c.chunk, appended - first);
+    sequence.append(0, k.slice(first, count).tensor(c.dtype), v.slice(first, count).tensor(c.dtype));
+  }
+  const KeysAndValues stored = sequence.read(0);
+  const Array last_k = k.slice(appended, c.tokens - appended);
+  const Array last_v = v.slice(appended, c.tokens - appended);
+  const Array seen_k = Array(stored.keys).followed_by(last_k);
+  const Array seen_v = Array(stored.values).followed_by(last_v);
+
+  AttendOptions options = c.options;
+  options.return_lse = true;
+  const Attention got =
+      c.steps ? sequence.step(0, q.tensor(c.dtype), last_k.tensor(c.dtype), last_v.tensor(c.dtype), options)
+              : sequence.attend(0, q.tensor(c.dtype), options);
+  const Positions positions{options.query_position.value_or(c.tokens - c.queries), c.tokens - seen_k.tokens,
+                            c.window.value_or(INT32_MAX)};
+  const Expected want = attention_in_float64(q, seen_k, seen_v, positions, options);
+  const bool quantized = is_quantized(c.keys) || is_quantized(values);
+  EXPECT_EQ(got.out.dtype(), c.dtype);
+  EXPECT_LE(relative_error(Array(got.out), want.out), kernel_bound(c.dtype, quantized));
+  EXPECT_LE(relative_error(Array(got.lse), want.lse), kernel_bound(DType::kF32, quantized));
+
+  // What is stored is what was given, within the loss of the coarsest format of each width.
+  const auto loss = [](Format format) {
+    const char width = name_of(format)[name_of(format).find_first_of("12348")];
+    return std::array{0.003, 0.5, 0.29, 0.17, 0.0, 0.0, 0.0, 0.009}.at(width - '1');
+  };
+  ASSERT_EQ(sequence.length(), c.tokens);
+  const KeysAndValues after = sequence.read(0);
+  const std::int64_t kept = after.keys.shape()[0];
+  ASSERT_GE(kept, std::min<std::int64_t>(c.tokens, c.window.value_or(c.tokens)));
+  EXPECT_LE(relative_error(Array(after.keys), k.slice(c.tokens - kept, kept)), loss(c.keys));
+  EXPECT_LE(relative_error(Array(after.values), v.slice(c.tokens - kept, kept)), loss(values));
+}
+
+class AttentionCase : public ::testing::TestWithParam<std::tuple<std::string, Case>> {
+ protected:
+  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
+};
+
+TEST_P(AttentionCase, MatchesFloat64) {
+  const auto& [device, c] = GetParam();
+  if (device != "cpu") {
+    check(c, shared_device(device));
+    return;
+  }
+  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    check(c, shared_device(device));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, AttentionCase,
+                         ::testing::Combine(::testing::ValuesIn(device_names()), ::testing::ValuesIn(cases())),
+                         [](const auto& entry) {
+                           return std::get<0>(entry.param) + "_" + std::get<1>(entry.param).name;
+                         });
+
+}  // namespace
+}  // namespace longfold::test
