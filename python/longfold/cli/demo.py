@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
             checkpoint = Checkpoint(name)
             model = checkpoint.load(_DTYPE)
         except ModelUnavailableError as error:
-            note(f"longfold: {error}")
+            note(str(error))
         else:
             _run_on_model(checkpoint, model, args)
             return 0
@@ -76,7 +76,7 @@ def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argpar
         stream=not args.json,
     )
     if not args.json:
-        print(flush=True)
+        print("" if answer.finished else f"[stopped after {answer.tokens} tokens]\n", flush=True)
 
     rows = score_caches(comparison, len(scored), parse_formats(DEFAULT_FORMATS), (), args.device)
     if args.json:

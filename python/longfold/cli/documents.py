@@ -26,7 +26,7 @@ def read_document(path: Path, encoding: str | None = None) -> str:
     except OSError as error:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
 
-    not_text = f"{path} is a binary file, not text; convert it to plain text first"
+    not_text = f"{path} is a binary file, or holds NUL or other control bytes; convert it to plain text first"
     if data.startswith(b"%PDF-"):  # Some hold nothing but ASCII.
         raise CommandError(not_text)
     encoding = encoding or _detect_encoding(data)

@@ -6,8 +6,6 @@ model.generate(**inputs, past_key_values=cache)
 ```
 """
 
-from collections.abc import Sequence
-
 try:
     import torch
     from transformers import PreTrainedModel
@@ -28,9 +26,9 @@ def enable(
     model: PreTrainedModel,
     format: str = "int4",
     *,
-    keys: str | Sequence[str] | None = None,
-    values: str | Sequence[str] | None = None,
-    device: str | Sequence[str] = "auto",
+    keys: str | list[str] | None = None,
+    values: str | list[str] | None = None,
+    device: lf.Device | str | list[lf.Device | str] = "auto",
     dtype: str | None = None,
     hot_tokens: int = 128,
     exact_prefix: int = 4,

@@ -21,7 +21,7 @@ class _StepWithoutGradient(torch.autograd.Function):
     def forward(
         ctx: Any, batch: Batch, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
     ) -> torch.Tensor:
-        return batch.step(layer, q.detach(), k.detach(), v.detach(), scale)
+        return batch.step(layer, q, k, v, scale)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:

@@ -46,7 +46,8 @@ class Batch:
         """Attend and append, inside `extending`. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if self.padding == [0]:  # One unpadded row: its result needs no copy.
-            return self.rows[0].step(layer, q[0], k[0], v[0], scale=scale)[None]
+            out: torch.Tensor = self.rows[0].step(layer, q[0], k[0], v[0], scale=scale)
+            return out[None]
 
         out = q.new_zeros(q.shape)
         for index, (row, count) in enumerate(zip(self.rows, self.padding, strict=True)):

@@ -18,7 +18,7 @@ class _Layer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, batch: Batch, window: int | None) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._batch = batch
         self.is_sliding = window is not None
 
