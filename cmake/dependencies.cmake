@@ -1,5 +1,6 @@
 # Provides hwy::hwy, wgpu::native and, for the tests, GTest::gtest and GTest::gtest_main.
-# Each is an installed copy where a suitable one is found, and otherwise the build that tools/fetch_dependency.py pins.
+# Each is the enclosing project's if it has one, else an installed copy where a suitable one is found, and otherwise the
+# build that tools/fetch_dependency.py pins.
 include_guard(GLOBAL)
 
 if(PROJECT_IS_TOP_LEVEL)
@@ -107,8 +108,12 @@ function(longfold_install_runtime)
   install(FILES "${wgpu_file}" ${placement} RENAME "$<TARGET_FILE_NAME:wgpu::native>")
 endfunction()
 
-longfold_find_or_fetch(hwy 1.4 highway)
-longfold_find_or_fetch_wgpu()
-if(LONGFOLD_BUILD_TESTS)
+if(NOT TARGET hwy::hwy)
+  longfold_find_or_fetch(hwy 1.4 highway)
+endif()
+if(NOT TARGET wgpu::native)
+  longfold_find_or_fetch_wgpu()
+endif()
+if(LONGFOLD_BUILD_TESTS AND NOT TARGET GTest::gtest)
   longfold_find_or_fetch(GTest 1.12 googletest)
 endif()

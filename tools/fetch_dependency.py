@@ -13,19 +13,21 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
 @contextmanager
-def python_package(name: str, version: str) -> Iterator[Path]:
+def python_package(name: str, version: str, platform: str | None = None) -> Iterator[Path]:
     """Yields a folder that holds this release of a PyPI package: the installed one, or else a temporary one."""
     for installed in importlib.metadata.distributions(name=name):
-        if installed.version == version:
+        if installed.version == version and platform is None:
             yield Path(str(installed.locate_file("")))
             return
     with tempfile.TemporaryDirectory() as folder:
         options = ["--quiet", "--no-deps", "--only-binary=:all:", "--target", folder]
+        if platform is not None:
+            options += ["--platform", platform]
         pip = subprocess.run(
             [sys.executable, "-m", "pip", "install", *options, f"{name}=={version}"],
             capture_output=True,
@@ -42,6 +44,7 @@ class CondaPackages:
     specs: tuple[str, ...]
     # What we link comes alone, or conda-forge's libstdc++ and libgomp would lie beside it, on our RPATH.
     with_dependencies: bool = False
+    platform: str | None = field(default=None, repr=False)  # This machine's if unset.
 
     def install(self, prefix: Path) -> None:
         with python_package("py-rattler", "0.30.0") as folder:
@@ -51,7 +54,12 @@ class CondaPackages:
     async def _solve_and_install(self, prefix: Path) -> None:
         import rattler
 
-        records = await rattler.solve(["conda-forge"], self.specs, virtual_packages=rattler.VirtualPackage.detect())
+        records = await rattler.solve(
+            ["conda-forge"],
+            self.specs,
+            platforms=[rattler.Subdir(self.platform), "noarch"] if self.platform else None,
+            virtual_packages=rattler.VirtualPackage.detect(),
+        )
         if not self.with_dependencies:
             names = {spec.split()[0] for spec in self.specs}
             records = [record for record in records if record.name.normalized in names]
@@ -63,11 +71,12 @@ class WgpuWheel:
     """wgpu-native as PyPI's `wgpu` carries it; conda-forge's release predates the stable webgpu.h."""
 
     version: str
+    platform: str | None = field(default=None, repr=False)  # This machine's if unset.
 
     def install(self, prefix: Path) -> None:
         (prefix / "include").mkdir(parents=True)
         (prefix / "lib").mkdir()
-        with python_package("wgpu", self.version) as folder:
+        with python_package("wgpu", self.version, self.platform) as folder:
             resources = folder / "wgpu" / "resources"
             for header in ("webgpu.h", "wgpu.h"):
                 shutil.copy(resources / header, prefix / "include")
@@ -80,7 +89,11 @@ class WgpuWheel:
 DEPENDENCIES: dict[str, CondaPackages | WgpuWheel] = {
     "highway": CondaPackages(("libhwy ==1.4.0",)),
     "googletest": CondaPackages(("gtest ==1.15.2",)),
+    "nlohmann-json": CondaPackages(("nlohmann_json ==3.12.0",)),
     "wgpu-native": WgpuWheel("0.32.0"),
+    # For `./dev arm`. This build of Highway needs a newer libgcc than GCC 12's, so it brings one.
+    "highway-aarch64": CondaPackages(("libhwy ==1.3.0", "libgcc >=14"), platform="linux-aarch64"),
+    "wgpu-native-aarch64": WgpuWheel("0.32.0", platform="manylinux_2_28_aarch64"),
     "lavapipe": CondaPackages(
         ("mesa-lavapipe ==26.2.3", "libvulkan-loader ==1.4.357.0", "libllvm23 ==23.1.3", "spirv-tools ==2026.4"),
         with_dependencies=True,
