@@ -47,6 +47,7 @@ target_compile_definitions(longfold PUBLIC "$<BUILD_INTERFACE:HWY_DISABLED_TARGE
 if(LONGFOLD_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/browser)
 endif()
 if(LONGFOLD_BUILD_PYTHON)
   add_subdirectory(python/src)

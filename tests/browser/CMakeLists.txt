@@ -1,0 +1,20 @@
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  longfold_find_or_fetch(nlohmann_json 3.11 nlohmann-json)
+endif()
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(longfold_browser_tests EXCLUDE_FROM_ALL ${sources} ../cpp/support.cc)
+target_include_directories(longfold_browser_tests PRIVATE
+  ../cpp "$<TARGET_PROPERTY:longfold,INTERFACE_INCLUDE_DIRECTORIES>")
+target_include_directories(longfold_browser_tests SYSTEM PRIVATE
+  "$<TARGET_PROPERTY:wgpu::native,INTERFACE_INCLUDE_DIRECTORIES>")
+target_compile_definitions(longfold_browser_tests PRIVATE
+  "LONGFOLD_WGSL_FOLDER=\"${PROJECT_SOURCE_DIR}/src/webgpu/wgsl\"")
+
+# The library with all that it links but wgpu-native. A WebGPU function that this folder does not forward is then a link
+# error, where wgpu-native's own would crash on our objects.
+get_target_property(libraries longfold LINK_LIBRARIES)
+list(REMOVE_ITEM libraries wgpu::native)
+target_link_libraries(longfold_browser_tests PRIVATE
+  "$<TARGET_FILE:longfold>" ${libraries} nlohmann_json::nlohmann_json GTest::gtest GTest::gtest_main)
+add_dependencies(longfold_browser_tests longfold)
