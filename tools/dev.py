@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from devtools import builds, environment, linters
+from devtools import aarch64, builds, chromium, environment, linters
 from devtools.process import DevError, run
 
 
@@ -23,13 +23,13 @@ def demo(arguments: list[str]) -> None:
 def build(arguments: list[str]) -> None:
     """Build the library, the Python module and the C++ tests in build/release."""
     _refuse(arguments)
-    builds.build_everything()
+    builds.build_release()
 
 
 def test(arguments: list[str]) -> None:
     """Run the C++ tests, then the Python tests."""
     _refuse(arguments)
-    builds.build_everything()
+    builds.build_release()
     builds.run_ctest(builds.RELEASE_TREE)
     run("the Python tests", [environment.PYTHON, "-m", "pytest", "tests/python"], env=environment.variables())
 
@@ -38,6 +38,16 @@ def sanitize(arguments: list[str]) -> None:
     """Run the C++ tests under ASan and UBSan, with compiler warnings as errors. Takes ctest's arguments."""
     builds.build_sanitized()
     builds.run_ctest(builds.SANITIZE_TREE, arguments)
+
+
+def browser(arguments: list[str]) -> None:
+    """Compile every kind of shader in headless Chromium, and run some there. Takes GoogleTest's arguments."""
+    chromium.run_tests(arguments)
+
+
+def arm(arguments: list[str]) -> None:
+    """Cross-compile for 64-bit Arm and run the CPU tests under QEMU. Takes GoogleTest's arguments."""
+    aarch64.run_tests(arguments)
 
 
 def lint(arguments: list[str]) -> None:
@@ -76,6 +86,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "build": build,
     "test": test,
     "sanitize": sanitize,
+    "browser": browser,
+    "arm": arm,
     "lint": lint,
     "format": format_sources,
     "run": run_command,

@@ -1,10 +1,10 @@
-"""The two build trees, and running their C++ tests."""
+"""The build trees, and running their C++ tests."""
 
 import json
 import os
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from devtools import environment
@@ -48,20 +48,25 @@ def build_package() -> None:
         run("installing the Python module", install, output="on_failure")
 
 
-def build_everything() -> None:
+def build_release(target: str = "all") -> None:
     build_package()
     with exclusive("release"):
-        _compile(RELEASE_TREE, "all")
+        _compile(RELEASE_TREE, target)
 
 
 def build_sanitized() -> None:
     _require_compiler()
     environment.prepare()
-    with exclusive("sanitize"):
-        options = [f"-D{name}={value}" for name, value in _SANITIZE_OPTIONS.items()]
-        configure: list[str | Path] = [_CMAKE, "-S", ROOT, "-B", SANITIZE_TREE, "-G", "Ninja", *options]
-        run("configuring the sanitized build", configure, env=environment.variables(), output="on_failure")
-        _compile(SANITIZE_TREE, "all")
+    build_tree(SANITIZE_TREE, ROOT, _SANITIZE_OPTIONS)
+
+
+def build_tree(tree: Path, source: Path, options: Mapping[str, str]) -> None:
+    """Configures and builds a tree other than the release one, which pip configures."""
+    with exclusive(tree.name):
+        definitions = [f"-D{name}={value}" for name, value in options.items()]
+        configure: list[str | Path] = [_CMAKE, "-S", source, "-B", tree, "-G", "Ninja", *definitions]
+        run(f"configuring {tree.relative_to(ROOT)}", configure, env=environment.variables(), output="on_failure")
+        _compile(tree, "all")
 
 
 def run_ctest(tree: Path, arguments: Sequence[str] = ()) -> None:
