@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "longfold/attention.h"
@@ -16,6 +17,7 @@ namespace longfold {
 namespace core {
 class CacheState;
 class PageTable;
+struct BatchMember;
 }  // namespace core
 
 struct LayerOptions {
@@ -84,12 +86,25 @@ class Sequence {
   std::vector<core::PageTable> tables_;
 };
 
+/// One sequence's share of a ragged batch: the next `tokens` rows of the call's tensors.
+struct BatchEntry {
+  Sequence& sequence;
+  std::int64_t tokens;
+};
+
 /// The formats and the memory that its sequences share. Copies are the same cache.
 class Cache {
  public:
   explicit Cache(const CacheOptions& options);
 
   Sequence sequence() const;
+
+  /// The calls of `Sequence` for many sequences at once, in as many dispatches as one takes. All succeed or none does.
+  void append(int layer, std::span<const BatchEntry> batch, const Tensor& keys, const Tensor& values) const;
+  Attention attend(int layer, std::span<const BatchEntry> batch, const Tensor& queries,
+                   const AttendOptions& options = {}) const;
+  Attention step(int layer, std::span<const BatchEntry> batch, const Tensor& queries, const Tensor& keys,
+                 const Tensor& values, const ScoreOptions& options = {}) const;
 
   /// The bytes of every page in use: codes, scales, means and exact tokens.
   std::size_t nbytes() const;
@@ -102,6 +117,9 @@ class Cache {
   void check() const;
 
  private:
+  std::vector<core::BatchMember> members(std::string_view operation, int layer,
+                                         std::span<const BatchEntry> batch) const;
+
   std::shared_ptr<core::CacheState> state_;
 };
 

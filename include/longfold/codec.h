@@ -40,9 +40,9 @@ class Codec {
   Codec(Format format, int head_dim, std::uint64_t seed = 0);
 
   std::size_t bytes_per_vector() const;
-  /// [vectors, head_dim] on the host -> vectors * bytes_per_vector() bytes.
+  /// [..., head_dim] on the host -> bytes_per_vector() bytes for each vector.
   std::vector<std::byte> encode(const Tensor& vectors) const;
-  /// The inverse, as f32.
+  /// The inverse, as [vectors, head_dim] f32.
   Tensor decode(std::span<const std::byte> codes) const;
 
  private:

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -31,6 +32,8 @@ struct DeviceOptions {
   std::optional<std::size_t> max_buffer_bytes{};
   /// The most that pages and tensors may take on this device before `OutOfMemory` is raised.
   std::optional<std::size_t> memory_limit{};
+  /// WebGPU: the most multiply-adds in one submit, if the default is too long for a driver's watchdog.
+  std::optional<std::int64_t> max_work_per_submit{};
 };
 
 /// Where a cache lives and its kernels run. Copies share one device.

@@ -15,9 +15,14 @@ namespace core {
 class Buffer;
 }
 
-enum class DType : std::uint8_t { kF32, kF16, kBF16 };
+/// The last two are only for `attention`: scaled keys and values, and masks.
+enum class DType : std::uint8_t { kF32, kF16, kBF16, kI8, kBool };
 
-constexpr std::size_t size_of(DType dtype) { return dtype == DType::kF32 ? 4 : 2; }
+constexpr bool is_float(DType dtype) { return dtype <= DType::kBF16; }
+constexpr std::size_t size_of(DType dtype) {
+  if (dtype == DType::kF32) return 4;
+  return is_float(dtype) ? 2 : 1;
+}
 std::string_view name_of(DType dtype);
 /// Reads "f32", "f16" or "bf16".
 DType parse_dtype(std::string_view name);
@@ -35,6 +40,9 @@ class Tensor {
   /// A row-major tensor with unset elements, on the host or on `device`.
   static Tensor empty(DType dtype, Shape shape, const std::optional<Device>& device = std::nullopt);
 
+  /// Another view of the same memory, `offset` elements from this one's first. On a GPU no stride may be negative.
+  Tensor as_strided(Shape shape, Shape strides, std::int64_t offset = 0) const;
+
   /// A row-major copy on `device`. Calls that get only such tensors neither transfer data nor wait for the GPU.
   Tensor to(const Device& device) const;
   /// A row-major copy on the host, of another type if one is given.
@@ -51,6 +59,7 @@ class Tensor {
 
   /// For the library's own use.
   const std::shared_ptr<core::Buffer>& buffer() const { return buffer_; }
+  std::int64_t buffer_offset() const { return offset_; }
 
  private:
   DType dtype_ = DType::kF32;
@@ -59,6 +68,8 @@ class Tensor {
   std::byte* data_ = nullptr;
   std::optional<Device> device_;
   std::shared_ptr<core::Buffer> buffer_;
+  std::int64_t offset_ = 0;  ///< In elements, as is the capacity.
+  std::int64_t capacity_ = 0;
 };
 
 }  // namespace longfold

@@ -1,8 +1,9 @@
 """Long-context attention over compressed KV caches, on CPUs and GPUs."""
 
+from longfold._attention import attention, merge
 from longfold._cache import Cache, Sequence
 from longfold._codec import Codec
 from longfold._core import FORMATS, DeviceError
 from longfold._device import Device, devices
 
-__all__ = ["FORMATS", "Cache", "Codec", "Device", "DeviceError", "Sequence", "devices"]
+__all__ = ["FORMATS", "Cache", "Codec", "Device", "DeviceError", "Sequence", "attention", "devices", "merge"]

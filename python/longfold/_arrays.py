@@ -16,17 +16,15 @@ def is_torch(array: Array) -> bool:
     return torch is not None and isinstance(array, torch.Tensor)
 
 
-def to_native(name: str, array: Array) -> object:
+def to_native(name: str, array: Array, also: str | None = None) -> object:
+    """`also` names a type that is taken beside the floats: "int8" or "bool"."""
     if isinstance(array, np.ndarray):
-        if array.dtype in (np.float32, np.float16):
-            return array if array.flags.aligned else array.copy()
-        if array.dtype.name == "bfloat16":  # From ml_dtypes, which NumPy cannot export.
+        if _checked_type(name, str(array.dtype), also) == "bfloat16":  # From ml_dtypes, which NumPy cannot export.
             return (array.view(np.uint16),)
-        raise _wrong_type(name, array.dtype)
+        return array if array.flags.aligned else array.copy()
     if is_torch(array):
         torch = sys.modules["torch"]
-        if array.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise _wrong_type(name, array.dtype)
+        _checked_type(name, str(array.dtype).removeprefix("torch."), also)
         if not array.is_cpu or array.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor in host memory, not {array.layout} on {array.device}")
         return torch.utils.dlpack.to_dlpack((array.detach() if array.requires_grad else array).resolve_neg())
@@ -36,16 +34,25 @@ def to_native(name: str, array: Array) -> object:
 
 
 def from_native(tensor: _core.Tensor, like: Array) -> Array:
-    """The same kind of array as `like`; NumPy where its library offers no way to make one."""
+    """The same kind of array as `like`. If its library cannot make one: NumPy, or for bfloat16 a DLPack producer."""
+    values = tensor.numpy()
+    is_bfloat16 = values.dtype == np.uint16
     if is_torch(like):
-        result = sys.modules["torch"].from_numpy(values := tensor.numpy())
-    elif isinstance(like, np.ndarray):
-        result = values = tensor.numpy()
-    else:
-        library = like.__array_namespace__() if hasattr(like, "__array_namespace__") else np
-        return library.from_dlpack(tensor.dlpack())
-    return result.view(like.dtype) if values.dtype == np.uint16 else result  # The bits of bfloat16.
+        result = sys.modules["torch"].from_numpy(values)
+        return result.view(like.dtype) if is_bfloat16 else result
+    if isinstance(like, np.ndarray):
+        return values.view(like.dtype) if is_bfloat16 else values
+    if hasattr(like, "__array_namespace__"):
+        return like.__array_namespace__().from_dlpack(tensor.dlpack())
+    return tensor.dlpack() if is_bfloat16 else values
 
 
-def _wrong_type(name: str, dtype: object) -> TypeError:
-    return TypeError(f"{name} must be float32, float16 or bfloat16, not {dtype}")
+def results_like(q: Array, result: tuple[_core.Tensor, _core.Tensor], return_lse: bool) -> Array:
+    out, lse = result
+    return (from_native(out, q), from_native(lse, q)) if return_lse else from_native(out, q)
+
+
+def _checked_type(name: str, dtype: str, also: str | None) -> str:
+    if dtype not in ("float32", "float16", "bfloat16", also):
+        raise TypeError(f"{name} must be {also + ', ' if also else ''}float32, float16 or bfloat16, not {dtype}")
+    return dtype

@@ -1,12 +1,13 @@
 """The paged KV cache and its sequences."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longfold import _core, _options
-from longfold._arrays import Array, from_native, to_native
+from longfold._arrays import Array, results_like, to_native
 from longfold._device import Device, describe, open_device
 
 _MAX_LAYERS = 4096
@@ -50,9 +51,9 @@ class Sequence:
             to_native("q", q),
             bool(causal),
             _options.optional_integer("query_position", query_position, 64),
-            *_score_options(scale, softcap, sink_logits, return_lse),
+            _options.scores(scale, softcap, sink_logits, return_lse),
         )
-        return _to_arrays(result, q, return_lse)
+        return results_like(q, result, return_lse)
 
     def step(
         self,
@@ -72,9 +73,9 @@ class Sequence:
             to_native("q", q),
             to_native("k", k),
             to_native("v", v),
-            *_score_options(scale, softcap, sink_logits, return_lse),
+            _options.scores(scale, softcap, sink_logits, return_lse),
         )
-        return _to_arrays(result, q, return_lse)
+        return results_like(q, result, return_lse)
 
     def read(self, layer: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
         """The keys and values that attention sees, decoded. Under a window, those that are still stored."""
@@ -142,6 +143,49 @@ class Cache:
         """A new, empty sequence."""
         return Sequence(self._native.sequence())
 
+    def append(
+        self, layer: int, sequences: Iterable[Sequence], k: Array, v: Array, *, counts: Iterable[int] | None = None
+    ) -> None:
+        """`Sequence.append` for a ragged batch: sequence i takes the next `counts[i]` rows, or one if none are given."""
+        self._native.append(*_batch(layer, sequences, counts), to_native("k", k), to_native("v", v))
+
+    def attend(
+        self,
+        layer: int,
+        sequences: Iterable[Sequence],
+        q: Array,
+        *,
+        counts: Iterable[int] | None = None,
+        causal: bool = True,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+        return_lse: bool = False,
+    ) -> Array:
+        """`Sequence.attend` for a ragged batch, whose rows are divided as in `append`."""
+        scores = _options.scores(scale, softcap, sink_logits, return_lse)
+        result = self._native.attend(*_batch(layer, sequences, counts), to_native("q", q), bool(causal), scores)
+        return results_like(q, result, return_lse)
+
+    def step(
+        self,
+        layer: int,
+        sequences: Iterable[Sequence],
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        counts: Iterable[int] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+        return_lse: bool = False,
+    ) -> Array:
+        """`Sequence.step` for a ragged batch, whose rows are divided as in `append`."""
+        scores = _options.scores(scale, softcap, sink_logits, return_lse)
+        arrays = to_native("q", q), to_native("k", k), to_native("v", v)
+        return results_like(q, self._native.step(*_batch(layer, sequences, counts), *arrays, scores), return_lse)
+
     @property
     def nbytes(self) -> int:
         """The bytes of every page in use: codes, scales, means and exact tokens."""
@@ -161,17 +205,14 @@ class Cache:
         self._native.check()
 
 
-def _score_options(
-    scale: float | None, softcap: float | None, sink_logits: Array | None, return_lse: bool
-) -> tuple[float | None, float | None, list[float], bool]:
-    return (
-        _options.optional_number("scale", scale),
-        _options.optional_number("softcap", softcap),
-        _options.numbers("sink_logits", sink_logits),
-        bool(return_lse),
-    )
-
-
-def _to_arrays(result: tuple[_core.Tensor, _core.Tensor], q: Array, return_lse: bool) -> Array:
-    out, lse = result
-    return (from_native(out, q), from_native(lse, q)) if return_lse else from_native(out, q)
+def _batch(
+    layer: int, sequences: Iterable[Sequence], counts: Iterable[int] | None
+) -> tuple[int, list[_core.Sequence], list[int]]:
+    members = list(sequences) if isinstance(sequences, Iterable) else [None]
+    natives = [member._native for member in members if isinstance(member, Sequence)]
+    if len(natives) != len(members):
+        raise TypeError("sequences must be a list of sequences from Cache.sequence()")
+    rows = [1] * len(natives) if counts is None else _options.integers("counts", counts)
+    if len(rows) != len(natives):
+        raise ValueError(f"counts has {len(rows)} entries for {len(natives)} sequences")
+    return _options.integer("layer", layer), natives, rows

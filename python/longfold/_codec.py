@@ -21,13 +21,8 @@ class Codec:
 
     def encode(self, x: Array) -> Array:
         """[..., head_dim] floats to [..., bytes_per_vector] uint8: a PyTorch tensor for one, and NumPy otherwise."""
-        _arrays.to_native("x", x)
-        vectors = x if isinstance(x, np.ndarray) or _arrays.is_torch(x) else np.from_dlpack(x)
-        shape = tuple(vectors.shape)
-        if shape[-1:] != (self._head_dim,):
-            raise ValueError(f"encode: x has the shape {list(shape)}, but the codec takes [..., {self._head_dim}]")
-        rows = self._native.encode(_arrays.to_native("x", vectors.reshape(-1, self._head_dim)))
-        codes = np.frombuffer(rows, np.uint8).reshape(*shape[:-1], self.bytes_per_vector)
+        rows, shape = self._native.encode(_arrays.to_native("x", x))
+        codes = np.frombuffer(rows, np.uint8).reshape(*shape, self.bytes_per_vector)
         return sys.modules["torch"].from_numpy(codes) if _arrays.is_torch(x) else codes
 
     def decode(self, codes: Array) -> Array:

@@ -1,9 +1,11 @@
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
 FORMATS: tuple[str, ...]
+
+_Scores: TypeAlias = tuple[float | None, float | None, list[float], bool]
 
 class DeviceError(RuntimeError): ...
 
@@ -30,35 +32,15 @@ class Codec:
     def __init__(self, name: str, head_dim: int, seed: int, /) -> None: ...
     @property
     def bytes_per_vector(self) -> int: ...
-    def encode(self, x: object, /) -> bytearray: ...
+    def encode(self, x: object, /) -> tuple[bytearray, list[int]]: ...
     def decode(self, codes: NDArray[Any], /) -> Tensor: ...
 
 class Sequence:
     def append(self, layer: int, k: object, v: object, /) -> None: ...
     def attend(
-        self,
-        layer: int,
-        q: object,
-        causal: bool,
-        query_position: int | None,
-        scale: float | None,
-        softcap: float | None,
-        sink_logits: list[float],
-        return_lse: bool,
-        /,
+        self, layer: int, q: object, causal: bool, query_position: int | None, scores: _Scores, /
     ) -> tuple[Tensor, Tensor]: ...
-    def step(
-        self,
-        layer: int,
-        q: object,
-        k: object,
-        v: object,
-        scale: float | None,
-        softcap: float | None,
-        sink_logits: list[float],
-        return_lse: bool,
-        /,
-    ) -> tuple[Tensor, Tensor]: ...
+    def step(self, layer: int, q: object, k: object, v: object, scores: _Scores, /) -> tuple[Tensor, Tensor]: ...
     def read(self, layer: int, /) -> tuple[Tensor, Tensor]: ...
     def length(self, layer: int, /) -> int: ...
     def fork(self) -> Sequence: ...
@@ -78,9 +60,39 @@ class Cache:
         /,
     ) -> None: ...
     def sequence(self) -> Sequence: ...
+    def append(self, layer: int, members: list[Sequence], counts: list[int], k: object, v: object, /) -> None: ...
+    def attend(
+        self, layer: int, members: list[Sequence], counts: list[int], q: object, causal: bool, scores: _Scores, /
+    ) -> tuple[Tensor, Tensor]: ...
+    def step(
+        self,
+        layer: int,
+        members: list[Sequence],
+        counts: list[int],
+        q: object,
+        k: object,
+        v: object,
+        scores: _Scores,
+        /,
+    ) -> tuple[Tensor, Tensor]: ...
     @property
     def nbytes(self) -> int: ...
     @property
     def reserved_bytes(self) -> int: ...
     def device(self, layer: int, /) -> Device: ...
     def check(self) -> None: ...
+
+def attention(
+    q: object,
+    k: object,
+    v: object,
+    layout: str,
+    causal: bool,
+    window: int | None,
+    kv_lengths: list[int] | None,
+    arrays: dict[str, object],
+    scores: _Scores,
+    device: Device | None,
+    /,
+) -> tuple[Tensor, Tensor]: ...
+def merge(parts: list[tuple[object, object]], device: Device | None, /) -> tuple[Tensor, Tensor]: ...

@@ -50,6 +50,25 @@ def numbers(name: str, values: Any) -> list[float]:
     return found
 
 
+def integers(name: str, values: Any) -> list[int]:
+    try:
+        entries = list(values.tolist() if hasattr(values, "tolist") else values)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of integers, not {type(values).__name__}") from None
+    return [integer(f"each of {name}", entry, 64) for entry in entries]
+
+
+def scores(
+    scale: Any, softcap: Any, sink_logits: Any, return_lse: bool
+) -> tuple[float | None, float | None, list[float], bool]:
+    return (
+        optional_number("scale", scale),
+        optional_number("softcap", softcap),
+        numbers("sink_logits", sink_logits),
+        bool(return_lse),
+    )
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be a string, not {type(value).__name__}")

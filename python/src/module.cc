@@ -1,6 +1,6 @@
 // longfold._core: the C++ API as it is, with arrays passed without a copy. The package around it makes it pleasant.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -9,9 +9,12 @@
 #include <nanobind/stl/unique_ptr.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <deque>
 #include <mutex>
 #include <utility>
 
+#include "arrays.h"
 #include "longfold/cache.h"
 #include "longfold/error.h"
 
@@ -20,52 +23,8 @@ namespace nb = nanobind;
 namespace longfold {
 namespace {
 
-constexpr nb::dlpack::dtype kF16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Float), 16, 1};
-constexpr nb::dlpack::dtype kBF16{static_cast<std::uint8_t>(nb::dlpack::dtype_code::Bfloat), 16, 1};
-
-/// A view of an argument: a `Tensor`, anything with DLPack or a buffer, or a 1-tuple of the bits of a bf16 array.
-class Argument {
- public:
-  Argument(const char* name, nb::handle object) {
-    if (nb::isinstance<Tensor>(object)) {
-      tensor_ = nb::cast<Tensor>(object);
-      return;
-    }
-    const auto refusal = [&](const char* reason) { return nb::type_error((std::string(name) + reason).c_str()); };
-    const bool is_bits = nb::isinstance<nb::tuple>(object);
-    if (!nb::try_cast(is_bits ? nb::object(object[0]) : nb::borrow(object), array_, false)) {
-      throw refusal(" could not be read as an array");
-    }
-    if (array_.device_type() != nb::device::cpu::value) throw refusal(" must be in host memory");
-    DType dtype = DType::kF32;
-    if (is_bits || array_.dtype() == kBF16) {
-      dtype = DType::kBF16;
-    } else if (array_.dtype() == kF16) {
-      dtype = DType::kF16;
-    } else if (array_.dtype() != nb::dtype<float>()) {
-      throw refusal(" must be float32, float16 or bfloat16");
-    }
-    if (array_.ndim() == 0) throw InvalidArgument(std::string(name) + " is a scalar, not an array");
-    tensor_ = Tensor::view(array_.data(), dtype, {array_.shape_ptr(), array_.shape_ptr() + array_.ndim()},
-                           {array_.stride_ptr(), array_.stride_ptr() + array_.ndim()});
-  }
-
-  const Tensor& operator*() const { return tensor_; }
-
- private:
-  nb::ndarray<nb::ro> array_;
-  Tensor tensor_;
-};
-
-template <typename Framework>
-nb::object share(const Tensor& tensor, nb::dlpack::dtype bf16) {
-  if (tensor.device()) return share<Framework>(tensor.to_host(), bf16);
-  const nb::capsule owner(new Tensor(tensor), [](void* held) noexcept { delete static_cast<Tensor*>(held); });
-  const std::vector<std::size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  nb::dlpack::dtype dtype = tensor.dtype() == DType::kF16 ? kF16 : bf16;
-  if (tensor.dtype() == DType::kF32) dtype = nb::dtype<float>();
-  return nb::ndarray<Framework>(tensor.data(), shape.size(), shape.data(), owner, nullptr, dtype).cast();
-}
+using python::Argument;
+using python::share;
 
 /// Calls run without the GIL, so threads that share a sequence take turns.
 class SharedSequence {
@@ -79,12 +38,35 @@ class SharedSequence {
     return call(sequence_);
   }
 
+  /// For a batch. Locks are taken in one order, and once each.
+  template <typename Call>
+  static auto with_all(const std::vector<SharedSequence*>& members, const std::vector<std::int64_t>& counts,
+                       const Call& call) {
+    const nb::gil_scoped_release release;
+    std::vector<BatchEntry> batch;
+    for (SharedSequence* member : members) batch.push_back({member->sequence_, counts.at(batch.size())});
+    std::vector<SharedSequence*> distinct = members;
+    std::ranges::sort(distinct);
+    distinct.erase(std::ranges::unique(distinct).begin(), distinct.end());
+    std::deque<std::scoped_lock<std::mutex>> locks;
+    for (SharedSequence* member : distinct) locks.emplace_back(member->mutex_);
+    return call(batch);
+  }
+
  private:
   std::mutex mutex_;
   Sequence sequence_;
 };
 
 using LayerTuple = std::tuple<std::string, std::string, std::optional<std::int64_t>, Device>;
+
+using Members = std::vector<SharedSequence*>;
+using Counts = std::vector<std::int64_t>;
+using ScoreTuple = std::tuple<std::optional<float>, std::optional<float>, std::vector<float>, bool>;
+
+ScoreOptions to_options(const ScoreTuple& scores) { return std::make_from_tuple<ScoreOptions>(scores); }
+
+std::tuple<Tensor, Tensor> to_tuple(Attention result) { return {std::move(result.out), std::move(result.lse)}; }
 
 void bind_device(nb::module_& module) {
   nb::class_<DeviceInfo>(module, "DeviceInfo")
@@ -99,8 +81,8 @@ void bind_device(nb::module_& module) {
       .def("time", &Device::time)
       .def("upload", [](const Device& device, nb::handle array) { return (*Argument("array", array)).to(device); });
   nb::class_<Tensor>(module, "Tensor")
-      .def("numpy", [](const Tensor& tensor) { return share<nb::numpy>(tensor, nb::dtype<std::uint16_t>()); })
-      .def("dlpack", [](const Tensor& tensor) { return share<nb::array_api>(tensor, kBF16); });
+      .def("numpy", [](const Tensor& tensor) { return share(tensor, true); })
+      .def("dlpack", [](const Tensor& tensor) { return share(tensor, false); });
 }
 
 void bind_codec(nb::module_& module) {
@@ -119,7 +101,8 @@ void bind_codec(nb::module_& module) {
                const nb::gil_scoped_release release;
                codes = codec.encode(*vectors);
              }
-             return nb::bytearray(codes.data(), codes.size());
+             const Shape& shape = (*vectors).shape();
+             return std::tuple(nb::bytearray(codes.data(), codes.size()), Shape(shape.begin(), shape.end() - 1));
            })
       .def(
           "decode",
@@ -130,7 +113,6 @@ void bind_codec(nb::module_& module) {
 }
 
 void bind_sequence(nb::module_& module) {
-  using Float = std::optional<float>;
   nb::class_<SharedSequence>(module, "Sequence")
       .def("append",
            [](SharedSequence& self, int layer, nb::handle k, nb::handle v) {
@@ -140,23 +122,19 @@ void bind_sequence(nb::module_& module) {
            })
       .def("attend",
            [](SharedSequence& self, int layer, nb::handle q, bool causal, std::optional<std::int64_t> position,
-              Float scale, Float softcap, std::vector<float> sink_logits, bool return_lse) {
+              const ScoreTuple& scores) {
              const Argument queries("q", q);
-             const AttendOptions options{{scale, softcap, std::move(sink_logits), return_lse}, causal, position};
-             Attention result =
-                 self.with([&](Sequence& sequence) { return sequence.attend(layer, *queries, options); });
-             return std::tuple(std::move(result.out), std::move(result.lse));
+             const AttendOptions options{to_options(scores), causal, position};
+             return to_tuple(self.with([&](Sequence& sequence) { return sequence.attend(layer, *queries, options); }));
            })
       .def("step",
-           [](SharedSequence& self, int layer, nb::handle q, nb::handle k, nb::handle v, Float scale, Float softcap,
-              std::vector<float> sink_logits, bool return_lse) {
+           [](SharedSequence& self, int layer, nb::handle q, nb::handle k, nb::handle v, const ScoreTuple& scores) {
              const Argument queries("q", q);
              const Argument keys("k", k);
              const Argument values("v", v);
-             const ScoreOptions options{scale, softcap, std::move(sink_logits), return_lse};
-             Attention result =
-                 self.with([&](Sequence& sequence) { return sequence.step(layer, *queries, *keys, *values, options); });
-             return std::tuple(std::move(result.out), std::move(result.lse));
+             return to_tuple(self.with([&](Sequence& sequence) {
+               return sequence.step(layer, *queries, *keys, *values, to_options(scores));
+             }));
            })
       .def("read",
            [](SharedSequence& self, int layer) {
@@ -188,10 +166,72 @@ void bind_cache(nb::module_& module) {
              new (self) Cache(options);
            })
       .def("sequence", [](const Cache& cache) { return std::make_unique<SharedSequence>(cache.sequence()); })
+      .def("append",
+           [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle k, nb::handle v) {
+             const Argument keys("k", k);
+             const Argument values("v", v);
+             SharedSequence::with_all(members, counts,
+                                      [&](const auto& batch) { cache.append(layer, batch, *keys, *values); });
+           })
+      .def("attend",
+           [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle q, bool causal,
+              const ScoreTuple& scores) {
+             const Argument queries("q", q);
+             return to_tuple(SharedSequence::with_all(members, counts, [&](const auto& batch) {
+               return cache.attend(layer, batch, *queries, {to_options(scores), causal});
+             }));
+           })
+      .def("step",
+           [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle q, nb::handle k,
+              nb::handle v, const ScoreTuple& scores) {
+             const Argument queries("q", q);
+             const Argument keys("k", k);
+             const Argument values("v", v);
+             return to_tuple(SharedSequence::with_all(members, counts, [&](const auto& batch) {
+               return cache.step(layer, batch, *queries, *keys, *values, to_options(scores));
+             }));
+           })
       .def_prop_ro("nbytes", &Cache::nbytes)
       .def_prop_ro("reserved_bytes", &Cache::reserved_bytes)
       .def("device", &Cache::device)
       .def("check", &Cache::check, nb::call_guard<nb::gil_scoped_release>());
+}
+
+void bind_attention(nb::module_& module) {
+  module.def("attention", [](nb::handle q, nb::handle k, nb::handle v, std::string layout, bool causal,
+                             std::optional<std::int64_t> window, std::optional<Counts> kv_lengths,
+                             const nb::dict& arrays, const ScoreTuple& scores, std::optional<Device> device) {
+    std::deque<Argument> arguments;
+    const auto optional = [&](const char* name) {
+      return arrays.contains(name) ? std::optional(*arguments.emplace_back(name, arrays[name])) : std::nullopt;
+    };
+    const AttentionOptions options{to_options(scores),
+                                   std::move(layout),
+                                   causal,
+                                   window,
+                                   optional("mask"),
+                                   std::move(kv_lengths),
+                                   optional("q_bias"),
+                                   optional("k_bias"),
+                                   optional("v_bias"),
+                                   optional("k_scale"),
+                                   optional("v_scale"),
+                                   std::move(device)};
+    const Argument queries("q", q);
+    const Argument keys("k", k);
+    const Argument values("v", v);
+    const nb::gil_scoped_release release;
+    return to_tuple(attention(*queries, *keys, *values, options));
+  });
+  module.def("merge",
+             [](const std::vector<std::tuple<nb::object, nb::object>>& pairs, const std::optional<Device>& device) {
+               std::deque<Argument> arguments;
+               std::vector<Attention> parts;
+               for (const auto& [out, lse] : pairs)
+                 parts.push_back({*arguments.emplace_back("outs", out), *arguments.emplace_back("lses", lse)});
+               const nb::gil_scoped_release release;
+               return to_tuple(merge(parts, device));
+             });
 }
 
 void translate(const std::exception_ptr& error, void* /*payload*/) {
@@ -214,4 +254,5 @@ NB_MODULE(_core, module) {
   longfold::bind_codec(module);
   longfold::bind_sequence(module);
   longfold::bind_cache(module);
+  longfold::bind_attention(module);
 }

@@ -33,10 +33,10 @@ class Buffer {
 
 struct Location {
   Buffer* buffer = nullptr;
-  std::size_t offset = 0;
+  std::int64_t offset = 0;
 
   std::byte* host() const { return buffer->host() + offset; }
-  Location operator+(std::size_t bytes) const { return {buffer, offset + bytes}; }
+  Location operator+(std::size_t bytes) const { return {buffer, offset + static_cast<std::int64_t>(bytes)}; }
 };
 
 /// The first `count` tokens of a page. Each side is its heads, one after the other.
@@ -81,36 +81,59 @@ struct KeyRange {
   std::int64_t end;
 };
 
-/// Some consecutive queries of the call, and the keys that they read.
+/// One sequence or batch row. The items of a call are views of the same tensors, so they differ only in where they
+/// begin and in their number of queries, which is not zero.
 struct AttendItem {
-  std::int64_t first_query = 0;
-  std::int64_t queries = 0;
-  std::int64_t position = 0;  ///< Of the first query.
-  std::vector<Run> runs;      ///< In order of position. The quantized runs of a call all have one format.
+  Tensor queries;  ///< [queries, heads, key_dim]
+  /// To be filled. The last stride is one, and on a GPU each row begins a word and may be written up to a whole one.
+  Tensor out;
+  std::optional<Tensor> lse;
+  std::optional<Tensor> mask;  ///< [queries, heads, key position]
+  std::int64_t position = 0;   ///< Of the first query.
+  std::vector<Run> runs;       ///< In order of position. The quantized runs of a call all have one format.
+
+  std::int64_t count() const { return queries.shape()[0]; }
+};
+
+/// Each is [heads][dim] or empty, and only for dense runs. No kernel touches a key for them: the scale of the keys
+/// goes into the query, their bias into one number for each row, and those of the values into the result.
+struct Channels {
+  static constexpr std::size_t kMaxEntries = 75'000;
+
+  std::span<const float> query_bias;
+  std::span<const float> key_scale;
+  std::span<const float> key_bias;
+  std::span<const float> value_scale;
+  std::span<const float> value_bias;
 };
 
 struct AttendCall {
   static constexpr std::int64_t kUnbounded = std::int64_t{1} << 30;  ///< No position reaches this.
+  static constexpr float kHidden = -1e29F;                           ///< An additive mask hides from here down.
 
-  const Tensor& queries;  ///< [queries, heads, key_dim]
+  std::span<const AttendItem> items;  ///< At least one.
   int kv_heads;
-  std::span<const AttendItem> items;
   bool causal;
   std::int64_t window;
   float scale;
   float softcap;  ///< Zero for none.
   std::span<const float> sink_logits;
-  const Attention& result;  ///< Row-major, to be filled.
+  Channels channels{};
 
-  int heads() const { return static_cast<int>(queries.shape()[1]); }
+  int heads() const { return static_cast<int>(items[0].queries.shape()[1]); }
   int group() const { return heads() / kv_heads; }
-  int key_dim() const { return static_cast<int>(queries.shape()[2]); }
-  int value_dim() const { return static_cast<int>(result.out.shape()[2]); }
-  bool wants_lse() const { return result.lse.size() != 0; }
+  int key_dim() const { return static_cast<int>(items[0].queries.shape()[2]); }
+  int value_dim() const { return static_cast<int>(items[0].out.shape()[2]); }
   /// What any of the queries at positions [first, last] sees.
   KeyRange visible(std::int64_t first, std::int64_t last) const {
     return {first + 1 - window, causal ? last + 1 : kUnbounded};
   }
+};
+
+/// Outputs are [rows, dim] and log-sum-exps [rows]. The result is laid out as an `AttendItem`'s.
+struct MergeCall {
+  std::span<const Attention> parts;
+  const Attention& result;
 };
 
 /// The part of `spans` that overlaps `range`.
@@ -142,6 +165,7 @@ class Backend {
 
   virtual void write(const WriteCall& call) = 0;
   virtual void attend(const AttendCall& call) = 0;
+  virtual void merge(const MergeCall& call) = 0;
   virtual double time(const std::function<void()>& work) = 0;
 
  protected:

@@ -21,6 +21,7 @@ void validate(const CacheOptions& options) {
           ", not ", options.kv_heads);
   require_valid_dim("Cache", "head_dim", options.head_dim);
   require_valid_dim("Cache", "value_dim", options.value_dim.value_or(options.head_dim));
+  require(is_float(options.dtype), "Cache: dtype must be f32, f16 or bf16, not ", name_of(options.dtype));
   require(options.hot_tokens >= 0, "Cache: hot_tokens must not be negative, but is ", options.hot_tokens);
   require(options.exact_prefix >= 0, "Cache: exact_prefix must not be negative, but is ", options.exact_prefix);
   for (const LayerOptions& layer : options.layers) {
@@ -39,14 +40,14 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
               .rollback = std::max<std::int64_t>(bounded(cache.hot_tokens), kPageTokens),
               .exact = nullptr,
               .cold = nullptr};
-  const auto make_pool = [&](const PageFormat& pages, std::size_t min_slab_pages) {
-    return std::make_shared<PagePool>(layer.device.backend(), pages, cache.kv_heads, PagePool::Options{min_slab_pages});
+  const auto make_pool = [&](const PageFormat& pages, PagePool::Options growth) {
+    return std::make_shared<PagePool>(layer.device.backend(), pages, cache.kv_heads, growth);
   };
-  layer.cold = make_pool(format, kMinSlabPages);
+  layer.cold = make_pool(format, {kMinSlabPages, kMinSlabPages});
   // One slab for all the exact tokens of a sequence, with a page to spare for the one that is ageing.
   const std::size_t exact_pages =
       ceil_div(layer.exact_prefix, kPageTokens) + ceil_div(layer.hot_tokens, kPageTokens) + 2;
-  layer.exact = tiered ? make_pool({format.keys.exact(), format.values.exact()}, std::min(exact_pages, kMinSlabPages))
+  layer.exact = tiered ? make_pool({format.keys.exact(), format.values.exact()}, {std::min(exact_pages, kMinSlabPages)})
                        : layer.cold;
   return layer;
 }

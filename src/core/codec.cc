@@ -23,11 +23,14 @@ std::size_t Codec::bytes_per_vector() const { return core::PlainLayout(*side_).r
 std::vector<std::byte> Codec::encode(const Tensor& vectors) const {
   const Device cpu("cpu");
   const int dim = side_->dim;
-  const std::int64_t count = vectors.shape()[0];
-  core::require(vectors.shape() == Shape{count, dim}, "encode: x has the shape ", vectors.shape(),
-                ", but the codec takes [vectors, ", dim, "]");
+  core::require(vectors.shape().back() == dim, "encode: x has the shape ", vectors.shape(),
+                ", but the codec takes [..., ", dim, "]");
+  const std::int64_t count = vectors.size() / dim;
+  core::require_float("encode", "x", vectors);
   core::require_reachable("encode", "x", vectors, cpu);
   core::require_storable("encode", "x", vectors, *side_, format_);
+
+  const Tensor flat = vectors.shape().size() == 2 ? vectors : vectors.to_host().as_strided({count, dim}, {dim, 1});
 
   // The cache's own kernel does the work, on pages of one head. Rows are independent, so leftovers do no harm.
   core::Backend& backend = *cpu.backend();
@@ -41,10 +44,10 @@ std::vector<std::byte> Codec::encode(const Tensor& vectors) const {
   std::vector<std::byte> codes(count * layout.row_bytes());
   for (std::int64_t first = 0; first < count; first += batch) {
     const std::int64_t rows = std::min(batch, count - first);
-    core::gather(core::slice(vectors, first, rows), DType::kF32, source.data());
+    core::gather(core::slice(flat, first, rows), DType::kF32, source.data());
     std::vector<core::WriteJob> jobs;
     for (std::int64_t token = 0; token < rows; token += core::kPageTokens) {
-      jobs.push_back({{pages.get(), jobs.size() * head_bytes}, 0, core::kPageTokens, token});
+      jobs.push_back({core::Location{pages.get()} + jobs.size() * head_bytes, 0, core::kPageTokens, token});
     }
     backend.write({*side_, 1, &source, jobs});
     for (const core::WriteJob& job : jobs) {

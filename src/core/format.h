@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,7 @@ namespace longfold::core {
 
 constexpr int kPageTokens = 64;
 constexpr int kMaxDim = 576;
+constexpr int kMaxHeads = 4096;
 constexpr int kMaxStages = 2;
 
 /// A key further from its page's mean than this, in mean squared distances, is left out of the mean that is stored:
@@ -38,12 +40,23 @@ struct Stage {
 
 enum class Side : std::uint8_t { kKeys, kValues };
 
+/// In elements.
+struct Strides {
+  std::int64_t token;
+  std::int64_t head;
+  std::int64_t dim;
+
+  bool operator==(const Strides&) const = default;
+};
+
 /// The keys or the values of a page: exact elements of `dtype`, or codes that were made from such elements.
 struct SideFormat {
   Side side = Side::kValues;
   int dim = 0;
   DType dtype = DType::kF16;
   std::shared_ptr<const std::vector<Stage>> quantizer{};
+  /// Set for 64 tokens of the caller's own tensor, which may have any dim and hold NaN. Both sides are then such.
+  std::optional<Strides> dense{};
 
   /// `dtype` applies to the quantized formats.
   static SideFormat make(Side side, Format format, int dim, DType dtype, std::uint64_t seed);

@@ -71,6 +71,7 @@ inline std::uint16_t to_f16(float value) {
 
 inline float load_element(DType dtype, const std::byte* at) {
   if (dtype == DType::kF32) return read_as<float>(at);
+  if (!is_float(dtype)) return read_as<std::int8_t>(at);
   return dtype == DType::kF16 ? from_f16(read_as<std::uint16_t>(at)) : from_bf16(read_as<std::uint16_t>(at));
 }
 

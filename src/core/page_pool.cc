@@ -1,12 +1,23 @@
 #include "core/page_pool.h"
 
 #include <algorithm>
+#include <memory_resource>
 #include <numeric>
 #include <utility>
 
 #include "core/text.h"
 
 namespace longfold::core {
+namespace {
+
+/// Leases are small and long-lived. Taken from malloc one by one, each lands between a model's activations and keeps
+/// their freed memory from merging, so the process grows by an activation for every page.
+std::pmr::memory_resource* lease_memory() {
+  static auto* const memory = new std::pmr::synchronized_pool_resource;  // Never freed: pages may outlive statics.
+  return memory;
+}
+
+}  // namespace
 
 class PagePool::Lease {
  public:
@@ -42,7 +53,7 @@ std::vector<Span> PagePool::take(std::size_t count) {
 }
 
 Span PagePool::take_one(std::size_t still_needed) {
-  auto lease = std::make_shared<Lease>();
+  auto lease = std::allocate_shared<Lease>(std::pmr::polymorphic_allocator<>(lease_memory()));
   const std::scoped_lock lock(mutex_);
   if (used_pages_ == reserved_pages_) add_slab(still_needed);
   lease->slab = std::ranges::find_if(slabs_, [](const Slab& slab) { return !slab.free.empty(); });
@@ -50,14 +61,15 @@ Span PagePool::take_one(std::size_t still_needed) {
   lease->slab->free.pop_back();
   lease->pool = shared_from_this();
   ++used_pages_;
-  const Location start{lease->slab->buffer.get(), lease->page * page_bytes_};
+  const Location start = Location{lease->slab->buffer.get()} + lease->page * page_bytes_;
   return {.keys = start, .values = start + key_bytes_, .page = std::move(lease)};
 }
 
 void PagePool::add_slab(std::size_t needed) {
   const std::size_t most = backend_->max_buffer_bytes() / page_bytes_;
   needed = std::min(needed, most);
-  Slab slab{nullptr, std::min(std::max({needed, options_.min_slab_pages, reserved_pages_ / 4}), most), {}};
+  const std::size_t least = slabs_.empty() ? options_.first_slab_pages : options_.later_slab_pages;
+  Slab slab{nullptr, std::min(std::max({needed, least, reserved_pages_ / 8}), most), {}};
   while (!slab.buffer) {
     try {
       slab.buffer = backend_->allocate(slab.pages * page_bytes_);
@@ -76,7 +88,7 @@ void PagePool::give_back(std::list<Slab>::iterator slab, std::size_t page) noexc
   const std::scoped_lock lock(mutex_);
   slab->free.push_back(page);  // Within the capacity that the list began with.
   --used_pages_;
-  const bool is_spare = options_.keeps_spare && reserved_pages_ <= options_.min_slab_pages;
+  const bool is_spare = options_.keeps_spare && reserved_pages_ <= options_.first_slab_pages;
   if (slab->free.size() == slab->pages && !is_spare) {
     reserved_pages_ -= slab->pages;
     slabs_.erase(slab);

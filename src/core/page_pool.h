@@ -11,13 +11,14 @@
 
 namespace longfold::core {
 
-/// Pages never move. A new slab adds a quarter to the pool, which keeps both the unused bytes and the number of
+/// Pages never move. A new slab adds an eighth to the pool, which keeps both the unused bytes and the number of
 /// slabs small, and a slab is freed with its last page. Thread-safe.
 class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
   struct Options {
-    std::size_t min_slab_pages = 1;
-    bool keeps_spare = false;  ///< Holds on to one smallest slab, for a pool that is emptied after every call.
+    std::size_t first_slab_pages = 1;
+    std::size_t later_slab_pages = 1;  ///< Both are the least.
+    bool keeps_spare = false;  ///< Holds on to a smallest first slab, for a pool that is emptied after every call.
   };
 
   PagePool(std::shared_ptr<Backend> backend, PageFormat format, int heads, Options options);

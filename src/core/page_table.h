@@ -5,28 +5,31 @@
 #include <vector>
 
 #include "core/cache_state.h"
+#include "core/page_writer.h"
 
 namespace longfold::core {
-
-/// New tokens, validated.
-struct Chunk {
-  const Tensor& keys;
-  const Tensor& values;
-  Buffer* fault_flag;  ///< Null if both are on the host.
-
-  std::int64_t tokens() const { return keys.shape()[0]; }
-  const Tensor& side(Side which) const { return which == Side::kKeys ? keys : values; }
-};
-
-/// Writes a whole chunk into new pages of an exact pool.
-std::vector<Span> store_chunk(PagePool& pool, const Chunk& chunk, std::int64_t position);
 
 /// Tokens lie in three lists of spans, in this order: the exact prefix, cold pages, and the hot tier. Cold pages never
 /// change, and the last page of another list is copied before a write if it is shared, so a copy of a table is a fork.
 ///
-/// An append is prepared, which does all that can fail and shows in no table, and then committed.
+/// An append is planned, then prepared, which does all that can fail and shows in no table, and then committed.
 class PageTable {
  public:
+  /// Where the tokens of an append go, in this order, and the new pages that it takes.
+  struct Plan {
+    std::int64_t to_prefix = 0;
+    std::int64_t to_last_hot_page = 0;
+    std::int64_t skipped = 0;  ///< The window has passed them.
+    std::int64_t to_cold = 0;
+    std::int64_t to_new_hot_pages = 0;
+
+    bool copies_prefix = false;
+    bool copies_hot = false;
+    std::int64_t ageing_pages = 0;
+    std::int64_t first_kept = 0;
+    PageCounts pages;
+  };
+
   struct Append {
     std::vector<Span> prefix;  ///< Replaces the table's.
     std::vector<Span> aged;    ///< Follows its cold spans.
@@ -45,7 +48,9 @@ class PageTable {
   std::vector<Run> runs(const Append& append) const;
 
   /// No query before `next_query` will read the table, so the window may drop what only those would see.
-  Append prepare(const Chunk& chunk, std::int64_t next_query);
+  Plan plan(std::int64_t tokens, std::int64_t next_query) const;
+  /// Takes the writer's next tokens.
+  Append prepare(const Plan& plan, PageWriter& writer);
   void commit(Append append) noexcept;
 
   /// Whether the keys that a query at `position` sees are all still stored.

@@ -29,10 +29,6 @@ void for_each_row(const Tensor& tensor, const Visit& visit) {
   }
 }
 
-std::int64_t byte_step(const Tensor& tensor) {
-  return tensor.strides().back() * static_cast<std::int64_t>(size_of(tensor.dtype()));
-}
-
 /// Magnitudes order as their bits do, with NaN above infinity, and a maximum of integers vectorises.
 template <typename Bits>
 Bits largest_magnitude(const std::byte* row, std::int64_t count, std::int64_t step) {
@@ -55,18 +51,43 @@ Bits largest_magnitude(const std::byte* row, std::int64_t count, std::int64_t st
 Tensor slice(const Tensor& tensor, std::int64_t first, std::int64_t count) {
   Shape shape = tensor.shape();
   shape[0] = count;
-  const auto element_bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
-  return Tensor::view(tensor.data() + first * tensor.strides()[0] * element_bytes, tensor.dtype(), std::move(shape),
-                      tensor.strides());
+  return tensor.as_strided(std::move(shape), tensor.strides(), first * tensor.strides()[0]);
+}
+
+Tensor entry(const Tensor& tensor, std::int64_t index) {
+  return tensor.as_strided({tensor.shape().begin() + 1, tensor.shape().end()},
+                           {tensor.strides().begin() + 1, tensor.strides().end()}, index * tensor.strides()[0]);
+}
+
+std::optional<Tensor> broadcast(const Tensor& tensor, const Shape& shape) {
+  if (tensor.shape().size() > shape.size()) return std::nullopt;
+  const std::size_t added = shape.size() - tensor.shape().size();
+  Shape strides(shape.size());
+  for (std::size_t axis = added; axis < shape.size(); ++axis) {
+    if (tensor.shape()[axis - added] == 1) continue;
+    if (tensor.shape()[axis - added] != shape[axis]) return std::nullopt;
+    strides[axis] = tensor.strides()[axis - added];
+  }
+  return tensor.as_strided(shape, std::move(strides));
+}
+
+void scatter(const std::byte* rows, std::size_t row_bytes, const Tensor& tensor) {
+  for_each_row(tensor, [&](std::byte* row, const Shape&) {
+    std::memcpy(row, rows, tensor.shape().back() * size_of(tensor.dtype()));
+    rows += row_bytes;
+    return true;
+  });
 }
 
 void gather(const Tensor& tensor, DType dtype, std::byte* target) {
   const std::int64_t count = tensor.shape().back();
-  const std::int64_t step = byte_step(tensor);
+  const std::int64_t step = byte_stride(tensor, tensor.shape().size() - 1);
   const std::size_t size = size_of(dtype);
   for_each_row(tensor, [&](const std::byte* row, const Shape&) {
     if (dtype == tensor.dtype() && tensor.strides().back() == 1) {
       std::memcpy(target, row, count * size);
+    } else if (dtype == tensor.dtype()) {
+      for (std::int64_t j = 0; j < count; ++j) std::memcpy(target + j * size, row + j * step, size);
     } else {
       for (std::int64_t j = 0; j < count; ++j) {
         store_element(dtype, target + j * size, load_element(tensor.dtype(), row + j * step));
@@ -80,7 +101,7 @@ void gather(const Tensor& tensor, DType dtype, std::byte* target) {
 std::optional<Element> find_out_of_range(const Tensor& tensor, float range) {
   const DType dtype = tensor.dtype();
   const std::int64_t count = tensor.shape().back();
-  const std::int64_t step = byte_step(tensor);
+  const std::int64_t step = byte_stride(tensor, tensor.shape().size() - 1);
   std::optional<Element> found;
   for_each_row(tensor, [&](const std::byte* row, const Shape& index) {
     float largest = 0;

@@ -1,4 +1,4 @@
-// Walking over host tensors of any strides.
+// Views of tensors, and walks over host tensors of any strides.
 #pragma once
 
 #include <cstddef>
@@ -10,22 +10,36 @@
 
 namespace longfold::core {
 
+/// The step along an axis.
+inline std::int64_t byte_stride(const Tensor& tensor, std::size_t axis) {
+  return tensor.strides()[axis] * static_cast<std::int64_t>(size_of(tensor.dtype()));
+}
+
+inline std::byte* row_of(const Tensor& tensor, std::int64_t i) { return tensor.data() + i * byte_stride(tensor, 0); }
+
 /// The first element of row (i, j).
 inline std::byte* row_of(const Tensor& tensor, std::int64_t i, std::int64_t j) {
-  const auto element_bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
-  return tensor.data() + (i * tensor.strides()[0] + j * tensor.strides()[1]) * element_bytes;
+  return tensor.data() + i * byte_stride(tensor, 0) + j * byte_stride(tensor, 1);
 }
 
 inline float element_of(const Tensor& tensor, std::int64_t i, std::int64_t j, std::int64_t k) {
-  const auto element_bytes = static_cast<std::int64_t>(size_of(tensor.dtype()));
-  return load_element(tensor.dtype(), row_of(tensor, i, j) + k * tensor.strides()[2] * element_bytes);
+  return load_element(tensor.dtype(), row_of(tensor, i, j) + k * byte_stride(tensor, 2));
 }
+
+/// A view of one entry of the first axis, without that axis.
+Tensor entry(const Tensor& tensor, std::int64_t index);
+
+/// A view with `shape`, by NumPy's rules, if there is one.
+std::optional<Tensor> broadcast(const Tensor& tensor, const Shape& shape);
 
 /// A view of entries [first, first + count) of the first axis.
 Tensor slice(const Tensor& tensor, std::int64_t first, std::int64_t count);
 
 /// Writes the elements in row-major order, as `dtype`.
 void gather(const Tensor& tensor, DType dtype, std::byte* target);
+
+/// Fills a tensor whose last stride is one from rows that lie `row_bytes` apart.
+void scatter(const std::byte* rows, std::size_t row_bytes, const Tensor& tensor);
 
 struct Element {
   Shape index;

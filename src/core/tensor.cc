@@ -1,5 +1,6 @@
 #include "longfold/tensor.h"
 
+#include <array>
 #include <functional>
 #include <numeric>
 #include <utility>
@@ -29,8 +30,8 @@ Shape row_major_strides(const Shape& shape) {
 }  // namespace
 
 std::string_view name_of(DType dtype) {
-  if (dtype == DType::kF32) return "f32";
-  return dtype == DType::kF16 ? "f16" : "bf16";
+  constexpr std::array<std::string_view, 5> kNames{"f32", "f16", "bf16", "int8", "bool"};
+  return kNames.at(static_cast<std::size_t>(dtype));
 }
 
 DType parse_dtype(std::string_view name) {
@@ -60,6 +61,7 @@ Tensor Tensor::empty(DType dtype, Shape shape, const std::optional<Device>& devi
   tensor.dtype_ = dtype;
   tensor.strides_ = row_major_strides(shape);
   tensor.shape_ = std::move(shape);
+  tensor.capacity_ = tensor.size();
   const std::size_t bytes = tensor.size() * size_of(dtype);
   if (device && !device->backend()->uses_host_memory()) {
     tensor.device_ = device;
@@ -71,6 +73,30 @@ Tensor Tensor::empty(DType dtype, Shape shape, const std::optional<Device>& devi
   return tensor;
 }
 
+Tensor Tensor::as_strided(Shape shape, Shape strides, std::int64_t offset) const {
+  core::require(strides.size() == row_major_strides(shape).size(), "as_strided: the strides ", strides,
+                " do not match the shape ", shape);
+  Tensor view = *this;
+  view.shape_ = std::move(shape);
+  view.strides_ = std::move(strides);
+  if (view.size() == 0) return view;
+  if (buffer_) {
+    // In doubles, which cannot overflow and are exact for any index that is in range.
+    double lowest = static_cast<double>(offset_) + static_cast<double>(offset);
+    double highest = lowest;
+    for (std::size_t axis = 0; axis < view.shape_.size(); ++axis) {
+      const double reach = static_cast<double>(view.shape_[axis] - 1) * static_cast<double>(view.strides_[axis]);
+      core::require(reach >= 0 || !device_, "as_strided: a GPU tensor cannot have the strides ", view.strides_);
+      (reach < 0 ? lowest : highest) += reach;
+    }
+    core::require(lowest >= 0 && highest < static_cast<double>(capacity_), "as_strided: the shape ", view.shape_,
+                  " with the strides ", view.strides_, " at ", offset, " leaves the tensor's ", capacity_, " elements");
+  }
+  view.offset_ += offset;
+  if (!device_) view.data_ += offset * static_cast<std::int64_t>(size_of(dtype_));
+  return view;
+}
+
 Tensor Tensor::to(const Device& device) const {
   Tensor packed = to_host();
   if (device.backend()->uses_host_memory()) return packed;
@@ -80,12 +106,14 @@ Tensor Tensor::to(const Device& device) const {
 }
 
 Tensor Tensor::to_host(std::optional<DType> dtype) const {
+  core::require(dtype.value_or(dtype_) == dtype_ || is_float(dtype.value_or(dtype_)), "to_host: cannot convert ",
+                name_of(dtype_), " to ", name_of(dtype.value_or(dtype_)));
   Tensor source = *this;
   if (device_) {
-    source = empty(dtype_, shape_);
+    const Tensor whole = empty(dtype_, {capacity_});
     const core::Location location{buffer_.get()};
-    device_->backend()->download({&location, 1}, size() * size_of(dtype_), source.data());
-    if (dtype.value_or(dtype_) == dtype_) return source;
+    device_->backend()->download({&location, 1}, capacity_ * size_of(dtype_), whole.data());
+    source = whole.as_strided(shape_, strides_, offset_);
   }
   Tensor packed = empty(dtype.value_or(dtype_), shape_);
   core::gather(source, packed.dtype(), packed.data());

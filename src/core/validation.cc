@@ -8,6 +8,11 @@
 
 namespace longfold::core {
 
+void require_float(std::string_view operation, std::string_view argument, const Tensor& tensor) {
+  require(is_float(tensor.dtype()), operation, ": ", argument, " must be f32, f16 or bf16, not ",
+          name_of(tensor.dtype()));
+}
+
 void require_reachable(std::string_view operation, std::string_view argument, const Tensor& tensor,
                        const Device& device) {
   require(!tensor.device() || tensor.device()->backend() == device.backend(), operation, ": ", argument,

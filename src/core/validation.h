@@ -8,6 +8,8 @@
 
 namespace longfold::core {
 
+void require_float(std::string_view operation, std::string_view argument, const Tensor& tensor);
+
 /// Host memory suits every device; a GPU tensor only its own.
 void require_reachable(std::string_view operation, std::string_view argument, const Tensor& tensor,
                        const Device& device);

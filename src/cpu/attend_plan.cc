@@ -21,7 +21,7 @@ std::int64_t length_of(core::KeyRange range) { return std::max<std::int64_t>(ran
 void list_tiles(const core::AttendCall& call, std::vector<AttendTask>& tiles) {
   tiles.clear();
   for (const core::AttendItem& item : call.items) {
-    const std::int64_t rows = item.queries * call.group();
+    const std::int64_t rows = item.count() * call.group();
     for (int kv_head = 0; kv_head < call.kv_heads; ++kv_head) {
       for (std::int64_t tile = core::ceil_div(rows, AttendTask::kMaxRows) - 1; tile >= 0; --tile) {
         const std::int64_t first = tile * AttendTask::kMaxRows;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <numeric>
 
 #include "core/strided.h"
 #include "cpu/backend.h"
@@ -16,8 +17,8 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
-#include "cpu/products-inl.h"
 #include "cpu/rotation-inl.h"
+#include "cpu/side_tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
@@ -35,43 +36,7 @@ struct Workspace {
   Scratch<float> second_stage;  ///< The queries of a second stage, then its sums of values.
   Scratch<float> strip;
   Scratch<std::int8_t> query_digits;
-  Scratch<std::uint8_t> levels;
-};
-
-/// One side of the current page, for the task's head.
-struct SideTile {
-  SideTile(const core::SideFormat& side, std::uint8_t* level_scratch)
-      : format(side), stages(side.stages()), layout(side), bytes(head_bytes(side)), scratch(level_scratch) {}
-
-  static int scratch_bytes(int dim) { return kPageTokens * dim + 64; }
-
-  void open(const core::Span& span, const core::Span* next, int kv_head) {
-    head = span.side(format.side).host() + kv_head * bytes;
-    ahead = {};
-    if (next != nullptr) {
-      ahead.next = next->side(format.side).host() + kv_head * bytes;
-      ahead.end = ahead.next + bytes;
-    }
-    for (int stage = 0; stage < std::ssize(stages); ++stage) {
-      levels[stage] =
-          unpack_levels(layout, stage, stages[stage].grid, head, scratch + stage * scratch_bytes(format.dim));
-    }
-  }
-
-  const hwy::bfloat16_t* bf16_at(std::size_t offset) const {
-    return reinterpret_cast<const hwy::bfloat16_t*>(head + offset);
-  }
-  const hwy::bfloat16_t* scales(int stage) const { return bf16_at(layout.stages[stage].scales_offset); }
-  Rows<std::uint8_t> level_rows(int stage) const { return {levels[stage], static_cast<int>(layout.row_bytes())}; }
-
-  const core::SideFormat& format;
-  std::span<const core::Stage> stages;
-  core::QuadLayout layout;
-  std::size_t bytes;
-  std::uint8_t* scratch;
-  std::byte* head = nullptr;
-  Lookahead ahead;
-  const std::uint8_t* levels[kMaxStages] = {};
+  Scratch<std::byte> tiles;
 };
 
 /// The slots [begin, end) of a page.
@@ -114,17 +79,25 @@ class TaskRunner {
 
  private:
   void load_queries() {
-    const Tensor& source = call_.queries;
-    const std::int64_t step = source.strides()[2] * static_cast<std::int64_t>(size_of(source.dtype()));
+    const Tensor& source = task_.item->queries;
+    const core::Channels& channels = call_.channels;
+    const std::optional<Tensor>& mask = task_.item->mask;
     const int group = call_.group();
     queries_ = workspace_.queries.get(task_.rows * key_stride_);
     for (int row = 0; row < task_.rows; ++row) {
       const std::int64_t query = (task_.first_row + row) / group;
       const std::int64_t head = task_.kv_head * group + (task_.first_row + row) % group;
       visible_[row] = call_.visible(task_.item->position + query, task_.item->position + query);
+      mask_rows_[row] = mask ? core::row_of(*mask, query, head) : nullptr;
       float* q = queries_ + row * key_stride_;
-      read_row(source.dtype(), core::row_of(source, task_.item->first_query + query, head), step, key_dim_, q);
+      read_row(source.dtype(), core::row_of(source, query, head), core::byte_stride(source, 2), key_dim_, q);
+      for (int j = 0; j < key_dim_ && !channels.query_bias.empty(); ++j)
+        q[j] += channels.query_bias[head * key_dim_ + j];
       for (int j = 0; j < key_dim_; j += kLanes) store(hn::Mul(load(q + j), splat(call_.scale * kLog2E)), q + j);
+      const int first_channel = task_.kv_head * key_dim_;
+      score_offsets_[row] =
+          channels.key_bias.empty() ? 0 : std::inner_product(q, q + key_dim_, &channels.key_bias[first_channel], 0.0F);
+      for (int j = 0; j < key_dim_ && !channels.key_scale.empty(); ++j) q[j] *= channels.key_scale[first_channel + j];
     }
   }
 
@@ -170,10 +143,11 @@ class TaskRunner {
 
   void attend_run(const core::Run& run) {
     const std::span<const core::Span> spans = own_spans(run);
-    const int key_scratch = kMaxStages * SideTile::scratch_bytes(key_dim_);
-    std::uint8_t* levels = workspace_.levels.get(key_scratch + kMaxStages * SideTile::scratch_bytes(value_dim_));
-    SideTile keys(run.format->keys, levels);
-    SideTile values(run.format->values, levels + key_scratch);
+    if (spans.empty()) return;
+    const std::size_t key_scratch = SideTile::scratch_bytes(run.format->keys);
+    std::byte* scratch = workspace_.tiles.get(key_scratch + SideTile::scratch_bytes(run.format->values));
+    SideTile keys(run.format->keys, scratch);
+    SideTile values(run.format->values, scratch + key_scratch);
     for (const core::Span& span : spans) {
       const core::Span* next = &span == &spans.back() ? nullptr : &span + 1;
       keys.open(span, next, task_.kv_head);
@@ -203,8 +177,10 @@ class TaskRunner {
       score_quantized<kRows>(first, slots, keys);
     }
     float keep[kRows];
-    for (int r = 0; r < kRows; ++r) keep[r] = to_weights(first + r, visible_slots(first + r, span), scores_[r]);
-    if (values.stages.empty()) {
+    for (int r = 0; r < kRows; ++r) keep[r] = to_weights(first + r, span, scores_[r]);
+    if (!values.is_finite) {
+      for (int r = 0; r < kRows; ++r) sum_visible(first + r, slots, scores_[r], keep[r], values);
+    } else if (values.stages.empty()) {
       sum_exact<kRows>(first, slots, keep, values);
     } else {
       sum_quantized<kRows>(first, keep, values);
@@ -213,10 +189,12 @@ class TaskRunner {
 
   template <int kRows>
   void score_exact(int first, Slots slots, SideTile& keys) {
-    with_elements(keys.format.dtype, keys.head, [&]<typename T>(const T* elements) HWY_ATTR {
+    with_elements(keys.dtype, keys.head, [&]<typename T>(const T* elements) HWY_ATTR {
       multiply_floats<kRows>({queries_ + first * key_stride_, key_stride_}, Rows<T>{elements, kPageTokens}, key_dim_,
                              slots.begin / kLanes * kLanes, slots.end, keys.ahead,
-                             [this](int r, int slot, Floats score) HWY_ATTR { store(score, scores_[r] + slot); });
+                             [this, first](int r, int slot, Floats score) HWY_ATTR {
+                               store(hn::Add(score, splat(score_offsets_[first + r])), scores_[r] + slot);
+                             });
     });
   }
 
@@ -251,8 +229,10 @@ class TaskRunner {
   }
 
   /// Turns a row's scores into weights, and returns the factor by which its earlier sums shrink.
-  HWY_INLINE float to_weights(int row, Slots slots, float* scores) {
+  HWY_INLINE float to_weights(int row, const core::Span& span, float* scores) {
+    const Slots slots = visible_slots(row, span);
     if (call_.softcap > 0) apply_softcap(scores);
+    if (const std::optional<Tensor>& mask = task_.item->mask) apply_mask(*mask, row, span, scores);
     if (slots.end - slots.begin < kPageTokens) {
       std::fill(scores, scores + slots.begin, -INFINITY);
       std::fill(scores + slots.end, scores + kPageTokens, -INFINITY);
@@ -286,14 +266,41 @@ class TaskRunner {
     }
   }
 
+  HWY_NOINLINE void apply_mask(const Tensor& mask, int row, const core::Span& span, float* scores) const {
+    const std::int64_t step = core::byte_stride(mask, 2);
+    HWY_ALIGN float entries[kPageTokens];
+    read_row(mask.dtype(), mask_rows_[row] + span.position * step, step, span.count, entries);
+    const bool is_bool = mask.dtype() == DType::kBool;
+    for (int slot = 0; slot < span.count; slot += kLanes) {
+      const Floats entry = load(entries + slot);
+      const auto hidden = is_bool ? hn::Eq(entry, splat(0)) : hn::Le(entry, splat(core::AttendCall::kHidden));
+      const Floats score = hn::MulAdd(entry, splat(is_bool ? 0 : kLog2E), load(scores + slot));
+      store(hn::IfThenElse(hidden, splat(-INFINITY), score), scores + slot);
+    }
+  }
+
+  /// For values that hold NaN or inf, which a weight of zero would not hide.
+  HWY_NOINLINE void sum_visible(int row, Slots slots, const float* weights, float keep, const SideTile& values) {
+    const auto* elements = reinterpret_cast<const float*>(values.head);
+    for (int j = 0; j < value_dim_; j += kLanes) {
+      Floats sum = hn::Mul(load(sums_of(0, row) + j), splat(keep));
+      for (int slot = slots.begin; slot < slots.end; ++slot) {
+        if (weights[slot] != 0)
+          sum = hn::MulAdd(splat(weights[slot]), load(elements + slot * values.row_stride + j), sum);
+      }
+      store(sum, sums_of(0, row) + j);
+    }
+  }
+
   template <int kRows>
   void sum_exact(int first, Slots slots, const float* keep, SideTile& values) {
     float* sums = sums_of(0, first);
     const int stride = value_stride_;
-    with_elements(values.format.dtype, values.head, [&]<typename T>(const T* elements) HWY_ATTR {
+    with_elements(values.dtype, values.head, [&]<typename T>(const T* elements) HWY_ATTR {
       multiply_floats<kRows>({scores_[0] + slots.begin, kPageTokens},
-                             Rows<T>{elements + slots.begin * value_dim_, value_dim_}, slots.end - slots.begin, 0,
-                             value_dim_, values.ahead, [=](int r, int j, Floats sum) HWY_ATTR {
+                             Rows<T>{elements + slots.begin * values.row_stride, values.row_stride},
+                             slots.end - slots.begin, 0, value_dim_, values.ahead,
+                             [=](int r, int j, Floats sum) HWY_ATTR {
                                float* at = sums + r * stride + j;
                                store(hn::MulAdd(load(at), splat(keep[r]), sum), at);
                              });
@@ -336,7 +343,9 @@ class TaskRunner {
   int value_stride_;
   Partial state_;
   core::KeyRange visible_[AttendTask::kMaxRows] = {};
-  float* queries_ = nullptr;  ///< [rows][key_stride], scaled so that scores are in base 2.
+  std::byte* mask_rows_[AttendTask::kMaxRows] = {};
+  float score_offsets_[AttendTask::kMaxRows] = {};  ///< From the bias of the keys.
+  float* queries_ = nullptr;                        ///< [rows][key_stride], scaled so that scores are in base 2.
 
   float* rotated_queries_ = nullptr;
   float* second_stage_ = nullptr;
@@ -350,34 +359,6 @@ void attend_task(const core::AttendCall& call, const AttendTask& task, float* pa
   TaskRunner(call, task, partial, workspace).run();
 }
 
-void merge_partials(const core::AttendCall& call, const AttendTask& task, float* partials, int count,
-                    std::size_t stride) {
-  const int dim = call.value_dim();
-  const auto partial = [&](int split) { return Partial(partials + split * stride, task.rows, dim); };
-  for (int row = 0; row < task.rows; ++row) {
-    const std::int64_t query = task.item->first_query + (task.first_row + row) / call.group();
-    const std::int64_t head = task.kv_head * call.group() + (task.first_row + row) % call.group();
-    const float sink = call.sink_logits.empty() ? -INFINITY : call.sink_logits[head] * kLog2E;
-    float top = sink;
-    for (int split = 0; split < count; ++split) top = std::max(top, partial(split).tops[row]);
-    if (top == -INFINITY) top = 0;
-
-    float total = std::exp2(sink - top);
-    float* merged = partial(0).sums + row * Partial::stride(dim);
-    for (int split = 0; split < count; ++split) {
-      const float weight = std::exp2(partial(split).tops[row] - top);
-      const float* sums = partial(split).sums + row * Partial::stride(dim);
-      total += weight * partial(split).totals[row];
-      for (int j = 0; j < dim; j += kLanes) {
-        store(hn::MulAdd(load(sums + j), splat(weight), split == 0 ? hn::Zero(kFloats) : load(merged + j)), merged + j);
-      }
-    }
-    const Attention& result = call.result;
-    write_row(merged, total == 0 ? 0 : 1 / total, dim, result.out.dtype(), core::row_of(result.out, query, head));
-    if (call.wants_lse()) core::write_as(core::row_of(result.lse, query, head), top / kLog2E + std::log(total));
-  }
-}
-
 const char* instruction_set() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace
@@ -388,16 +369,11 @@ HWY_AFTER_NAMESPACE();
 namespace longfold::cpu {
 
 HWY_EXPORT(attend_task);
-HWY_EXPORT(merge_partials);
+
 HWY_EXPORT(instruction_set);
 
 void attend_task(const core::AttendCall& call, const AttendTask& task, float* partial) {
   HWY_DYNAMIC_DISPATCH(attend_task)(call, task, partial);
-}
-
-void merge_partials(const core::AttendCall& call, const AttendTask& task, float* partials, int count,
-                    std::size_t stride) {
-  HWY_DYNAMIC_DISPATCH(merge_partials)(call, task, partials, count, stride);
 }
 
 const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }

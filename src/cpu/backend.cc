@@ -32,6 +32,7 @@ class CpuBackend final : public core::HostBackend {
 
   void write(const core::WriteCall& call) override { cpu::write(call); }
   void attend(const core::AttendCall& call) override { cpu::attend(call); }
+  void merge(const core::MergeCall& call) override { cpu::merge(call); }
 };
 
 }  // namespace

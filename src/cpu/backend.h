@@ -25,5 +25,6 @@ struct ExactStrides {
 
 void write(const core::WriteCall& call);
 void attend(const core::AttendCall& call);
+void merge(const core::MergeCall& call);
 
 }  // namespace longfold::cpu

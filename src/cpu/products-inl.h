@@ -11,7 +11,6 @@
 
 #include <algorithm>
 
-#include "core/quad_layout.h"
 #include "cpu/vectors-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -81,6 +80,11 @@ struct Digits {
   float sum;  ///< Of 128 * high + low.
 };
 
+/// Added before rounding, so that a long run of equal small weights rounds right on average and not all one way.
+HWY_ALIGN constexpr float kDither[16] = {-15 / 32.0F, 1 / 32.0F,  -7 / 32.0F,  9 / 32.0F, -11 / 32.0F, 5 / 32.0F,
+                                         -3 / 32.0F,  13 / 32.0F, -13 / 32.0F, 3 / 32.0F, -5 / 32.0F,  11 / 32.0F,
+                                         -9 / 32.0F,  7 / 32.0F,  -1 / 32.0F,  15 / 32.0F};
+
 /// Writes `count` high digits, and as many low ones `stride` bytes later. `row` holds zeros up to a whole vector.
 HWY_INLINE Digits to_digits(const float* row, int count, std::int8_t* digits, int stride) {
   Floats largest = hn::Zero(kFloats);
@@ -94,7 +98,7 @@ HWY_INLINE Digits to_digits(const float* row, int count, std::int8_t* digits, in
   const hn::Rebind<std::int8_t, decltype(kInts)> narrow;
   Ints sum = hn::Zero(kInts);
   for (int j = 0; j < count; j += kLanes) {
-    const Ints whole = hn::NearestInt(hn::Mul(load(row + j), splat(1 / step)));
+    const Ints whole = hn::NearestInt(hn::MulAdd(load(row + j), splat(1 / step), load(kDither + j % 16)));
     const Ints high = hn::ShiftRight<7>(hn::Add(whole, hn::Set(kInts, 64)));
     hn::StoreU(hn::DemoteTo(narrow, high), narrow, digits + j);
     hn::StoreU(hn::DemoteTo(narrow, hn::Sub(whole, hn::ShiftLeft<7>(high))), narrow, digits + stride + j);
@@ -152,41 +156,6 @@ HWY_INLINE void multiply_bytes(Rows<std::int8_t> digits, Rows<std::uint8_t> leve
   }
   for (; begin < end; begin += kLanes) byte_tile<kRows, 1>(digits, levels, slices, begin, ahead, finish);
   lookahead = ahead;
-}
-
-/// One stage of one head as [slices][column][4] levels: `tile`, or the page itself if its codes are already bytes.
-inline const std::uint8_t* unpack_levels(const core::QuadLayout& layout, int stage, const core::Grid& grid,
-                                         const std::byte* head, std::uint8_t* tile) {
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(head);
-  const core::QuadLayout::Plane low = layout.stages[stage].low;
-  const core::QuadLayout::Plane high = layout.stages[stage].high;
-  if (grid.bits == 8) return bytes + low.offset;
-
-  HWY_ALIGN std::uint8_t table_bytes[16] = {};
-  std::ranges::copy(grid.levels, table_bytes);
-  const Bytes table = hn::LoadDup128(kBytes, table_bytes);
-  const Bytes low_mask = hn::Set(kBytes, (1U << low.width) - 1);
-  const std::size_t row_bytes = layout.row_bytes();
-  const int slices = layout.slices;
-  const auto shifted = [](const std::uint8_t* from, int shift) HWY_ATTR {
-    const auto words = hn::BitCast(hn::ScalableTag<std::uint16_t>(), hn::LoadU(kBytes, from));
-    return hn::BitCast(kBytes, hn::ShiftRightSame(words, shift));
-  };
-  // A last vector that overhangs its slice is overwritten by the next slice.
-  for (int slice = 0; slice < slices; ++slice) {
-    const std::uint8_t* low_row = bytes + low.offset + low.row_of(slice) * row_bytes;
-    const std::uint8_t* high_row = bytes + high.offset + high.row_of(slice) * row_bytes;
-    for (std::size_t i = 0; i < row_bytes; i += sizeof(Bytes)) {
-      Bytes codes = hn::And(shifted(low_row + i, low.shift_of(slice)), low_mask);
-      if (high.width != 0) {
-        const Bytes bit = hn::Set(kBytes, 1U << high.shift_of(slice));
-        codes =
-            hn::Or(codes, hn::IfThenElseZero(hn::TestBit(hn::LoadU(kBytes, high_row + i), bit), hn::Set(kBytes, 4)));
-      }
-      hn::StoreU(hn::TableLookupBytes(table, codes), kBytes, tile + slice * row_bytes + i);
-    }
-  }
-  return tile;
 }
 
 }  // namespace longfold::cpu::HWY_NAMESPACE

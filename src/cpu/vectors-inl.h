@@ -8,6 +8,7 @@
 
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -34,6 +35,8 @@ template <typename T>
 HWY_INLINE Floats load(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return hn::LoadU(kFloats, from);
+  } else if constexpr (std::is_same_v<T, std::int8_t>) {
+    return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<T, decltype(kFloats)>(), from)));
   } else {
     return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<T, decltype(kFloats)>(), from));
   }
@@ -65,7 +68,7 @@ HWY_INLINE void store_first(Floats value, T* to, int count) {
   }
 }
 
-/// Calls body(pointer) with `at` as a pointer to elements of `dtype`.
+/// Calls body(pointer) with `at` as a pointer to elements of `dtype`, a float type.
 template <typename Body>
 HWY_INLINE void with_elements(DType dtype, std::byte* at, const Body& body) {
   if (dtype == DType::kF32) {
@@ -82,6 +85,14 @@ inline void read_row(DType dtype, std::byte* from, std::int64_t step, int count,
   if (step != static_cast<std::int64_t>(size_of(dtype))) {
     store(hn::Zero(kFloats), to + (count - 1) / kLanes * kLanes);
     for (int j = 0; j < count; ++j) to[j] = core::load_element(dtype, from + j * step);
+    return;
+  }
+  if (!is_float(dtype)) {
+    const auto* bytes = reinterpret_cast<const std::int8_t*>(from);
+    int j = 0;
+    for (; j + kLanes <= count; j += kLanes) store(load(bytes + j), to + j);
+    if (j < count) store(hn::Zero(kFloats), to + j);
+    std::copy(bytes + j, bytes + count, to + j);
     return;
   }
   with_elements(dtype, from, [&](const auto* elements) HWY_ATTR {

@@ -32,8 +32,8 @@ void read_token(const core::WriteCall& call, const core::WriteJob& job, int head
     return;
   }
   const Tensor& source = *call.source;
-  read_row(source.dtype(), core::row_of(source, job.source_token + token, head),
-           source.strides()[2] * static_cast<std::int64_t>(size_of(source.dtype())), format.dim, row);
+  read_row(source.dtype(), core::row_of(source, job.source_token + token, head), core::byte_stride(source, 2),
+           format.dim, row);
   if (source.dtype() == format.dtype || format.dtype == DType::kF32) return;
   HWY_ALIGN std::byte rounded[2 * core::kMaxDim];
   write_row(row, 1, format.dim, format.dtype, rounded);

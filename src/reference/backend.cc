@@ -21,6 +21,7 @@ class ReferenceBackend final : public core::HostBackend {
   }
   void write(const core::WriteCall& call) override { reference::write(call); }
   void attend(const core::AttendCall& call) override { reference::attend(call); }
+  void merge(const core::MergeCall& call) override { reference::merge(call); }
 };
 
 }  // namespace

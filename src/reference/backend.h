@@ -11,5 +11,6 @@ std::shared_ptr<core::Backend> open(const DeviceOptions& options);
 
 void write(const core::WriteCall& call);
 void attend(const core::AttendCall& call);
+void merge(const core::MergeCall& call);
 
 }  // namespace longfold::reference

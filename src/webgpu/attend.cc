@@ -1,188 +1,200 @@
 // The host side of attention: ops/prepare.wgsl, then ops/attend.wgsl for each set of pages, then ops/merge.wgsl.
 #include <algorithm>
-#include <bit>
 #include <numbers>
 
 #include "core/strided.h"
-#include "webgpu/attend_plan.h"
-#include "webgpu/context.h"
-#include "webgpu/runtime.h"
+#include "webgpu/attend_shaders.h"
+#include "webgpu/operands.h"
 
 namespace longfold::webgpu {
 namespace {
 
 constexpr float kLog2E = std::numbers::log2e_v<float>;
-constexpr float kLowest = -1e30F;  ///< `LOWEST` in lib/common.wgsl.
 
-std::uint32_t word(std::integral auto value) { return static_cast<std::uint32_t>(value); }
+/// `Params.keys` or `Params.values` in ops/attend.wgsl.
+TableEntry side_params(const core::SideFormat& side) {
+  if (!side.dense) return to_entry(head_bytes(side) / 16, 0, 0, 0);
+  return to_entry(side.dense->head, side.dense->token, side.dense->dim, side.dim);
+}
 
-Shader compose_attend(const core::PageFormat& format, Tiling tiling, int min_subgroup_size) {
-  Shader shader("ops/attend.wgsl", 3, 1);
-  // As many teams as have a thread for every column, and at least half a page each.
-  const unsigned threads_per_column = std::max(16 * tiling.pages / (format.values.dim / 4), 1);
-  shader.define("PAGES", tiling.pages)
-      .define("ROW_BLOCKS", tiling.row_blocks)
-      .define("TEAMS", std::min<unsigned>(std::bit_floor(threads_per_column), 2 * tiling.pages));
-  if (min_subgroup_size > 0) {
-    shader.begin_with(runtime::subgroups_directive())
-        .include("lib/reduce_subgroup.wgsl")
-        .define("SHUFFLE_LANES", std::min(min_subgroup_size, 16));
-  } else {
-    shader.include("lib/reduce_portable.wgsl");
+bool is_aligned(const core::SideFormat& side, std::span<const TableEntry> spans) {
+  if (!side.dense) return false;
+  const std::size_t address = side.side == core::Side::kKeys ? 0 : 1;
+  std::int64_t all_bits = side.dense->token | side.dense->head;
+  for (const TableEntry& span : spans) all_bits |= span[address];
+  return side.dense->dim == 1 && side.dim % 8 == 0 && all_bits * size_of(side.dtype) % 16 == 0;
+}
+
+/// Each piece's part of one of its item's tensors, or nothing if the items do not have that tensor.
+template <typename Member>
+std::vector<Tensor> views_of(const Batch& batch, Member core::AttendItem::* member) {
+  std::vector<Tensor> views;
+  for (const auto& [item, first, count] : batch.pieces) {
+    const std::optional<Tensor> tensor = item->*member;
+    if (tensor) views.push_back(core::slice(*tensor, first, count));
   }
-  for (const core::SideFormat* side : {&format.keys, &format.values}) {
-    const bool is_keys = side == &format.keys;
-    const std::string prefix = is_keys ? "KEY_" : "VALUE_";
-    shader.define(prefix + "DIM", side->dim);
-    if (side->is_quantized()) {
-      shader.include(is_keys ? "codecs/keys_quantized.wgsl" : "codecs/values_quantized.wgsl")
-          .include("lib/query_layout.wgsl")
-          .include("lib/digits.wgsl")
-          .include("lib/quad_products.wgsl")
-          .define_quantizer(prefix, *side, 16);
-    } else {
-      shader.include(is_keys ? "codecs/keys_exact.wgsl" : "codecs/values_exact.wgsl")
-          .define(prefix + "DTYPE", side->dtype)
-          .define(prefix + "STAGES", 1)
-          .define(prefix + "CENTRED", false)
-          .define(prefix + "HEAD", head_bytes(*side) / 16);
-    }
-  }
-  return shader;
+  return views;
 }
 
 class BatchRunner {
  public:
   BatchRunner(Context& context, const core::AttendCall& call, const AttendPlanner& planner, const Batch& batch)
-      : context_(context), stream_(context.stream), call_(call), planner_(planner), batch_(batch) {
-    if (planner.cold_format() != nullptr) cold_ = *planner.cold_format();
-    // A host tensor is moved one batch at a time.
-    const std::int64_t origin = call.result.out.device() ? 0 : batch.first_query;
-    for (const Tile& tile : batch.tiles) {
-      tiles_.push_back(
-          to_entry(tile.first_query - origin, tile.first_head, tile.rows, tile.cold_slots + (tile.exact_slots << 16)));
-    }
-  }
+      : context_(context),
+        stream_(context.stream),
+        call_(call),
+        planner_(planner),
+        batch_(batch),
+        cold_(planner.cold_format() != nullptr ? *planner.cold_format() : core::PageFormat()),
+        results_(context, views_of(batch, &core::AttendItem::out), views_of(batch, &core::AttendItem::lse)) {}
 
   void run() {
-    const std::size_t blocks = tiles_.size() * planner_.tiling().row_blocks * call_.kv_heads;
-    const auto reserve_partials = [&](Scratch& scratch, bool is_cold, int Tile::* slots) {
-      const int most = std::ranges::max(batch_.tiles, {}, slots).*slots;
-      return stream_.reserve(scratch, 16 * blocks * 4 * most * planner_.partial_stride(is_cold));
-    };
+    const std::size_t blocks = batch_.tiles.size() * planner_.tiling().row_blocks * call_.kv_heads;
     queries_ = stream_.reserve(context_.queries, 16 * blocks * planner_.query_stride());
-    cold_partials_ = reserve_partials(context_.cold_partials, true, &Tile::cold_slots);
-    exact_partials_ = reserve_partials(context_.exact_partials, false, &Tile::exact_slots);
+    const bool merges = !batch_.needs_no_merge();
+    if (merges) {
+      const auto bytes = [&](bool is_cold, int Tile::* slots) {
+        return 16 * blocks * 4 * (std::ranges::max(batch_.tiles, {}, slots).*slots) * planner_.partial_stride(is_cold);
+      };
+      const std::size_t exact_bytes = bytes(false, &Tile::exact_slots);
+      cold_partials_ = stream_.reserve(context_.cold_partials, bytes(true, &Tile::cold_slots));
+      exact_partials_ = cold_.is_quantized() && exact_bytes <= Stream::kFreshBytes
+                            ? stream_.fresh_buffer()
+                            : stream_.reserve(context_.exact_partials, exact_bytes);
+    }
 
     prepare();
-    for (const PageSet& set : batch_.page_sets) attend(set);
-    merge();
+    const std::vector<Tensor> masks = views_of(batch_, &core::AttendItem::mask);
+    if (!masks.empty()) mask_ = place_input(context_, masks);
+    for (const PageSet& set : batch_.page_sets) attend(set, merges);
+    if (merges) merge();
+    results_.fetch();
   }
 
  private:
   void prepare() {
     struct Params {
-      std::uint32_t tiles, row_blocks, kv_heads, group, query_stride, source;
+      std::array<std::uint32_t, 3> strides;
+      std::uint32_t dim, tiles, row_blocks, kv_heads, group, query_stride;
       float scale;
+      std::uint32_t query_bias, key_scale, key_bias;
       RotationTables rotation;
     };
-    const DType dtype = call_.queries.dtype();
-    const std::size_t stages = cold_.keys.stages().size();
-    const Pipeline& pipeline = context_.pipelines.get(ShaderKey("prepare", call_.key_dim(), stages, dtype), [&] {
-      return Shader("ops/prepare.wgsl", 1, 1)
-          .include("lib/query_layout.wgsl")
-          .include("lib/digits.wgsl")
-          .include("lib/rotation.wgsl")
-          .define("DIM", call_.key_dim())
-          .define("STAGES", stages)
-          .define("SOURCE_DTYPE", dtype);
-    });
-    const Place source =
-        place_rows(context_, call_.queries, call_.queries.device() ? 0 : batch_.first_query, batch_.queries);
+    const Pipeline& pipeline =
+        prepare_pipeline(context_, call_.key_dim(), cold_.keys.stages().size(), call_.items[0].queries.dtype());
+    const Operand source = place_input(context_, views_of(batch_, &core::AttendItem::queries));
+    const Operand& lse = results_.lse();
+    for (const Tile& tile : batch_.tiles) {
+      tiles_.push_back(to_entry(source.at(tile.piece, tile.query), tile.first_head, tile.rows,
+                                tile.cold_slots + (tile.exact_slots << 16)));
+      tiles_.push_back(to_entry(results_.out().at(tile.piece, tile.query),
+                                lse.starts.empty() ? 0 : lse.at(tile.piece, tile.query), 0, 0));
+    }
+
     const int row_blocks = planner_.tiling().row_blocks;
-    Tables tables = stream_.begin_dispatch(tiles_.size() + RotationTables::kMaxEntries);
-    const Params params{tables.add(tiles_),
+    const core::Channels& channels = call_.channels;
+    const std::size_t floats = channels.query_bias.size() + channels.key_scale.size() + channels.key_bias.size();
+    Tables tables = stream_.begin_dispatch(tiles_.size() + floats / 4 + 3 + RotationTables::kMaxEntries);
+    const Params params{source.strides,
+                        word(call_.key_dim()),
+                        tables.add(tiles_),
                         word(row_blocks),
                         word(call_.kv_heads),
                         word(call_.group()),
                         word(planner_.query_stride()),
-                        word(source.offset / size_of(dtype)),
                         call_.scale * kLog2E,
+                        tables.add_floats(channels.query_bias),
+                        tables.add_floats(channels.key_scale),
+                        tables.add_floats(channels.key_bias),
                         {tables, cold_.keys}};
     stream_.dispatch(params,
-                     {pipeline, {source.buffer, queries_}, {word(call_.kv_heads), tiles_.size() * row_blocks}, 0});
+                     {pipeline, {source.buffer, queries_}, {word(call_.kv_heads), batch_.tiles.size() * row_blocks}});
   }
 
-  void attend(const PageSet& set) {
+  void attend(const PageSet& set, bool merges) {
     struct Params {
-      std::uint32_t items, spans, kv_heads, group, query_stride, window, reach;
+      OutputParams output;
+      TableEntry keys, values;
+      std::array<std::uint32_t, 3> mask_strides;
       float softcap;
+      std::uint32_t items, spans, kv_heads, group, query_stride, window, reach;
     };
-    const Tiling tiling = planner_.tiling();
     const core::PageFormat& format = *set.format;
-    const Pipeline& pipeline = context_.pipelines.get(
-        ShaderKey("attend", format.keys, format.values, tiling.row_blocks, tiling.pages),
-        [&] { return compose_attend(format, tiling, context_.gpu.capabilities().min_subgroup_size); });
-    Tables tables = stream_.begin_dispatch(set.items.size() + set.spans.size());
-    const Params params{tables.add(set.items),
+    const core::AttendItem& first = call_.items[0];
+    const Pipeline& pipeline =
+        attend_pipeline(context_, {format,
+                                   planner_.tiling(),
+                                   planner_.query_stride(),
+                                   {is_aligned(format.keys, set.spans), is_aligned(format.values, set.spans)},
+                                   first.mask ? std::optional(first.mask->dtype()) : std::nullopt,
+                                   merges ? std::nullopt : std::optional(first.out.dtype())});
+    std::vector<TableEntry> items;
+    for (const WorkItem& item : set.items) {
+      const Tile& tile = batch_.tiles[item.tile];
+      items.push_back(to_entry(item.first_span, item.spans, item.tile, item.slot));
+      items.push_back(to_entry(tile.position, tile.first_head, 2 * tile.rows + (item.continues ? 1 : 0),
+                               first.mask ? mask_.at(tile.piece, tile.query) : 0));
+    }
+    Tables tables = stream_.begin_dispatch(items.size() + set.spans.size() + output_entries(), set.work);
+    const Params params{merges ? OutputParams() : output_params(tables),
+                        side_params(format.keys),
+                        side_params(format.values),
+                        mask_.strides,
+                        call_.softcap * kLog2E,
+                        tables.add(items),
                         tables.add(set.spans),
                         word(call_.kv_heads),
                         word(call_.group()),
                         word(planner_.query_stride()),
                         word(call_.window),
-                        word(call_.causal ? 0 : core::AttendCall::kUnbounded),
-                        call_.softcap * kLog2E};
-    WGPUBuffer partials = format.is_quantized() ? cold_partials_ : exact_partials_;
-    stream_.dispatch(params, {pipeline,
-                              {queries_, handle_of(set.keys), handle_of(set.values), partials},
-                              {word(call_.kv_heads), set.items.size() / 2},
-                              set.work});
+                        word(call_.causal ? 0 : core::AttendCall::kUnbounded)};
+    Dispatch dispatch{pipeline,
+                      {queries_, first.mask ? mask_.buffer : queries_},
+                      {word(call_.kv_heads), set.items.size()},
+                      {handles_of(set.keys), handles_of(set.values)}};
+    if (merges) {
+      dispatch.buffers.push_back(format.is_quantized() ? cold_partials_ : exact_partials_);
+    } else {
+      dispatch.buffers.insert(dispatch.buffers.end(), {results_.out().buffer, results_.lse().buffer});
+    }
+    stream_.dispatch(params, dispatch);
   }
 
   void merge() {
     struct Params {
-      std::uint32_t tiles, tile_count, tile_rows, kv_heads, group, sink_logits, wants_lse;
+      OutputParams output;
+      std::uint32_t tile_count, tile_rows, kv_heads;
       RotationTables rotation;
     };
-    const Attention& result = call_.result;
-    const int dim = call_.value_dim();
-    const std::size_t stages = cold_.values.stages().size();
-    // Few rows have many slots each, and many rows few.
-    const int threads = planner_.tiling().row_blocks == 8 ? 32 : 256;
-    const int teams = std::clamp(threads / (dim / 4), 1, 16);
-    const Pipeline& pipeline = context_.pipelines.get(ShaderKey("merge", dim, stages, teams, result.out.dtype()), [&] {
-      return Shader("ops/merge.wgsl", 2, 2)
-          .include("lib/rotation.wgsl")
-          .define("DIM", dim)
-          .define("STAGES", stages)
-          .define("TEAMS", teams)
-          .define("OUTPUT_DTYPE", result.out.dtype());
-    });
-
-    std::vector<Stream::Readback> readbacks;
-    const auto target = [&](const Tensor& tensor, Scratch& scratch) {
-      if (tensor.device()) return handle_of(tensor.buffer().get());
-      if (tensor.size() == 0) return stream_.reserve(scratch, 0);
-      const Tensor part = core::slice(tensor, batch_.first_query, batch_.queries);
-      const std::size_t bytes = part.size() * size_of(part.dtype());
-      readbacks.push_back({{stream_.reserve(scratch, bytes), 0}, {part.data(), bytes}});
-      return readbacks.back().source.buffer;
-    };
-    WGPUBuffer output = target(result.out, context_.output);
-    WGPUBuffer lse = target(result.lse, context_.lse);
-
-    std::vector<std::uint32_t> sinks(call_.heads(), std::bit_cast<std::uint32_t>(kLowest));
-    std::ranges::transform(call_.sink_logits, sinks.begin(),
-                           [](float logit) { return std::bit_cast<std::uint32_t>(std::max(logit * kLog2E, kLowest)); });
-    const int tile_rows = planner_.tiling().rows();
-    Tables tables = stream_.begin_dispatch(tiles_.size() + sinks.size() + RotationTables::kMaxEntries);
-    const Params params{tables.add(tiles_),  word(tiles_.size()),     word(tile_rows),         word(call_.kv_heads),
-                        word(call_.group()), tables.add_words(sinks), word(call_.wants_lse()), {tables, cold_.values}};
+    const Tiling tiling = planner_.tiling();
+    const Pipeline& pipeline =
+        merge_pipeline(context_, call_.value_dim(), cold_.values.stages().size(), tiling, call_.items[0].out.dtype());
+    const std::size_t tiles = batch_.tiles.size();
+    Tables tables = stream_.begin_dispatch(output_entries() + RotationTables::kMaxEntries);
+    const Params params{
+        output_params(tables), word(tiles), word(tiling.rows()), word(call_.kv_heads), {tables, cold_.values}};
     stream_.dispatch(params, {pipeline,
-                              {cold_partials_, exact_partials_, output, lse},
-                              {word(call_.kv_heads), tiles_.size() * tile_rows},
-                              0});
-    stream_.download(readbacks);
+                              {cold_partials_, exact_partials_, results_.out().buffer, results_.lse().buffer},
+                              {word(call_.kv_heads), tiles * tiling.rows()}});
+  }
+
+  std::size_t output_entries() const {
+    const core::Channels& channels = call_.channels;
+    return tiles_.size() + (call_.sink_logits.size() + channels.value_scale.size() + channels.value_bias.size()) / 4 +
+           3;
+  }
+
+  OutputParams output_params(Tables& tables) const {
+    std::vector<float> sinks(call_.sink_logits.begin(), call_.sink_logits.end());
+    for (float& logit : sinks) logit = std::max(logit * kLog2E, std::numeric_limits<float>::lowest());
+    OutputParams params{.tiles = tables.add(tiles_),
+                        .sink_logits = tables.add_floats(sinks),
+                        .value_scale = tables.add_floats(call_.channels.value_scale),
+                        .value_bias = tables.add_floats(call_.channels.value_bias),
+                        .strides = {results_.out().strides[0], results_.out().strides[1]},
+                        .group = word(call_.group()),
+                        .dim = word(call_.value_dim())};
+    if (call_.items[0].lse) params.lse_strides = {results_.lse().strides[0], results_.lse().strides[1]};
+    return params;
   }
 
   Context& context_;
@@ -191,6 +203,8 @@ class BatchRunner {
   const AttendPlanner& planner_;
   const Batch& batch_;
   core::PageFormat cold_;  ///< Without quantizers if the call has no quantized run.
+  Results results_;
+  Operand mask_;
   std::vector<TableEntry> tiles_;
   WGPUBuffer queries_ = nullptr;
   WGPUBuffer cold_partials_ = nullptr;
@@ -200,14 +214,12 @@ class BatchRunner {
 }  // namespace
 
 void attend(Context& context, const core::AttendCall& call) {
-  const Capabilities& capabilities = context.gpu.capabilities();
-  // WebGPU does not say how many cores a GPU has.
-  const int workgroups = capabilities.is_discrete ? 512 : 128;
-  const AttendPlanner planner(call, {capabilities.max_buffer_bytes, context.stream.work_per_submit(), workgroups});
-  for (std::int64_t next = 0; next < call.queries.shape()[0];) {
-    const Batch batch = planner.plan(next);
+  const Capabilities& device = context.gpu.capabilities();
+  AttendPlanner planner(
+      call, {device.max_buffer_bytes, device.work_per_submit, device.workgroups, device.slabs_per_dispatch});
+  while (!planner.is_done()) {
+    const Batch batch = planner.next_batch();
     BatchRunner(context, call, planner, batch).run();
-    next += batch.queries;
   }
 }
 

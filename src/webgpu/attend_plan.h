@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "core/backend.h"
-#include "webgpu/stream.h"
+#include "webgpu/slabs.h"
+#include "webgpu/tables.h"
 
 namespace longfold::webgpu {
 
@@ -18,40 +19,63 @@ struct Tiling {
   int rows() const { return 4 * row_blocks; }
 };
 
-/// Some rows of one item, for every KV head.
+/// Some consecutive queries of one item.
+struct Piece {
+  const core::AttendItem* item;
+  std::int64_t first;
+  std::int64_t count;
+};
+
+/// Some rows of one piece, for every KV head.
 struct Tile {
-  std::int64_t first_query;  ///< In the call.
-  std::int64_t position;     ///< Of that query.
-  int first_head;            ///< The first row's, within its group.
+  std::size_t piece;
+  std::int64_t query;     ///< The first, within the piece.
+  std::int64_t position;  ///< Of that query.
+  int first_head;         ///< The first row's, within its group.
   int rows;
   /// The slots of partial results that its dispatches have filled.
   int cold_slots = 0;
   int exact_slots = 0;
 };
 
-/// A dispatch binds one buffer a side and has one format.
+/// One workgroup for each KV head.
+struct WorkItem {
+  std::size_t first_span;
+  std::size_t spans;
+  std::size_t tile;
+  std::size_t slot;
+  bool continues;  ///< An earlier dispatch has filled the slot.
+};
+
+/// What one dispatch reads: pages of one format, in as many slabs as it can bind.
 struct PageSet {
   const core::PageFormat* format;
-  const core::Buffer* keys;
-  const core::Buffer* values;
-  std::vector<TableEntry> spans;
-  std::vector<TableEntry> items;  ///< Two entries each.
+  SlabList keys;
+  SlabList values;
+  std::vector<TableEntry> spans{};
+  std::vector<WorkItem> items{};
   std::int64_t work = 0;
 };
 
-/// Consecutive queries whose records and partial results fit their buffers, and whose work fits a submit.
+/// Consecutive queries whose records, masks and partial results fit their buffers, and whose work fits a submit.
 struct Batch {
-  std::int64_t first_query;
-  std::int64_t queries;
+  std::vector<Piece> pieces;
   std::vector<Tile> tiles;
   std::vector<PageSet> page_sets;  ///< To be dispatched in this order.
+
+  /// Every tile has one item, over exact values, so that item can write the output.
+  bool needs_no_merge() const;
 };
 
 struct PlanLimits {
   std::size_t buffer_bytes;
   std::int64_t work;
-  int workgroups;  ///< Enough to fill the device.
+  int workgroups;  ///< Enough to fill the device once.
+  std::size_t slabs;
 };
+
+/// The kernels take head sizes in eights.
+constexpr int padded(int dim) { return (dim + 7) / 8 * 8; }
 
 class AttendPlanner {
  public:
@@ -64,18 +88,22 @@ class AttendPlanner {
   int query_stride() const;
   int partial_stride(bool is_cold) const;
 
-  /// The next batch starts at `first_query`.
-  Batch plan(std::int64_t first_query) const;
+  bool is_done() const { return next_item_ == call_.items.size(); }
+  Batch next_batch();
 
  private:
   std::size_t bytes_per_tile() const;
-  void plan_items(Batch& batch, PageSet& set, std::span<const std::size_t> first_tiles,
-                  std::span<const std::size_t> first_spans) const;
+  std::int64_t work_per_span(std::int64_t rows) const;
+  void take_pieces(Batch& batch);
+  void plan_items(Batch& batch, PageSet& set, std::span<const std::size_t> first_spans) const;
 
   const core::AttendCall& call_;
   PlanLimits limits_;
+  std::size_t scratch_bytes_;
   const core::PageFormat* cold_format_ = nullptr;
   Tiling tiling_{};
+  std::size_t next_item_ = 0;
+  std::int64_t next_query_ = 0;
 };
 
 }  // namespace longfold::webgpu

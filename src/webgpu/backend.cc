@@ -9,7 +9,9 @@
 namespace longfold::webgpu {
 namespace {
 
-Place place_of(core::Location location) { return {handle_of(location.buffer), location.offset}; }
+Place place_of(core::Location location) {
+  return {handle_of(location.buffer), static_cast<std::size_t>(location.offset)};
+}
 
 /// As `exact_index` in lib/page_writing.wgsl.
 int exact_index(const core::SideFormat& format, int token, int j) {
@@ -22,6 +24,8 @@ class WebGpuBackend final : public core::Backend {
  public:
   WebGpuBackend(const Adapter& adapter, const DeviceOptions& options)
       : Backend(adapter.info, options), context_(std::make_shared<Context>(adapter, options)) {}
+
+  Context& context() const { return *context_; }
 
   bool uses_host_memory() const override { return false; }
 
@@ -68,6 +72,11 @@ class WebGpuBackend final : public core::Backend {
     webgpu::attend(*context_, call);
   }
 
+  void merge(const core::MergeCall& call) override {
+    const auto lock = enter();
+    webgpu::merge(*context_, call);
+  }
+
   double time(const std::function<void()>& work) override {
     const auto stop = [&] {
       const std::scoped_lock lock(context_->mutex);
@@ -104,6 +113,8 @@ class WebGpuBackend final : public core::Backend {
 };
 
 }  // namespace
+
+Context& context_of(core::Backend& backend) { return dynamic_cast<WebGpuBackend&>(backend).context(); }
 
 std::vector<DeviceInfo> adapters() {
   std::vector<DeviceInfo> infos;

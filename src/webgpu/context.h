@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/backend.h"
+#include "webgpu/slabs.h"
 #include "webgpu/stream.h"
 
 namespace longfold::webgpu {
@@ -17,7 +18,7 @@ struct Context {
   Pipelines pipelines;
   Stream stream;
 
-  std::vector<std::byte> gathered;  ///< A host tensor in row-major order.
+  std::vector<std::byte> transfer;  ///< Host tensors, packed, on their way in or out.
   Scratch queries;
   Scratch cold_partials;
   Scratch exact_partials;
@@ -40,23 +41,16 @@ class GpuBuffer final : public core::Buffer {
 
 inline WGPUBuffer handle_of(const core::Buffer* buffer) { return static_cast<const GpuBuffer*>(buffer)->handle(); }
 
-/// Entries [first, first + count) of a tensor's first axis, row-major, for the very next dispatch.
-Place place_rows(Context& context, const Tensor& tensor, std::int64_t first, std::int64_t count);
-
-/// The tables of lib/rotation.wgsl.
-struct RotationTables {
-  static constexpr std::size_t kMaxEntries = (core::kMaxDim + core::kMaxDim / 8) / 4 + 2;
-
-  RotationTables(Tables& tables, const core::SideFormat& format);
-
-  std::uint32_t flips = 0;
-  std::uint32_t hartley = 0;
-};
+std::vector<WGPUBuffer> handles_of(const SlabList& list);
 
 /// A quantized head is in `core::QuadLayout`; an exact one in the order of `exact_index` in lib/page_writing.wgsl.
 std::size_t head_bytes(const core::SideFormat& format);
 
 void write(Context& context, const core::WriteCall& call);
 void attend(Context& context, const core::AttendCall& call);
+void merge(Context& context, const core::MergeCall& call);
+
+/// The context of a device that `open` made.
+Context& context_of(core::Backend& backend);
 
 }  // namespace longfold::webgpu

@@ -9,6 +9,9 @@
 namespace longfold::webgpu {
 namespace {
 
+constexpr std::uint32_t kDefaultWorkgroupBytes = 16 << 10;
+constexpr std::uint32_t kUsefulWorkgroupBytes = 48 << 10;
+constexpr std::uint32_t kSlabsInArray = 64;
 constexpr std::size_t kDefaultBindingBytes = std::size_t{128} << 20;
 /// Kernels index 16-bit elements with 32 bits, and drivers turn those into signed byte offsets.
 constexpr std::size_t kLargestBufferBytes = std::size_t{1} << 30;
@@ -28,8 +31,7 @@ struct Instance {
       if (wgpuAdapterGetInfo(adapter.get(), &info) != WGPUStatus_Success) continue;
       adapters.push_back({std::move(adapter),
                           {"", "webgpu", to_string(info.device), info.adapterType == WGPUAdapterType_CPU},
-                          info.adapterType,
-                          static_cast<int>(info.subgroupMinSize)});
+                          info.adapterType});
       wgpuAdapterInfoFreeMembers(info);
     }
     std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) { return rank_of(adapter.type); });
@@ -41,9 +43,7 @@ struct Instance {
   std::vector<Adapter> adapters;
 };
 
-std::size_t buffer_limit(const Adapter& adapter, const DeviceOptions& options) {
-  WGPULimits offered = WGPU_LIMITS_INIT;
-  wgpuAdapterGetLimits(adapter.handle.get(), &offered);
+std::size_t buffer_limit(const WGPULimits& offered, const DeviceOptions& options) {
   const std::size_t asked = options.max_buffer_bytes.value_or(kLargestBufferBytes);
   core::require(asked >= kSmallestBufferLimit, "Device: max_buffer_bytes must be at least ", kSmallestBufferLimit,
                 " on WebGPU, not ", asked);
@@ -62,18 +62,36 @@ const std::vector<Adapter>& all_adapters() {
 Gpu::Gpu(const Adapter& adapter, const DeviceOptions& options)
     : name_(core::text(adapter.info.id, " (", adapter.info.name, ")")) {
   std::vector<WGPUFeatureName> features;
-  const auto request = [&](WGPUFeatureName feature) {
-    const bool granted = !options.portable && wgpuAdapterHasFeature(adapter.handle.get(), feature) != 0;
-    if (granted) features.push_back(feature);
+  const auto request = [&](const std::vector<WGPUFeatureName>& wanted) {
+    const auto is_offered = [&](WGPUFeatureName name) {
+      return wgpuAdapterHasFeature(adapter.handle.get(), name) != 0;
+    };
+    const bool granted = !options.portable && std::ranges::all_of(wanted, is_offered);
+    if (granted) features.insert(features.end(), wanted.begin(), wanted.end());
     return granted;
   };
-  const bool has_subgroups = adapter.min_subgroup_size >= 4 && request(runtime::subgroups_feature());
-  capabilities_ = {.max_buffer_bytes = buffer_limit(adapter, options),
-                   .min_subgroup_size = has_subgroups ? adapter.min_subgroup_size : 0,
-                   .has_timestamps = request(WGPUFeatureName_TimestampQuery),
-                   .is_discrete = adapter.type == WGPUAdapterType_DiscreteGPU};
-
+  WGPULimits offered = WGPU_LIMITS_INIT;
+  wgpuAdapterGetLimits(adapter.handle.get(), &offered);
   WGPULimits limits = WGPU_LIMITS_INIT;
+  limits.maxStorageBuffersPerShaderStage = 8;
+  limits.maxComputeWorkgroupStorageSize = options.portable
+                                              ? kDefaultWorkgroupBytes
+                                              : std::min(offered.maxComputeWorkgroupStorageSize, kUsefulWorkgroupBytes);
+  const bool is_discrete = adapter.type == WGPUAdapterType_DiscreteGPU;
+  capabilities_ = {
+      .max_buffer_bytes = buffer_limit(offered, options),
+      .workgroup_bytes = static_cast<int>(limits.maxComputeWorkgroupStorageSize),
+      .slabs_per_dispatch = request(runtime::binding_array_features()) ? kSlabsInArray : 1,
+      .has_subgroups = request({runtime::subgroups_feature()}),
+      .has_timestamps = request({WGPUFeatureName_TimestampQuery}),
+      // Half a second at 250 billion multiply-adds a second for a discrete GPU, and at 16 billion for any other.
+      .work_per_submit = options.max_work_per_submit.value_or(std::int64_t{1} << (is_discrete ? 37 : 33)),
+      .workgroups = is_discrete ? 512 : 128};
+  core::require(capabilities_.work_per_submit > 0, "Device: max_work_per_submit must be positive, not ",
+                capabilities_.work_per_submit);
+
+  const runtime::Extension arrays =
+      capabilities_.slabs_per_dispatch > 1 ? runtime::allow_binding_arrays(limits, 2 * kSlabsInArray) : nullptr;
   limits.maxStorageBufferBindingSize = capabilities_.max_buffer_bytes;
   limits.maxBufferSize = std::max(capabilities_.max_buffer_bytes, 2 * kDefaultBindingBytes);
   WGPUDeviceDescriptor descriptor = WGPU_DEVICE_DESCRIPTOR_INIT;

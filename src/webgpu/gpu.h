@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <mutex>
 #include <string>
 #include <vector>
@@ -15,7 +16,6 @@ struct Adapter {
   Handle<WGPUAdapter> handle;
   DeviceInfo info;
   WGPUAdapterType type;
-  int min_subgroup_size;
 };
 
 /// Discrete GPUs first, software ones last. Found once, and empty where there is no driver.
@@ -24,9 +24,14 @@ const std::vector<Adapter>& all_adapters();
 /// What the kernels may rely on.
 struct Capabilities {
   std::size_t max_buffer_bytes = 0;
-  int min_subgroup_size = 0;  ///< Zero without subgroups.
+  int workgroup_bytes = 0;
+  std::size_t slabs_per_dispatch = 1;  ///< For each side. More than one takes binding arrays.
+  bool has_subgroups = false;
   bool has_timestamps = false;
-  bool is_discrete = false;
+  /// WebGPU tells neither a GPU's speed nor its size, so these two go by its kind. They are the multiply-adds that
+  /// may go into one submit without nearing a driver's watchdog, and the workgroups of attention that fill it once.
+  std::int64_t work_per_submit = 0;
+  int workgroups = 0;
 };
 
 class Gpu {

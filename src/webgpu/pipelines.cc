@@ -1,12 +1,39 @@
 #include "webgpu/pipelines.h"
 
+#include <array>
+
+#include "core/numbers.h"
 #include "core/text.h"
 #include "webgpu/runtime.h"
 
 namespace longfold::webgpu {
 
+namespace {
+
+std::vector<WGPUBindGroupLayoutEntry> storage_entries(int reads, int writes) {
+  std::vector<WGPUBindGroupLayoutEntry> entries(reads + writes);
+  for (int binding = 0; binding < reads + writes; ++binding) {
+    entries[binding].binding = binding;
+    entries[binding].visibility = WGPUShaderStage_Compute;
+    entries[binding].buffer.type =
+        binding < reads ? WGPUBufferBindingType_ReadOnlyStorage : WGPUBufferBindingType_Storage;
+  }
+  return entries;
+}
+
+Handle<WGPUBindGroupLayout> create_layout(WGPUDevice device, std::span<const WGPUBindGroupLayoutEntry> entries) {
+  WGPUBindGroupLayoutDescriptor descriptor = WGPU_BIND_GROUP_LAYOUT_DESCRIPTOR_INIT;
+  descriptor.entryCount = entries.size();
+  descriptor.entries = entries.data();
+  return Handle<WGPUBindGroupLayout>(wgpuDeviceCreateBindGroupLayout(device, &descriptor));
+}
+
+}  // namespace
+
 void ShaderKey::add(const core::SideFormat& format) {
-  for (const int number : {static_cast<int>(format.side), format.dim, static_cast<int>(format.dtype)}) add(number);
+  const int padded_dim = core::round_up(format.dim, 8);
+  for (const int number : {static_cast<int>(format.side), padded_dim, static_cast<int>(format.dtype)}) add(number);
+  add(format.dense.has_value());
   add(format.stages().size());
   if (!format.is_quantized()) return;
   add(format.stages()[0].grid.bits);
@@ -20,25 +47,25 @@ const Pipeline& Pipelines::get(const ShaderKey& key, const std::function<Shader(
 }
 
 Pipeline Pipelines::compile(const Shader& shader) {
-  std::vector<WGPUBindGroupLayoutEntry> entries(2 + shader.reads() + shader.writes());
-  for (int binding = 0; binding < std::ssize(entries); ++binding) {
-    entries[binding].binding = binding;
-    entries[binding].visibility = WGPUShaderStage_Compute;
-    entries[binding].buffer.type =
-        binding < 2 + shader.reads() ? WGPUBufferBindingType_ReadOnlyStorage : WGPUBufferBindingType_Storage;
-  }
+  std::vector<WGPUBindGroupLayoutEntry> entries = storage_entries(2 + shader.reads(), shader.writes());
   entries[0].buffer.type = WGPUBufferBindingType_Uniform;
   entries[0].buffer.hasDynamicOffset = 1;
-  WGPUBindGroupLayoutDescriptor bindings = WGPU_BIND_GROUP_LAYOUT_DESCRIPTOR_INIT;
-  bindings.entryCount = entries.size();
-  bindings.entries = entries.data();
   Pipeline pipeline;
-  pipeline.layout.reset(wgpuDeviceCreateBindGroupLayout(gpu_.device(), &bindings));
+  pipeline.layout = create_layout(gpu_.device(), entries);
+  if (shader.slabs() > 0) {
+    entries = shader.writes_pages() ? storage_entries(1, 1) : storage_entries(2, 0);
+    std::vector<runtime::Extension> arrays;
+    for (WGPUBindGroupLayoutEntry& entry : entries) {
+      if (shader.slabs() > 1)
+        arrays.push_back(runtime::declare_binding_array(entry, static_cast<std::uint32_t>(shader.slabs())));
+    }
+    pipeline.slab_layout = create_layout(gpu_.device(), entries);
+  }
 
-  WGPUBindGroupLayout groups = pipeline.layout.get();
+  const std::array groups{pipeline.layout.get(), pipeline.slab_layout.get()};
   WGPUPipelineLayoutDescriptor layout_descriptor = WGPU_PIPELINE_LAYOUT_DESCRIPTOR_INIT;
-  layout_descriptor.bindGroupLayoutCount = 1;
-  layout_descriptor.bindGroupLayouts = &groups;
+  layout_descriptor.bindGroupLayoutCount = pipeline.slab_layout ? 2 : 1;
+  layout_descriptor.bindGroupLayouts = groups.data();
   const Handle<WGPUPipelineLayout> layout(wgpuDeviceCreatePipelineLayout(gpu_.device(), &layout_descriptor));
 
   const std::string source = shader.source();

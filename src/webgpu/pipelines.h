@@ -17,6 +17,7 @@ constexpr std::size_t kParamsBytes = 256;
 
 struct Pipeline {
   Handle<WGPUBindGroupLayout> layout;
+  Handle<WGPUBindGroupLayout> slab_layout;  ///< Null for a kernel that touches no pages.
   Handle<WGPUComputePipeline> handle;
 };
 

@@ -1,6 +1,9 @@
 // What the standard webgpu.h leaves to each implementation. wgpu_native.cc is the only file that knows which is used.
 #pragma once
 
+#include <cstdint>
+#include <memory>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -14,6 +17,15 @@ std::vector<Handle<WGPUAdapter>> enumerate_adapters(WGPUInstance instance);
 WGPUFeatureName subgroups_feature();
 /// What a shader that uses subgroups must begin with.
 std::string_view subgroups_directive();
+
+/// Binding arrays let one dispatch reach many buffers. A device needs all of these features for them.
+std::vector<WGPUFeatureName> binding_array_features();
+
+/// Each of these holds what the standard's struct must point to for binding arrays, and must outlive its use.
+using Extension = std::shared_ptr<void>;
+Extension allow_binding_arrays(WGPULimits& limits, std::uint32_t buffers);
+Extension declare_binding_array(WGPUBindGroupLayoutEntry& entry, std::uint32_t buffers);
+Extension fill_binding_array(WGPUBindGroupEntry& entry, std::span<const WGPUBuffer> buffers);
 
 /// Without bounds checks where that can be had: the host plans every index that the kernels use.
 Handle<WGPUShaderModule> compile(WGPUDevice device, const WGPUShaderModuleDescriptor& descriptor);

@@ -11,6 +11,13 @@ namespace longfold::webgpu {
 Shader::Shader(std::string_view operation, int reads, int writes)
     : operation_(operation), reads_(reads), writes_(writes), files_{"lib/common.wgsl", operation} {}
 
+Shader& Shader::bind_slabs(std::size_t slabs, bool writes_pages) {
+  slabs_ = slabs;
+  writes_pages_ = writes_pages;
+  if (slabs == 1) return include(writes_pages ? "slabs/write_one.wgsl" : "slabs/read_one.wgsl");
+  return define("SLABS", slabs).include(writes_pages ? "slabs/write_many.wgsl" : "slabs/read_many.wgsl");
+}
+
 Shader& Shader::include(std::string_view path) {
   if (std::ranges::find(files_, path) == files_.end()) files_.push_back(path);
   return *this;

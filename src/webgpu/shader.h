@@ -20,6 +20,8 @@ class Shader {
   /// After `params` and `tables` come `reads` read-only storage bindings, then `writes` writable ones.
   Shader(std::string_view operation, int reads, int writes);
 
+  /// A second group binds two lists of up to `slabs` buffers: keys and values, or sources and writable pages.
+  Shader& bind_slabs(std::size_t slabs, bool writes_pages);
   Shader& include(std::string_view path);
   Shader& begin_with(std::string_view directive);
   template <typename T>
@@ -33,6 +35,8 @@ class Shader {
   std::string_view operation() const { return operation_; }
   int reads() const { return reads_; }
   int writes() const { return writes_; }
+  std::size_t slabs() const { return slabs_; }
+  bool writes_pages() const { return writes_pages_; }
   std::string source() const;
 
  private:
@@ -54,6 +58,8 @@ class Shader {
   std::string_view operation_;
   int reads_;
   int writes_;
+  std::size_t slabs_ = 0;
+  bool writes_pages_ = false;
   std::string header_;
   std::vector<std::string_view> files_;
 };

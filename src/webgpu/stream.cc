@@ -14,6 +14,7 @@ namespace {
 constexpr std::size_t kTableBytes = std::size_t{1} << 20;
 constexpr std::size_t kParamsEntries = kParamsBytes / sizeof(TableEntry);
 constexpr std::size_t kMinStagingBytes = std::size_t{1} << 20;
+constexpr std::size_t kMaxFreshBuffers = 32;
 constexpr std::size_t kTimestampBytes = 2 * sizeof(std::uint64_t);
 constexpr WGPUBufferUsage kReadbackUsage = WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst;
 
@@ -21,26 +22,10 @@ static_assert((Tables::kMaxEntries + 2 * kParamsEntries) * sizeof(TableEntry) <=
 
 }  // namespace
 
-std::uint32_t Tables::add(std::span<const TableEntry> list) {
-  const auto start = static_cast<std::uint32_t>(entries_.size());
-  entries_.insert(entries_.end(), list.begin(), list.end());
-  return start;
-}
-
-std::uint32_t Tables::add_words(std::span<const std::uint32_t> words) {
-  const std::size_t start = entries_.size();
-  entries_.resize(start + core::ceil_div(words.size(), 4));
-  if (!words.empty()) std::memcpy(&entries_[start], words.data(), words.size_bytes());
-  return static_cast<std::uint32_t>(start);
-}
-
 Stream::Stream(Gpu& gpu)
-    : gpu_(gpu), table_buffer_(gpu.create_buffer(kTableBytes, kStorageUsage | WGPUBufferUsage_Uniform)) {}
-
-std::int64_t Stream::work_per_submit() const {
-  // Half a second at 250 billion multiply-adds a second for a discrete GPU, and at 16 billion for any other.
-  return std::int64_t{1} << (gpu_.capabilities().is_discrete ? 37 : 33);
-}
+    : gpu_(gpu),
+      table_buffer_(gpu.create_buffer(kTableBytes, kStorageUsage | WGPUBufferUsage_Uniform)),
+      bindings_(gpu, table_buffer_.get()) {}
 
 WGPUCommandEncoder Stream::encoder() {
   if (!encoder_) {
@@ -55,11 +40,19 @@ WGPUCommandEncoder Stream::encoder() {
 void Stream::end_pass() {
   if (pass_) wgpuComputePassEncoderEnd(pass_.get());
   pass_.reset();
+  fresh_buffers_used_ = 0;
 }
 
-Tables Stream::begin_dispatch(std::size_t entries) {
+WGPUBuffer Stream::fresh_buffer() {
+  if (fresh_buffers_used_ == kMaxFreshBuffers) end_pass();
+  if (fresh_buffers_used_ == fresh_buffers_.size()) fresh_buffers_.emplace_back();
+  return reserve(fresh_buffers_[fresh_buffers_used_++], kFreshBytes);
+}
+
+Tables Stream::begin_dispatch(std::size_t entries, std::int64_t work) {
   const bool is_full = (table_entries_.size() + entries + 2 * kParamsEntries) * sizeof(TableEntry) > kTableBytes;
-  if (is_full) submit();
+  if (is_full || recorded_work_ + work > gpu_.capabilities().work_per_submit) submit();
+  recorded_work_ += work;
   return Tables(table_entries_);
 }
 
@@ -69,43 +62,15 @@ void Stream::record(std::span<const std::byte> params, const Dispatch& dispatch)
   std::memcpy(&table_entries_[params_entry], params.data(), params.size());
   const auto params_offset = static_cast<std::uint32_t>(params_entry * sizeof(TableEntry));
 
-  WGPUBindGroup bindings = bind_group(dispatch);
+  WGPUBindGroup bindings = bindings_.of_buffers(dispatch.pipeline, dispatch.buffers);
+  WGPUBindGroup slabs = dispatch.pipeline.slab_layout ? bindings_.of_slabs(dispatch.pipeline, dispatch.slabs) : nullptr;
   if (!pass_) pass_.reset(wgpuCommandEncoderBeginComputePass(encoder(), nullptr));
   wgpuComputePassEncoderSetPipeline(pass_.get(), dispatch.pipeline.handle.get());
   wgpuComputePassEncoderSetBindGroup(pass_.get(), 0, bindings, 1, &params_offset);
+  if (slabs != nullptr) wgpuComputePassEncoderSetBindGroup(pass_.get(), 1, slabs, 0, nullptr);
   wgpuComputePassEncoderDispatchWorkgroups(pass_.get(), static_cast<std::uint32_t>(dispatch.workgroups[0]),
                                            static_cast<std::uint32_t>(dispatch.workgroups[1]), 1);
-  recorded_work_ += dispatch.work;
-  if (recorded_work_ >= work_per_submit()) submit();
-}
-
-WGPUBindGroup Stream::bind_group(const Dispatch& dispatch) {
-  BindingKey key{&dispatch.pipeline, {}};
-  std::ranges::copy(dispatch.buffers, key.second.begin());
-  if (const auto found = bind_groups_.find(key); found != bind_groups_.end()) return found->second.get();
-
-  std::vector<WGPUBindGroupEntry> entries;
-  const auto bind = [&](WGPUBuffer buffer, std::uint64_t size) {
-    WGPUBindGroupEntry entry = WGPU_BIND_GROUP_ENTRY_INIT;
-    entry.binding = static_cast<std::uint32_t>(entries.size());
-    entry.buffer = buffer;
-    entry.size = size;
-    entries.push_back(entry);
-  };
-  bind(table_buffer_.get(), kParamsBytes);
-  bind(table_buffer_.get(), WGPU_WHOLE_SIZE);
-  for (WGPUBuffer buffer : dispatch.buffers) bind(buffer, WGPU_WHOLE_SIZE);
-  WGPUBindGroupDescriptor descriptor = WGPU_BIND_GROUP_DESCRIPTOR_INIT;
-  descriptor.layout = dispatch.pipeline.layout.get();
-  descriptor.entryCount = entries.size();
-  descriptor.entries = entries.data();
-  Handle<WGPUBindGroup> group(wgpuDeviceCreateBindGroup(gpu_.device(), &descriptor));
-  gpu_.check("binding buffers");
-  return bind_groups_.emplace(key, std::move(group)).first->second.get();
-}
-
-void Stream::forget(WGPUBuffer buffer) {
-  std::erase_if(bind_groups_, [&](const auto& entry) { return std::ranges::count(entry.first.second, buffer) != 0; });
+  ++statistics_.dispatches;
 }
 
 WGPUBuffer Stream::reserve(Scratch& scratch, std::size_t bytes) {
@@ -212,6 +177,8 @@ void Stream::submit() {
   const Handle<WGPUCommandBuffer> commands(wgpuCommandEncoderFinish(encoder_.get(), nullptr));
   encoder_.reset();
   table_entries_.clear();
+  ++statistics_.submits;
+  statistics_.largest_submit = std::max(statistics_.largest_submit, recorded_work_);
   recorded_work_ = 0;
   try {
     gpu_.check("recording work");  // Submitting invalid commands would end the process.

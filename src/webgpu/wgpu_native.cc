@@ -4,13 +4,23 @@
 
 namespace longfold::webgpu::runtime {
 
+namespace {
+
+template <typename Extras, typename Extended>
+std::shared_ptr<Extras> extend(Extended& extended, WGPUNativeSType type) {
+  auto extras = std::make_shared<Extras>();
+  extras->chain.sType = static_cast<WGPUSType>(type);
+  extended.nextInChain = &extras->chain;
+  return extras;
+}
+
+}  // namespace
+
 Handle<WGPUInstance> create_instance() {
-  WGPUInstanceExtras extras{};
-  extras.chain.sType = static_cast<WGPUSType>(WGPUSType_InstanceExtras);
-  extras.backends = WGPUInstanceBackend_Primary;  // OpenGL lacks what the kernels need.
-  extras.flags = WGPUInstanceFlag_DiscardHalLabels;
   WGPUInstanceDescriptor descriptor{};
-  descriptor.nextInChain = &extras.chain;
+  const auto extras = extend<WGPUInstanceExtras>(descriptor, WGPUSType_InstanceExtras);
+  extras->backends = WGPUInstanceBackend_Primary;  // OpenGL lacks what the kernels need.
+  extras->flags = WGPUInstanceFlag_DiscardHalLabels;
   return Handle<WGPUInstance>(wgpuCreateInstance(&descriptor));
 }
 
@@ -23,6 +33,39 @@ std::vector<Handle<WGPUAdapter>> enumerate_adapters(WGPUInstance instance) {
 WGPUFeatureName subgroups_feature() { return static_cast<WGPUFeatureName>(WGPUNativeFeature_Subgroup); }
 
 std::string_view subgroups_directive() { return ""; }  // It rejects the standard's `enable subgroups;`.
+
+std::vector<WGPUFeatureName> binding_array_features() {
+  std::vector<WGPUFeatureName> features;
+  for (const WGPUNativeFeature feature :
+       {WGPUNativeFeature_BufferBindingArray, WGPUNativeFeature_StorageResourceBindingArray,
+        WGPUNativeFeature_SampledTextureAndStorageBufferArrayNonUniformIndexing,
+        WGPUNativeFeature_PartiallyBoundBindingArray}) {
+    features.push_back(static_cast<WGPUFeatureName>(feature));
+  }
+  return features;
+}
+
+Extension allow_binding_arrays(WGPULimits& limits, std::uint32_t buffers) {
+  auto extras = extend<WGPUNativeLimits>(limits, WGPUSType_NativeLimits);
+  extras->maxNonSamplerBindings = WGPU_LIMIT_U32_UNDEFINED;
+  extras->maxBindingArrayElementsPerShaderStage = buffers;
+  return extras;
+}
+
+Extension declare_binding_array(WGPUBindGroupLayoutEntry& entry, std::uint32_t buffers) {
+  auto extras = extend<WGPUBindGroupLayoutEntryExtras>(entry, WGPUSType_BindGroupLayoutEntryExtras);
+  extras->count = buffers;
+  entry.bindingArraySize = buffers;
+  return extras;
+}
+
+Extension fill_binding_array(WGPUBindGroupEntry& entry, std::span<const WGPUBuffer> buffers) {
+  auto extras = extend<WGPUBindGroupEntryExtras>(entry, WGPUSType_BindGroupEntryExtras);
+  extras->buffers = buffers.data();
+  extras->bufferCount = buffers.size();
+  entry.size = 0;  // Here that means the whole of each buffer, and WGPU_WHOLE_SIZE does not.
+  return extras;
+}
 
 Handle<WGPUShaderModule> compile(WGPUDevice device, const WGPUShaderModuleDescriptor& descriptor) {
   return Handle<WGPUShaderModule>(

@@ -2,8 +2,9 @@
 #include <algorithm>
 #include <bit>
 
+#include "core/strided.h"
 #include "core/text.h"
-#include "webgpu/context.h"
+#include "webgpu/operands.h"
 
 namespace longfold::webgpu {
 namespace {
@@ -13,18 +14,19 @@ constexpr std::size_t kUploadBytes = std::size_t{16} << 20;
 constexpr std::int64_t kWorkPerElement = 200;
 
 struct Params {
-  std::uint32_t jobs;
-  std::uint32_t heads;
+  std::array<std::uint32_t, 3> strides;
   float range;
+  std::uint32_t jobs;
   RotationTables rotation;
 };
 
 /// The encoder's tokens must fit 16 KiB of workgroup memory, beside its mean and the results of its search.
 int quads_at_once(int dim) { return static_cast<int>(std::min(std::bit_floor(unsigned{core::kMaxDim} / dim), 4U)); }
 
-Shader compose(const core::SideFormat& format, DType source_dtype, bool source_is_pages) {
-  Shader shader(format.is_quantized() ? "ops/encode.wgsl" : "ops/store.wgsl", 1, 2);
-  shader.include("lib/page_writing.wgsl")
+Shader compose(const core::SideFormat& format, DType source_dtype, bool source_is_pages, std::size_t slabs) {
+  Shader shader(format.is_quantized() ? "ops/encode.wgsl" : "ops/store.wgsl", 0, 1);
+  shader.bind_slabs(slabs, true)
+      .include("lib/page_writing.wgsl")
       .define("DIM", format.dim)
       .define("DTYPE", format.dtype)
       .define("IS_KEYS", format.side == core::Side::kKeys)
@@ -39,53 +41,80 @@ Shader compose(const core::SideFormat& format, DType source_dtype, bool source_i
   return shader;
 }
 
+/// The jobs of one dispatch.
+struct JobSet {
+  SlabList targets;
+  SlabList sources;
+  std::vector<core::WriteJob> jobs{};
+  std::int64_t tokens = 0;
+};
+
+/// As few sets as bind all the slabs, with at most `most_tokens` in each.
+std::vector<JobSet> divide(std::span<const core::WriteJob> jobs, std::size_t slabs, std::int64_t most_tokens) {
+  std::vector<JobSet> sets;
+  for (const core::WriteJob& job : jobs) {
+    const auto suits = std::find_if(sets.rbegin(), sets.rend(), [&](const JobSet& set) {
+      return set.jobs.size() < kMaxJobs && set.tokens + job.count <= most_tokens &&
+             set.targets.can_take(job.target.buffer) && set.sources.can_take(job.source_page.buffer);
+    });
+    JobSet& set = suits != sets.rend() ? *suits : sets.emplace_back(JobSet{SlabList(slabs), SlabList(slabs)});
+    set.targets.take(job.target.buffer);
+    set.sources.take(job.source_page.buffer);
+    set.jobs.push_back(job);
+    set.tokens += job.count;
+  }
+  return sets;
+}
+
 }  // namespace
 
 void write(Context& context, const core::WriteCall& call) {
+  const Capabilities& device = context.gpu.capabilities();
   const core::SideFormat& format = call.format;
   const bool from_pages = call.source == nullptr;
   const DType source_dtype = from_pages ? format.dtype : call.source->dtype();
-  const Pipeline& pipeline = context.pipelines.get(ShaderKey("write", format, source_dtype, from_pages),
-                                                   [&] { return compose(format, source_dtype, from_pages); });
+  const Pipeline& pipeline = context.pipelines.get(ShaderKey("write", format, source_dtype, from_pages), [&] {
+    return compose(format, source_dtype, from_pages, device.slabs_per_dispatch);
+  });
   WGPUBuffer flag =
       call.fault_flag != nullptr ? handle_of(call.fault_flag) : context.stream.reserve(context.unread_flag, 4);
 
-  const std::size_t token_elements = std::size_t{1} * call.heads * format.dim;
-  const std::size_t page_elements = core::kPageTokens * token_elements;
-  std::size_t most_jobs =
-      std::min<std::size_t>(kMaxJobs, context.stream.work_per_submit() / kWorkPerElement / page_elements);
+  const std::int64_t token_elements = std::int64_t{call.heads} * format.dim;
+  std::int64_t most_tokens = device.work_per_submit / (kWorkPerElement * token_elements);
   if (!from_pages && !call.source->device()) {
-    const std::size_t limit = context.gpu.capabilities().max_buffer_bytes;
-    const std::size_t page_bytes = page_elements * size_of(source_dtype);
-    core::require(page_bytes <= limit, "a page of ", name_of(source_dtype), " input takes ", page_bytes,
-                  " bytes, but a buffer holds at most ", limit);
-    most_jobs = std::min(most_jobs, std::min(kUploadBytes, limit) / page_bytes);
+    const std::size_t token_bytes = token_elements * size_of(source_dtype);
+    core::require(core::kPageTokens * token_bytes <= device.max_buffer_bytes, "a page of ", name_of(source_dtype),
+                  " input takes ", core::kPageTokens * token_bytes, " bytes, but a buffer holds at most ",
+                  device.max_buffer_bytes);
+    most_tokens =
+        std::min(most_tokens, static_cast<std::int64_t>(std::min(kUploadBytes, device.max_buffer_bytes) / token_bytes));
   }
 
-  for (std::span<const core::WriteJob> jobs = call.jobs; !jobs.empty();) {
-    const core::WriteJob& first = jobs.front();
-    std::size_t count = 1;
-    while (count < std::min(jobs.size(), most_jobs) && jobs[count].target.buffer == first.target.buffer &&
-           jobs[count].source_page.buffer == first.source_page.buffer) {
-      ++count;
+  for (JobSet& set : divide(call.jobs, device.slabs_per_dispatch, most_tokens)) {
+    Operand source;
+    if (from_pages) {
+      for (const core::WriteJob& job : set.jobs)
+        source.starts.push_back(word(job.source_page.offset / size_of(source_dtype)));
+    } else {
+      std::vector<Tensor> views;
+      for (const core::WriteJob& job : set.jobs)
+        views.push_back(core::slice(*call.source, job.source_token, job.count));
+      source = place_input(context, views);
     }
-    const std::int64_t tokens = jobs[count - 1].source_token + jobs[count - 1].count - first.source_token;
-    const Place source = from_pages ? Place{handle_of(first.source_page.buffer), 0}
-                                    : place_rows(context, *call.source, first.source_token, tokens);
     std::vector<TableEntry> entries;
-    for (const core::WriteJob& job : jobs.first(count)) {
-      const std::size_t source_element = (source.offset + job.source_page.offset) / size_of(source_dtype) +
-                                         (job.source_token - first.source_token) * token_elements;
-      entries.push_back(to_entry(job.target.offset / 4, job.slot, job.count, source_element));
+    for (const core::WriteJob& job : set.jobs) {
+      const std::uint32_t slabs = set.targets.take(job.target.buffer) | set.sources.take(job.source_page.buffer) << 8;
+      entries.push_back(
+          to_entry(job.target.offset / 4, source.starts[entries.size()], slabs, job.slot | job.count << 8));
     }
-
-    Tables tables = context.stream.begin_dispatch(count + RotationTables::kMaxEntries);
-    const Params params{tables.add(entries), static_cast<std::uint32_t>(call.heads), format.range(), {tables, format}};
-    context.stream.dispatch(params, {pipeline,
-                                     {source.buffer, handle_of(first.target.buffer), flag},
-                                     {static_cast<std::size_t>(call.heads), count},
-                                     static_cast<std::int64_t>(count * page_elements) * kWorkPerElement});
-    jobs = jobs.subspan(count);
+    Tables tables = context.stream.begin_dispatch(entries.size() + RotationTables::kMaxEntries,
+                                                  set.tokens * token_elements * kWorkPerElement);
+    const Params params{source.strides, format.range(), tables.add(entries), {tables, format}};
+    context.stream.dispatch(
+        params, {pipeline,
+                 {flag},
+                 {word(call.heads), entries.size()},
+                 {from_pages ? handles_of(set.sources) : std::vector{source.buffer}, handles_of(set.targets)}});
   }
 }
 

@@ -15,13 +15,14 @@ _GPU_CALLS_PER_ROUND = 24
 
 def time_decode(inputs: Workload, format_name: str, device: Device, chunk: int, warm_up_seconds: float) -> Timing:
     native = open_device(device)
-    size = _fill(inputs, format_name, device, chunk, layers=1)[0].nbytes
+    cache, sequence = _fill(inputs, format_name, device, chunk, layers=1)
+    size = cache.nbytes
     layers = copies_to_rotate(size)
-    _, sequence = _fill(inputs, format_name, device, chunk, layers)
+    cache, sequence = _fill(inputs, format_name, device, chunk, layers)
     query = native.upload(inputs.q)
 
     def attend(layer: int) -> _core.Tensor:
-        return sequence._native.attend(layer, query, True, None, None, None, [], False)[0]
+        return sequence._native.attend(layer, query, True, None, (None, None, [], False))[0]
 
     decoded = Workload(inputs.q, *sequence.read(layers - 1))
     error = checked_error(format_name, attend(layers - 1).numpy(), decoded, _ERROR_BOUND)

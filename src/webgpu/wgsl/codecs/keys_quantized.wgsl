@@ -9,15 +9,15 @@ fn load_key_levels(thread: u32) {
 
 fn add_mean_pair(sum: vec4f, query: u32, j: u32, word: u32) -> vec4f {
     let mean = unpack_pair(BF16, word);
-    return sum + mean.x * bitcast<vec4f>(queries[query + rotated_query_at(j)])
-        + mean.y * bitcast<vec4f>(queries[query + rotated_query_at(j + 1u)]);
+    return sum + mean.x * bitcast<vec4f>(query_item(query, rotated_query_at(j)))
+        + mean.y * bitcast<vec4f>(query_item(query, rotated_query_at(j + 1u)));
 }
 
 // This thread's part of q . mean; the page's 16 threads add theirs up.
-fn key_mean_share(page: u32, quad: u32, query: u32) -> vec4f {
+fn key_mean_share(page: Page, quad: u32, query: u32) -> vec4f {
     var sum = vec4f();
     for (var piece = quad; piece < KEY_DIM / 8u; piece += 16u) {
-        let words = keys[page + KEY_MEAN + piece];
+        let words = key_piece(page.slab, page.at + KEY_MEAN + piece);
         sum = add_mean_pair(sum, query, 8u * piece, words.x);
         sum = add_mean_pair(sum, query, 8u * piece + 2u, words.y);
         sum = add_mean_pair(sum, query, 8u * piece + 4u, words.z);
@@ -27,51 +27,55 @@ fn key_mean_share(page: u32, quad: u32, query: u32) -> vec4f {
 }
 
 // Row i of a group. Where the last group is short it repeats a row, which then meets zeros in the query.
-fn key_row(column: u32, stage: u32, group: u32, i: u32) -> vec4u {
+fn key_row(column: Page, stage: u32, group: u32, i: u32) -> vec4u {
     let bits = KEY_BITS[stage];
     if i >= bits {
         return vec4u();
     }
     if bits == 3u && i == 2u {
-        return keys[column + KEY_HIGH[stage] + 16u * group];
+        return key_piece(column.slab, column.at + KEY_HIGH[stage] + 16u * group);
     }
     let width = select(bits, 2u, bits == 3u);
     let row = select(min(group * width + i, (KEY_DIM * width - 1u) / 32u), group * width + i, KEY_DIM % 32u == 0u);
-    return keys[column + KEY_LOW[stage] + 16u * row];
+    return key_piece(column.slab, column.at + KEY_LOW[stage] + 16u * row);
 }
 
-fn query_digits(at: u32, slice: u32) -> Digits {
-    return Digits(queries[at + 2u * slice], queries[at + 2u * slice + 1u]);
+fn key_group(column: Page, stage: u32, g: u32) -> Group {
+    return Group(key_row(column, stage, g, 0u), key_row(column, stage, g, 1u), key_row(column, stage, g, 2u),
+                 key_row(column, stage, g, 3u), key_row(column, stage, g, 4u), key_row(column, stage, g, 5u),
+                 key_row(column, stage, g, 6u), key_row(column, stage, g, 7u));
 }
 
-fn key_stage_scores(page: u32, quad: u32, query: u32, stage: u32) -> mat4x4f {
+fn query_digits(query: u32, stage: u32, slice: u32) -> Digits {
+    let at = query_digits_at(stage, slice);
+    return Digits(query_item(query, at), query_item(query, at + 1u));
+}
+
+fn key_stage_scores(page: Page, quad: u32, query: u32, stage: u32) -> mat4x4f {
     let grid = Grid(KEY_BITS[stage], KEY_UNIFORM[stage], 0u);
-    let column = page + quad;
-    let scale_words = keys[page + KEY_SCALES[stage] + quad / 2u];
+    let column = Page(page.slab, page.at + quad, page.tokens);
+    let scale_words = key_piece(page.slab, page.at + KEY_SCALES[stage] + quad / 2u);
     var products = Products();
     for (var g = 0u; g < QUERY_SLICES / 8u; g++) {
-        var group = Group(key_row(column, stage, g, 0u), key_row(column, stage, g, 1u), key_row(column, stage, g, 2u),
-                          key_row(column, stage, g, 3u), key_row(column, stage, g, 4u), key_row(column, stage, g, 5u),
-                          key_row(column, stage, g, 6u), key_row(column, stage, g, 7u));
-        let at = query + query_digits_at(stage, 8u * g);
-        add_products(&products, query_digits(at, 0u), slice_levels(grid, &group, 0u));
-        add_products(&products, query_digits(at, 1u), slice_levels(grid, &group, 1u));
-        add_products(&products, query_digits(at, 2u), slice_levels(grid, &group, 2u));
-        add_products(&products, query_digits(at, 3u), slice_levels(grid, &group, 3u));
-        add_products(&products, query_digits(at, 4u), slice_levels(grid, &group, 4u));
-        add_products(&products, query_digits(at, 5u), slice_levels(grid, &group, 5u));
-        add_products(&products, query_digits(at, 6u), slice_levels(grid, &group, 6u));
-        add_products(&products, query_digits(at, 7u), slice_levels(grid, &group, 7u));
+        var group = key_group(column, stage, g);
+        add_products(&products, query_digits(query, stage, 8u * g), slice_levels(grid, &group, 0u));
+        add_products(&products, query_digits(query, stage, 8u * g + 1u), slice_levels(grid, &group, 1u));
+        add_products(&products, query_digits(query, stage, 8u * g + 2u), slice_levels(grid, &group, 2u));
+        add_products(&products, query_digits(query, stage, 8u * g + 3u), slice_levels(grid, &group, 3u));
+        add_products(&products, query_digits(query, stage, 8u * g + 4u), slice_levels(grid, &group, 4u));
+        add_products(&products, query_digits(query, stage, 8u * g + 5u), slice_levels(grid, &group, 5u));
+        add_products(&products, query_digits(query, stage, 8u * g + 6u), slice_levels(grid, &group, 6u));
+        add_products(&products, query_digits(query, stage, 8u * g + 7u), slice_levels(grid, &group, 7u));
     }
     let raw = to_floats(products, KEY_DIM);
-    let step = bitcast<vec4f>(queries[query + query_step_at(stage)]);
-    let offset = signed_centre(grid) * bitcast<vec4f>(queries[query + query_step_at(stage) + 1u]);
+    let step = bitcast<vec4f>(query_item(query, query_step_at(stage)));
+    let offset = signed_centre(grid) * bitcast<vec4f>(query_item(query, query_step_at(stage) + 1u));
     let scales = unpack_scales(scale_words, quad);
     return mat4x4((raw[0] - offset) * step * scales.x, (raw[1] - offset) * step * scales.y,
                   (raw[2] - offset) * step * scales.z, (raw[3] - offset) * step * scales.w);
 }
 
-fn key_scores(page: u32, quad: u32, query: u32) -> mat4x4f {
+fn key_scores(page: Page, quad: u32, query: u32) -> mat4x4f {
     if KEY_STAGES == 2u {
         return key_stage_scores(page, quad, query, 0u) + key_stage_scores(page, quad, query, 1u);
     }

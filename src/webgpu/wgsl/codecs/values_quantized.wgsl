@@ -18,11 +18,11 @@ fn level_size(stage: u32) -> f32 {
     return select(128.0, 1.0, VALUE_UNIFORM[stage]);
 }
 
-fn stage_scales(page: u32, quad: u32, stage: u32) -> vec4f {
-    return unpack_scales(values[page + VALUE_SCALES[stage] + quad / 2u], quad) * level_size(stage);
+fn stage_scales(page: Page, quad: u32, stage: u32) -> vec4f {
+    return unpack_scales(value_piece(page.slab, page.at + VALUE_SCALES[stage] + quad / 2u), quad) * level_size(stage);
 }
 
-fn value_scales(page: u32, quad: u32) -> mat2x4f {
+fn value_scales(page: Page, quad: u32) -> mat2x4f {
     return mat2x4(stage_scales(page, quad, 0u), stage_scales(page, quad, VALUE_STAGES - 1u));
 }
 
@@ -35,15 +35,25 @@ fn publish_weights(thread: u32, stage: u32, weights: mat4x4f) -> vec4f {
 }
 
 // Row i of the group that is the first or second half of a page.
-fn value_row(column: u32, stage: u32, group: u32, i: u32) -> vec4u {
+fn value_row(column: Page, stage: u32, group: u32, i: u32) -> vec4u {
     let bits = VALUE_BITS[stage];
     if i >= bits {
         return vec4u();
     }
     if bits == 3u && i == 2u {
-        return values[column + VALUE_HIGH[stage] + group * VALUE_COLUMNS];
+        return value_piece(column.slab, column.at + VALUE_HIGH[stage] + group * VALUE_COLUMNS);
     }
-    return values[column + VALUE_LOW[stage] + (group * select(bits, 2u, bits == 3u) + i) * VALUE_COLUMNS];
+    let row = group * select(bits, 2u, bits == 3u) + i;
+    return value_piece(column.slab, column.at + VALUE_LOW[stage] + row * VALUE_COLUMNS);
+}
+
+fn value_group(share: ValueShare, half_page: u32, column: u32, stage: u32) -> Group {
+    var top = value_page(tables[share.spans + half_page / 2u], share.head);
+    top.at += column;
+    let g = half_page % 2u;
+    return Group(value_row(top, stage, g, 0u), value_row(top, stage, g, 1u), value_row(top, stage, g, 2u),
+                 value_row(top, stage, g, 3u), value_row(top, stage, g, 4u), value_row(top, stage, g, 5u),
+                 value_row(top, stage, g, 6u), value_row(top, stage, g, 7u));
 }
 
 fn weight_digits(at: u32) -> Digits {
@@ -54,11 +64,7 @@ fn sum_values(share: ValueShare, column: u32, stage: u32) -> mat4x4f {
     let grid = value_grid(stage);
     var products = Products();
     for (var half_page = share.first_half_page; half_page < share.end_half_page; half_page++) {
-        let top = tables[share.spans + half_page / 2u].y + share.head_offset + column;
-        let g = half_page % 2u;
-        var group = Group(value_row(top, stage, g, 0u), value_row(top, stage, g, 1u), value_row(top, stage, g, 2u),
-                          value_row(top, stage, g, 3u), value_row(top, stage, g, 4u), value_row(top, stage, g, 5u),
-                          value_row(top, stage, g, 6u), value_row(top, stage, g, 7u));
+        var group = value_group(share, half_page, column, stage);
         let at = 2u * stage * THREADS + share.first_owner + 8u * half_page;
         add_products(&products, weight_digits(at), slice_levels(grid, &group, 0u));
         add_products(&products, weight_digits(at + 1u), slice_levels(grid, &group, 1u));

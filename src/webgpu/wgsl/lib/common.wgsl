@@ -4,22 +4,40 @@ const PAGE_TOKENS = 64u;
 const LOG2_E = 1.4426950409;
 // Stands for -inf, which WGSL lets a compiler assume away.
 const LOWEST = -1e30;
+const NEGATIVE_INFINITY = 0xff800000u;
+// In place of a table or a stride that is not there.
+const NONE = 0xffffffffu;
 
 // As `longfold::DType`.
 const F32 = 0u;
 const F16 = 1u;
 const BF16 = 2u;
+const I8 = 3u;
+const BOOL = 4u;
 
 @group(0) @binding(0) var<uniform> params: Params;
 // Lists that the host made for this dispatch; `params` says where each begins.
 @group(0) @binding(1) var<storage, read> tables: array<vec4u>;
 
+// Indexing a vector by a variable would branch.
+fn pick(words: vec4u, index: u32) -> u32 {
+    let pair = select(words.xy, words.zw, index >= 2u);
+    return select(pair.x, pair.y, index % 2u == 1u);
+}
+
 fn table_word(start: u32, index: u32) -> u32 {
     return tables[start + index / 4u][index % 4u];
 }
 
+fn table_float(start: u32, index: u32, otherwise: f32) -> f32 {
+    if start == NONE {
+        return otherwise;
+    }
+    return bitcast<f32>(table_word(start, index));
+}
+
 fn elements_per_word(dtype: u32) -> u32 {
-    return select(2u, 1u, dtype == F32);
+    return select(select(2u, 4u, dtype >= I8), 1u, dtype == F32);
 }
 
 fn unpack_pair(dtype: u32, word: u32) -> vec2f {
@@ -29,10 +47,17 @@ fn unpack_pair(dtype: u32, word: u32) -> vec2f {
     return bitcast<vec2f>(vec2(word << 16u, word & 0xffff0000u));
 }
 
+fn unpack_four(dtype: u32, words: vec2u) -> vec4f {
+    return vec4(unpack_pair(dtype, words.x), unpack_pair(dtype, words.y));
+}
+
 // Element `index` of an array, from the word that holds it.
 fn unpack_element(dtype: u32, word: u32, index: u32) -> f32 {
     if dtype == F32 {
         return bitcast<f32>(word);
+    }
+    if dtype >= I8 {
+        return f32(unpack4xI8(word >> (8u * (index % 4u))).x);
     }
     return unpack_pair(dtype, word >> (16u * (index % 2u))).x;
 }

@@ -1,18 +1,31 @@
 // What `store` and `encode` share: their jobs, their source, and the order of an exact page.
 
 struct Params {
-    // A job is (target head 0 in words, first slot, tokens, source in elements).
-    jobs: u32,
-    heads: u32,
+    // Of a source tensor, in elements: between tokens, heads and dimensions.
+    strides: vec3u,
     // The bits of the largest magnitude that the format takes.
     range: u32,
+    jobs: u32,
     flips: u32,
     hartley: u32,
 }
 
-@group(0) @binding(2) var<storage, read> source: array<u32>;
-@group(0) @binding(3) var<storage, read_write> pages: array<u32>;
-@group(0) @binding(4) var<storage, read_write> fault_flag: atomic<u32>;
+@group(0) @binding(2) var<storage, read_write> fault_flag: atomic<u32>;
+
+struct Job {
+    // The first head's place in words, and the source's in elements.
+    page: u32,
+    source: u32,
+    page_slab: u32,
+    source_slab: u32,
+    slot: u32,
+    tokens: u32,
+}
+
+fn read_job(index: u32) -> Job {
+    let entry = tables[params.jobs + index];
+    return Job(entry.x, entry.y, entry.z & 0xffu, entry.z >> 8u, entry.w & 0xffu, entry.w >> 8u);
+}
 
 // In elements. Either way, one 16-byte load gives a thread a piece of its four columns: a word of each of four
 // tokens' keys, or four dimensions of as many values as a word has elements.
@@ -24,13 +37,13 @@ fn exact_index(token: u32, j: u32) -> u32 {
     return (token / n * DIM + j / 4u * 4u) * n + token % n * 4u + j % 4u;
 }
 
-// The source is exact pages, or a row-major [tokens, heads, DIM] tensor.
-fn source_element(job: vec4u, head: u32, token: u32, j: u32) -> f32 {
-    var index = job.w + (token * params.heads + head) * DIM + j;
+// The source is exact pages, or a tensor.
+fn source_element(job: Job, head: u32, token: u32, j: u32) -> f32 {
+    var index = job.source + dot(vec3(token, head, j), params.strides);
     if SOURCE_IS_PAGES {
-        index = job.w + head * PAGE_TOKENS * DIM + exact_index(token, j);
+        index = job.source + head * PAGE_TOKENS * DIM + exact_index(token, j);
     }
-    let x = unpack_element(SOURCE_DTYPE, source[index / elements_per_word(SOURCE_DTYPE)], index);
+    let x = unpack_element(SOURCE_DTYPE, source_word(job.source_slab, index / elements_per_word(SOURCE_DTYPE)), index);
     if (bitcast<u32>(x) & 0x7fffffffu) > params.range {
         atomicStore(&fault_flag, 1u);
         return 0.0;

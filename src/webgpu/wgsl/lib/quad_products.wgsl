@@ -73,6 +73,5 @@ fn to_floats(products: Products, terms: u32) -> mat4x4f {
 
 // The bf16 scales of tokens 4 * quad to 4 * quad + 3, from the vec4 that holds them.
 fn unpack_scales(eight: vec4u, quad: u32) -> vec4f {
-    let words = select(eight.xy, eight.zw, quad % 2u == 1u);
-    return vec4(unpack_pair(BF16, words.x), unpack_pair(BF16, words.y));
+    return unpack_four(BF16, select(eight.xy, eight.zw, quad % 2u == 1u));
 }

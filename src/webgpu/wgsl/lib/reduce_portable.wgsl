@@ -1,5 +1,9 @@
 // Reductions over each 16 consecutive threads, through workgroup memory. The whole workgroup must call them.
 
+struct Workgroup {
+    @builtin(workgroup_id) id: vec3u,
+}
+
 var<workgroup> lane_values: array<vec4f, THREADS>;
 
 fn share(thread: u32, value: vec4f) -> u32 {
@@ -9,7 +13,7 @@ fn share(thread: u32, value: vec4f) -> u32 {
     return thread & ~15u;
 }
 
-fn sum_of_16(thread: u32, value: vec4f) -> vec4f {
+fn sum_of_16(workgroup: Workgroup, thread: u32, value: vec4f) -> vec4f {
     let first = share(thread, value);
     var sum = lane_values[first];
     for (var i = 1u; i < 16u; i++) {
@@ -18,7 +22,7 @@ fn sum_of_16(thread: u32, value: vec4f) -> vec4f {
     return sum;
 }
 
-fn max_of_16(thread: u32, value: vec4f) -> vec4f {
+fn max_of_16(workgroup: Workgroup, thread: u32, value: vec4f) -> vec4f {
     let first = share(thread, value);
     var top = lane_values[first];
     for (var i = 1u; i < 16u; i++) {

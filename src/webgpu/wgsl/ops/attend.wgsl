@@ -7,9 +7,17 @@
 // A mat4x4 has the tokens or dimensions as its columns, and a vec4 is the rows.
 
 struct Params {
-    // An item is (first span, spans, tile, slot), (first query's position, first row's head, slot is in use, 0).
+    output: Output,
+    // The stride between heads, in the unit of a page's address; then, for dense.wgsl, `DenseSide.strides`.
+    keys: vec4u,
+    values: vec4u,
+    // Between queries, heads and keys.
+    mask_strides: vec3u,
+    softcap: f32,
+    // An item is (first span, spans, tile, slot), (first query's position, first row's head, 2 * rows + continues,
+    // first query's place in the mask).
     items: u32,
-    // A span is (keys, values, position, tokens), with offsets in vec4.
+    // A span is (keys, values, position, tokens + 2^8 * slab of the keys + 2^16 * slab of the values).
     spans: u32,
     kv_heads: u32,
     group: u32,
@@ -17,14 +25,9 @@ struct Params {
     // A query sees the keys from `window` - 1 before it to `reach` after it.
     window: i32,
     reach: i32,
-    softcap: f32,
 }
 
 @group(0) @binding(2) var<storage, read> queries: array<vec4u>;
-@group(0) @binding(3) var<storage, read> keys: array<vec4u>;
-@group(0) @binding(4) var<storage, read> values: array<vec4u>;
-// [slot][kv head][row]: (top, total, 0, 0), and then each stage's sum of values, under weights 2^(score - top).
-@group(0) @binding(5) var<storage, read_write> partials: array<vec4f>;
 
 const BLOCK_THREADS = 16u * PAGES;
 const THREADS = BLOCK_THREADS * ROW_BLOCKS;
@@ -32,21 +35,68 @@ const VALUE_COLUMNS = VALUE_DIM / 4u;
 const TEAM_THREADS = BLOCK_THREADS / TEAMS;
 const COLUMNS_PER_THREAD = (VALUE_COLUMNS + TEAM_THREADS - 1u) / TEAM_THREADS;
 const SUMS_PER_THREAD = COLUMNS_PER_THREAD * VALUE_STAGES;
-const PARTIAL_STRIDE = 1u + VALUE_STAGES * VALUE_COLUMNS;
 
 // The weights of a step, from the threads that own tokens to those that own dimensions. At the end, the teams' sums.
 var<workgroup> exchange: array<vec4u, 4u * THREADS>;
 var<workgroup> page_results: array<vec4f, THREADS / 16u>;
-var<workgroup> shared_span_count: u32;
+// Items STAGED_FIRST and up of each block's query record, if they fit.
+var<workgroup> staged_queries: array<vec4u, max(ROW_BLOCKS * STAGED_ITEMS, 1u)>;
+
+struct Item {
+    tile: u32,
+    slot: u32,
+    head: u32,
+    continues: bool,
+}
+
+// One head of one side of a page.
+struct Page {
+    slab: u32,
+    at: u32,
+    tokens: u32,
+}
 
 // The tokens of a step whose values one team sums.
 struct ValueShare {
     spans: u32,
-    head_offset: u32,
+    head: u32,
     first_half_page: u32,
     end_half_page: u32,
     // The thread that published the weights of the step's first four tokens.
     first_owner: u32,
+}
+
+struct Softmax {
+    top: vec4f,
+    // These two are over the thread's own tokens, and `sums` over its team's.
+    total: vec4f,
+    centres: mat2x4f,
+    sums: array<mat4x4f, SUMS_PER_THREAD>,
+}
+
+fn key_page(span: vec4u, head: u32) -> Page {
+    return Page((span.w >> 8u) & 0xffu, span.x + head * params.keys.x, span.w & 0xffu);
+}
+
+fn value_page(span: vec4u, head: u32) -> Page {
+    return Page(span.w >> 16u, span.y + head * params.values.x, span.w & 0xffu);
+}
+
+fn query_item(query: u32, index: u32) -> vec4u {
+    if STAGED_ITEMS > 0u {
+        return staged_queries[query + index - STAGED_FIRST];
+    }
+    return queries[query + index];
+}
+
+// Returns what `query_item` takes.
+fn stage_query(thread: u32, item: Item) -> u32 {
+    let block = thread / BLOCK_THREADS;
+    let record = ((item.tile * ROW_BLOCKS + block) * params.kv_heads + item.head) * params.query_stride;
+    for (var i = thread % BLOCK_THREADS; i < STAGED_ITEMS; i += BLOCK_THREADS) {
+        staged_queries[block * STAGED_ITEMS + i] = queries[record + STAGED_FIRST + i];
+    }
+    return select(record, block * STAGED_ITEMS, STAGED_ITEMS > 0u);
 }
 
 // Two calls need a barrier between them.
@@ -63,9 +113,9 @@ fn reduce_block(thread: u32, of_page: vec4f, is_max: bool) -> vec4f {
     return result;
 }
 
-fn block_sum(thread: u32, value: vec4f) -> vec4f {
+fn block_sum(workgroup: Workgroup, thread: u32, value: vec4f) -> vec4f {
     workgroupBarrier();
-    return reduce_block(thread, sum_of_16(thread, value), false);
+    return reduce_block(thread, sum_of_16(workgroup, thread, value), false);
 }
 
 fn scale_rows(matrix: mat4x4f, rows: vec4f) -> mat4x4f {
@@ -80,140 +130,117 @@ fn add_to_columns(matrix: mat4x4f, rows: vec4f) -> mat4x4f {
     return matrix + mat4x4(rows, rows, rows, rows);
 }
 
-// Through exp2, since `tanh` may overflow. Near zero the quotient loses its digits, and a series takes over.
-fn capped(scores: vec4f) -> vec4f {
-    let x = scores / params.softcap;
-    let decay = exp2(-2.0 * LOG2_E * abs(x));
-    let series = x * (1.0 + x * x * (x * x * (2.0 / 15.0) - 1.0 / 3.0));
-    return params.softcap * select(sign(x) * (1.0 - decay) / (1.0 + decay), series, abs(x) < vec4(0.1));
+fn pick_row(rows: vec4f, row: u32) -> f32 {
+    return bitcast<f32>(pick(bitcast<vec4u>(rows), row));
 }
 
-// A hidden score lies far below LOWEST, where every running maximum starts, so that its weight is zero.
-fn masked(scores: vec4f, slot: i32, begin: vec4i, end: vec4i) -> vec4f {
-    return select(vec4(4.0 * LOWEST), scores, (vec4(slot) >= begin) & (vec4(slot) < end));
-}
-
-@compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let item = tables[params.items + 2u * workgroup.y];
-    let details = tables[params.items + 2u * workgroup.y + 1u];
-    let head = workgroup.x;
+// Adds up the teams, and hands each row's columns to `write_result`.
+fn finish(workgroup: Workgroup, thread: u32, item: Item, softmax: ptr<function, Softmax>) {
     let block = thread / BLOCK_THREADS;
-    let page = thread % BLOCK_THREADS / 16u;
-    let quad = thread % 16u;
-    let team = thread % BLOCK_THREADS / TEAM_THREADS;
-    let first_column = thread % TEAM_THREADS;
-    let query = ((item.z * ROW_BLOCKS + block) * params.kv_heads + head) * params.query_stride;
-    let positions = bitcast<i32>(details.x) + vec4i((details.y + 4u * block + vec4(0u, 1u, 2u, 3u)) / params.group);
-
-    load_key_levels(thread);
-    load_value_levels(thread);
-    if thread == 0u {
-        shared_span_count = item.y;
-    }
-    let span_count = workgroupUniformLoad(&shared_span_count);
-
-    var top = vec4(LOWEST);
-    var total = vec4f();
-    var centres = mat2x4f();
-    var sums = array<mat4x4f, SUMS_PER_THREAD>();
-    for (var first = 0u; first < span_count; first += PAGES) {
-        let spans = params.spans + item.x + first;
-        var span = vec4u();
-        var scores = mat4x4f();
-        var mean_share = vec4f();
-        var scales = mat2x4f();
-        if first + page < span_count {
-            span = tables[spans + page];
-            scales = value_scales(span.y + head * VALUE_HEAD, quad);
-            mean_share = key_mean_share(span.x + head * KEY_HEAD, quad, query);
-            if 4u * quad < span.w {
-                scores = key_scores(span.x + head * KEY_HEAD, quad, query);
-            }
-        }
-        if KEY_CENTRED {
-            scores = add_to_columns(scores, sum_of_16(thread, mean_share));
-        }
-        if params.softcap > 0.0 {
-            scores = mat4x4(capped(scores[0]), capped(scores[1]), capped(scores[2]), capped(scores[3]));
-        }
-        let slot = i32(4u * quad);
-        let begin = positions - i32(span.z) - (params.window - 1);
-        let end = min(positions - i32(span.z) + params.reach, vec4(i32(span.w) - 1)) + 1;
-        if begin.w > slot || end.x < slot + 4 {
-            scores = mat4x4(masked(scores[0], slot, begin, end), masked(scores[1], slot + 1, begin, end),
-                            masked(scores[2], slot + 2, begin, end), masked(scores[3], slot + 3, begin, end));
-        }
-
-        // Weights are taken against this step's largest weight times scale, so that digits keep the most of them.
-        let gains = log2(max(max(scales[0], scales[1]), vec4(0x1p-60f)));
-        let own_top = max(max(scores[0] + gains.x, scores[1] + gains.y), max(scores[2] + gains.z, scores[3] + gains.w));
-        let step_top = reduce_block(thread, max_of_16(thread, max(own_top, vec4(LOWEST))), true);
-        let weights = mat4x4(exp2(scores[0] - step_top), exp2(scores[1] - step_top), exp2(scores[2] - step_top),
-                             exp2(scores[3] - step_top));
-        let new_top = max(top, step_top);
-        let keep = exp2(top - new_top);
-        let gain = exp2(step_top - new_top);
-        top = new_top;
-        total = total * keep + gain * (weights[0] + weights[1] + weights[2] + weights[3]);
-        centres[0] = centres[0] * keep + gain * publish_weights(thread, 0u, scale_columns(weights, scales[0]));
-        if VALUE_STAGES == 2u {
-            centres[1] = centres[1] * keep + gain * publish_weights(thread, 1u, scale_columns(weights, scales[1]));
-        }
-        workgroupBarrier();
-
-        let half_pages = 2u * PAGES / TEAMS;
-        let share = ValueShare(spans, head * VALUE_HEAD, team * half_pages,
-                               min((team + 1u) * half_pages, 2u * (span_count - first)), block * BLOCK_THREADS);
-        for (var i = 0u; i < COLUMNS_PER_THREAD; i++) {
-            let column = first_column + i * TEAM_THREADS;
-            if column < VALUE_COLUMNS {
-                sums[i] = scale_rows(sums[i], keep) + scale_rows(sum_values(share, column, 0u), gain);
-                if VALUE_STAGES == 2u {
-                    let second = SUMS_PER_THREAD - COLUMNS_PER_THREAD + i;
-                    sums[second] = scale_rows(sums[second], keep) + scale_rows(sum_values(share, column, 1u), gain);
-                }
-            }
-        }
-    }
-
-    // Add up the teams. If an earlier dispatch has used the slot for other pages, its result joins in.
-    let record = ((item.w * params.kv_heads + head) * ROW_BLOCKS + block) * 4u * PARTIAL_STRIDE;
-    let continues = details.z != 0u;
-    var earlier = mat4x4(vec4(LOWEST), vec4f(), vec4f(), vec4f());
-    if continues {
-        earlier = transpose(mat4x4(partials[record], partials[record + PARTIAL_STRIDE],
-                                   partials[record + 2u * PARTIAL_STRIDE], partials[record + 3u * PARTIAL_STRIDE]));
-    }
+    let earlier = earlier_result(item, 4u * block);
     storageBarrier();
-    let final_top = max(top, earlier[0]);
-    let own_gain = exp2(top - final_top);
-    let earlier_gain = exp2(earlier[0] - final_top);
-    let final_total = block_sum(thread, total) * own_gain + earlier[1] * earlier_gain;
-    let row = thread % BLOCK_THREADS;
-    if row < 4u {
-        partials[record + row * PARTIAL_STRIDE] = vec4(final_top[row], final_total[row], 0.0, 0.0);
-    }
+    let top = max((*softmax).top, earlier[0]);
+    let own_gain = exp2((*softmax).top - top);
+    let earlier_gain = exp2(earlier[0] - top);
+    let total = block_sum(workgroup, thread, (*softmax).total) * own_gain + earlier[1] * earlier_gain;
     for (var i = 0u; i < SUMS_PER_THREAD; i++) {
         let stage = i / COLUMNS_PER_THREAD;
-        let centre = block_sum(thread, select(centres[0], centres[1], stage == 1u)) / f32(TEAMS);
-        let by_row = transpose(scale_rows(add_to_columns(sums[i], -centre), own_gain));
+        let centre = block_sum(workgroup, thread, select((*softmax).centres[0], (*softmax).centres[1], stage == 1u));
+        let by_row = transpose(scale_rows(add_to_columns((*softmax).sums[i], -centre / f32(TEAMS)), own_gain));
         exchange[thread] = bitcast<vec4u>(by_row[0]);
         exchange[thread + THREADS] = bitcast<vec4u>(by_row[1]);
         exchange[thread + 2u * THREADS] = bitcast<vec4u>(by_row[2]);
         exchange[thread + 3u * THREADS] = bitcast<vec4u>(by_row[3]);
         workgroupBarrier();
-        let column = first_column + i % COLUMNS_PER_THREAD * TEAM_THREADS;
-        for (var r = team; r < 4u && column < VALUE_COLUMNS; r += TEAMS) {
-            let at = record + r * PARTIAL_STRIDE + 1u + stage * VALUE_COLUMNS + column;
+        let column = thread % TEAM_THREADS + i % COLUMNS_PER_THREAD * TEAM_THREADS;
+        for (var r = thread % BLOCK_THREADS / TEAM_THREADS; r < 4u && column < VALUE_COLUMNS; r += TEAMS) {
             var sum = vec4f();
-            if continues {
-                sum = partials[at] * earlier_gain[r];
+            for (var team = 0u; team < TEAMS; team++) {
+                let member = block * BLOCK_THREADS + team * TEAM_THREADS + thread % TEAM_THREADS;
+                sum += bitcast<vec4f>(exchange[r * THREADS + member]);
             }
-            for (var t = 0u; t < TEAMS; t++) {
-                sum += bitcast<vec4f>(exchange[r * THREADS + block * BLOCK_THREADS + t * TEAM_THREADS + first_column]);
-            }
-            partials[at] = sum;
+            write_result(item, 4u * block + r, stage * VALUE_COLUMNS + column, pick_row(top, r), pick_row(total, r), sum,
+                         pick_row(earlier_gain, r));
         }
     }
+}
+
+@compute @workgroup_size(THREADS)
+fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
+    let work = tables[params.items + 2u * workgroup.id.y];
+    let details = tables[params.items + 2u * workgroup.id.y + 1u];
+    let head = workgroup.id.x;
+    let item = Item(work.z, work.w, head, details.z % 2u == 1u);
+    let span_count = work.y;
+    let block = thread / BLOCK_THREADS;
+    let page_index = thread % BLOCK_THREADS / 16u;
+    let quad = thread % 16u;
+    let team = thread % BLOCK_THREADS / TEAM_THREADS;
+
+    // Rows past the tile's last repeat its place, and are dropped at the end.
+    let rows = details.y + min(4u * block + vec4(0u, 1u, 2u, 3u), vec4(details.z / 2u - 1u));
+    let positions = bitcast<i32>(details.x) + vec4i(rows / params.group);
+    let mask_rows = details.w + rows / params.group * params.mask_strides.x
+        + (head * params.group + rows % params.group) * params.mask_strides.y;
+
+    load_key_levels(thread);
+    load_value_levels(thread);
+    let query = stage_query(thread, item);
+    workgroupBarrier();
+
+    var softmax = Softmax();
+    softmax.top = vec4(LOWEST);
+    for (var first = 0u; first < span_count; first += PAGES) {
+        // A thread without a page of its own looks at the last, and hides all of it.
+        let spans = params.spans + work.x + first;
+        let span = tables[spans + min(page_index, span_count - first - 1u)];
+        let keys = key_page(span, head);
+        let tokens = select(0u, keys.tokens, first + page_index < span_count);
+        let scales = value_scales(value_page(span, head), quad);
+        let mean_share = key_mean_share(keys, quad, query);
+        var scores = mat4x4f();
+        if 4u * quad < tokens {
+            scores = key_scores(keys, quad, query);
+        }
+        if KEY_CENTRED {
+            scores = add_to_columns(scores, sum_of_16(workgroup, thread, mean_share));
+        }
+        scores = apply_softcap(scores);
+        if HAS_MASK {
+            scores = apply_mask(scores, mask_rows, span.z + min(4u * quad + vec4(0u, 1u, 2u, 3u), vec4(keys.tokens - 1u)));
+        }
+        scores = hide_unseen(scores, positions - i32(span.z), i32(4u * quad), i32(tokens));
+
+        // Weights are taken against this step's largest weight times scale, so that digits keep the most of them.
+        let gains = log2(max(max(scales[0], scales[1]), vec4(0x1p-60f)));
+        let own_top = max(max(scores[0] + gains.x, scores[1] + gains.y), max(scores[2] + gains.z, scores[3] + gains.w));
+        let step_top = reduce_block(thread, max_of_16(workgroup, thread, max(own_top, vec4(LOWEST))), true);
+        let weights = mat4x4(exp2(scores[0] - step_top), exp2(scores[1] - step_top), exp2(scores[2] - step_top),
+                             exp2(scores[3] - step_top));
+        let top = max(softmax.top, step_top);
+        let keep = exp2(softmax.top - top);
+        let gain = exp2(step_top - top);
+        softmax.top = top;
+        softmax.total = softmax.total * keep + gain * (weights[0] + weights[1] + weights[2] + weights[3]);
+        softmax.centres[0] = softmax.centres[0] * keep + gain * publish_weights(thread, 0u, scale_columns(weights, scales[0]));
+        if VALUE_STAGES == 2u {
+            softmax.centres[1] = softmax.centres[1] * keep + gain * publish_weights(thread, 1u, scale_columns(weights, scales[1]));
+        }
+        workgroupBarrier();
+
+        let half_pages = 2u * PAGES / TEAMS;
+        let share = ValueShare(spans, head, team * half_pages, min((team + 1u) * half_pages, 2u * (span_count - first)),
+                               block * BLOCK_THREADS);
+        for (var i = 0u; i < COLUMNS_PER_THREAD; i++) {
+            let column = thread % TEAM_THREADS + i * TEAM_THREADS;
+            if column < VALUE_COLUMNS {
+                softmax.sums[i] = scale_rows(softmax.sums[i], keep) + scale_rows(sum_values(share, column, 0u), gain);
+                if VALUE_STAGES == 2u {
+                    let s = SUMS_PER_THREAD - COLUMNS_PER_THREAD + i;
+                    softmax.sums[s] = scale_rows(softmax.sums[s], keep) + scale_rows(sum_values(share, column, 1u), gain);
+                }
+            }
+        }
+    }
+    finish(workgroup, thread, item, &softmax);
 }

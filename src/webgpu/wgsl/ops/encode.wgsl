@@ -46,7 +46,7 @@ fn divide_or_zero(a: vec4f, b: vec4f) -> vec4f {
 }
 
 // `pairs[token][1].x` is the token's weight.
-fn average_tokens(thread: u32, job: vec4u, head: u32) {
+fn average_tokens(thread: u32, job: Job, head: u32) {
     workgroupBarrier();
     for (var j = thread; j < DIM; j += THREADS) {
         var sum = 0.0;
@@ -61,7 +61,7 @@ fn average_tokens(thread: u32, job: vec4u, head: u32) {
 }
 
 // Leaves the rotated mean of the keys that are not outliers in `mean` and in the page.
-fn find_mean(thread: u32, job: vec4u, head: u32, page: u32) {
+fn find_mean(thread: u32, job: Job, head: u32, page: u32) {
     pairs[thread][1] = vec4(1.0);
     average_tokens(thread, job, head);
     var distance = 0.0;
@@ -82,7 +82,7 @@ fn find_mean(thread: u32, job: vec4u, head: u32, page: u32) {
     rotate(thread, 1u, 0u);
     for (var i = thread; i < DIM / 2u; i += THREADS) {
         let word = pack_pair(BF16, vec2(work[2u * i].x, work[2u * i + 1u].x));
-        pages[page + MEAN + i] = word;
+        set_page_word(job.page_slab, page + MEAN + i, word);
         mean[2u * i] = unpack_pair(BF16, word).x;
         mean[2u * i + 1u] = unpack_pair(BF16, word).y;
     }
@@ -152,6 +152,7 @@ fn search(thread: u32, stage: u32) {
 }
 
 struct Plane {
+    slab: u32,
     at: u32,
     width: u32,
     first_bit: u32,
@@ -172,7 +173,7 @@ fn write_key_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
             words |= field_of(plane, codes_of(stage, quad, first + k)) << vec4(k % 4u * 8u + k / 4u * plane.width);
         }
         for (var token = 0u; token < 4u; token++) {
-            pages[plane.at + row * PAGE_TOKENS + 4u * (first_quad + quad) + token] = words[token];
+            set_page_word(plane.slab, plane.at + row * PAGE_TOKENS + 4u * (first_quad + quad) + token, pick(words, token));
         }
     }
 }
@@ -185,9 +186,9 @@ fn write_value_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
             let at = plane.at + bit / 8u * DIM + j;
             var word = dot(field_of(plane, codes_of(stage, quad, j)), vec4(1u, 1u << 8u, 1u << 16u, 1u << 24u)) << (bit % 8u);
             if bit % 8u != 0u {
-                word |= pages[at];
+                word |= page_word(plane.slab, at);
             }
-            pages[at] = word;
+            set_page_word(plane.slab, at, word);
         }
     }
 }
@@ -201,18 +202,18 @@ fn write_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
 }
 
 // Leaves the residual in `work` if a stage follows.
-fn encode_stage(thread: u32, stage: u32, page: u32, first_quad: u32) {
+fn encode_stage(thread: u32, stage: u32, slab: u32, page: u32, first_quad: u32) {
     rotate(thread, QUADS, stage);
     search(thread, stage);
     let bits = BITS[stage];
-    write_plane(thread, stage, Plane(page + LOW[stage], select(bits, 2u, bits == 3u), 0u), first_quad);
+    write_plane(thread, stage, Plane(slab, page + LOW[stage], select(bits, 2u, bits == 3u), 0u), first_quad);
     if bits == 3u {
-        write_plane(thread, stage, Plane(page + HIGH[stage], 1u, 2u), first_quad);
+        write_plane(thread, stage, Plane(slab, page + HIGH[stage], 1u, 2u), first_quad);
     }
     if thread < QUADS {
         let at = page + SCALES[stage] + 2u * (first_quad + thread);
-        pages[at] = pack_pair(BF16, choices[thread][1].xy);
-        pages[at + 1u] = pack_pair(BF16, choices[thread][1].zw);
+        set_page_word(slab, at, pack_pair(BF16, choices[thread][1].xy));
+        set_page_word(slab, at + 1u, pack_pair(BF16, choices[thread][1].zw));
     }
     workgroupBarrier();
     for (var i = thread; i < QUADS * DIM && stage + 1u < STAGES; i += THREADS) {
@@ -224,8 +225,8 @@ fn encode_stage(thread: u32, stage: u32, page: u32, first_quad: u32) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = workgroup.x;
-    let job = tables[params.jobs + workgroup.y];
-    let page = job.x + head * HEAD;
+    let job = read_job(workgroup.y);
+    let page = job.page + head * HEAD;
     if CENTRED {
         find_mean(thread, job, head, page);
     }
@@ -236,9 +237,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             work[i] = vec4(source_element(job, head, token, j), source_element(job, head, token + 1u, j),
                            source_element(job, head, token + 2u, j), source_element(job, head, token + 3u, j));
         }
-        encode_stage(thread, 0u, page, first_quad);
+        encode_stage(thread, 0u, job.page_slab, page, first_quad);
         if STAGES == 2u {
-            encode_stage(thread, 1u, page, first_quad);
+            encode_stage(thread, 1u, job.page_slab, page, first_quad);
         }
     }
 }

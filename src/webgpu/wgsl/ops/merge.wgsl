@@ -2,15 +2,11 @@
 // Sums of quantized values are joined in their rotated space, and rotated back once.
 
 struct Params {
-    // A tile is (first query, first row's head within the group, rows, cold slots + 65536 * exact slots).
-    tiles: u32,
+    // The first entry of a tile ends in its cold slots + 2^16 * its exact slots.
+    output: Output,
     tile_count: u32,
     tile_rows: u32,
     kv_heads: u32,
-    group: u32,
-    // A word for each query head, in base 2.
-    sink_logits: u32,
-    wants_lse: u32,
     flips: u32,
     hartley: u32,
 }
@@ -18,9 +14,8 @@ struct Params {
 // As `attend` writes them: from quantized pages, and from exact ones. Slot s of tile t is at s * tile_count + t.
 @group(0) @binding(2) var<storage, read> cold_partials: array<vec4f>;
 @group(0) @binding(3) var<storage, read> exact_partials: array<vec4f>;
-@group(0) @binding(4) var<storage, read_write> output: array<u32>;
-@group(0) @binding(5) var<storage, read_write> lse: array<u32>;
 
+const OUTPUT_BINDING = 4u;
 const COLUMNS = DIM / 4u;
 const THREADS = COLUMNS * TEAMS;
 
@@ -28,12 +23,6 @@ alias WorkItem = f32;
 var<workgroup> work: array<WorkItem, DIM>;
 var<workgroup> team_sums: array<vec4f, THREADS>;
 var<workgroup> team_weights: array<vec2f, TEAMS>;
-
-struct Sum {
-    top: f32,
-    total: f32,
-    values: vec4f,
-}
 
 struct Slots {
     is_cold: bool,
@@ -52,8 +41,8 @@ fn partial(slots: Slots, slot: u32, at: u32) -> vec4f {
 }
 
 // Four slots at a time, so that their loads are in flight together.
-fn gather(slots: Slots, team: u32, column: u32) -> Sum {
-    var sum = Sum(LOWEST, 0.0, vec4f());
+fn gather(slots: Slots, team: u32, column: u32) -> RowSum {
+    var sum = RowSum(LOWEST, 0.0, vec4f());
     for (var first = team; first < slots.count; first += 4u * TEAMS) {
         let four = first + vec4(0u, 1u, 2u, 3u) * TEAMS;
         let heads = transpose(mat4x2(partial(slots, four.x, 0u).xy, partial(slots, four.y, 0u).xy,
@@ -63,7 +52,7 @@ fn gather(slots: Slots, team: u32, column: u32) -> Sum {
         let top = max(sum.top, max(max(heads[0].x, heads[0].y), max(heads[0].z, heads[0].w)));
         let keep = exp2(sum.top - top);
         let weights = select(vec4f(), exp2(heads[0] - top), four < vec4(slots.count));
-        sum = Sum(top, sum.total * keep + dot(heads[1], weights), sum.values * keep + values * weights);
+        sum = RowSum(top, sum.total * keep + dot(heads[1], weights), sum.values * keep + values * weights);
     }
     return sum;
 }
@@ -87,10 +76,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let kv_head = workgroup.x;
     let tile_index = workgroup.y / params.tile_rows;
     let row = workgroup.y % params.tile_rows;
-    let tile = tables[params.tiles + tile_index];
+    let tile = tables[params.output.tiles + 2u * tile_index];
     let team = thread / COLUMNS;
     let column = thread % COLUMNS;
-    let head = kv_head * params.group + (tile.y + row) % params.group;
 
     let first = (tile_index * params.kv_heads + kv_head) * params.tile_rows + row;
     let stride = params.tile_count * params.kv_heads * params.tile_rows;
@@ -106,12 +94,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
     workgroupBarrier();
 
-    let sink = bitcast<f32>(table_word(params.sink_logits, head));
-    var top = sink;
+    var top = LOWEST;
     for (var t = 0u; t < TEAMS; t++) {
         top = max(top, team_weights[t].x);
     }
-    var total = select(0.0, exp2(sink - top), sink > LOWEST);
+    var total = 0.0;
     for (var t = 0u; t < TEAMS; t++) {
         total += team_weights[t].y * exp2(team_weights[t].x - top);
     }
@@ -126,22 +113,8 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     }
     add_to_work(thread, exact.values * exp2(exact.top - top));
 
-    if row >= tile.z {
-        return;
-    }
-    let out_row = (tile.x + (tile.y + row) / params.group) * params.kv_heads * params.group + head;
-    // By its bits, since a NaN may compare either way.
-    let sees_nothing = bitcast<u32>(total) == 0u;
-    let gain = select(1.0 / total, 0.0, sees_nothing);
-    let words = DIM / elements_per_word(OUTPUT_DTYPE);
-    for (var i = thread; i < words; i += THREADS) {
-        if OUTPUT_DTYPE == F32 {
-            output[out_row * words + i] = bitcast<u32>(work[i] * gain);
-        } else {
-            output[out_row * words + i] = pack_pair(OUTPUT_DTYPE, vec2(work[2u * i], work[2u * i + 1u]) * gain);
-        }
-    }
-    if thread == 0u && params.wants_lse != 0u {
-        lse[out_row] = select(bitcast<u32>((top + log2(total)) / LOG2_E), 0xff800000u, sees_nothing);
+    if team == 0u {
+        let values = vec4(work[4u * column], work[4u * column + 1u], work[4u * column + 2u], work[4u * column + 3u]);
+        write_output(tile_index, kv_head, row, column, RowSum(top, total, values));
     }
 }

@@ -1,15 +1,21 @@
 // Writes the query records of lib/query_layout.wgsl. A workgroup takes one block of four rows of one KV head.
 
 struct Params {
-    // A tile is (first query, first row's head within the group, rows, 0).
+    // Of the source, in elements: between queries, heads and dimensions.
+    strides: vec3u,
+    // The head size before it was padded.
+    dim: u32,
+    // A tile is two entries, of which the first is (first query in the source, first row's head, rows, slots).
     tiles: u32,
     row_blocks: u32,
     kv_heads: u32,
     group: u32,
     query_stride: u32,
-    // Where the row-major [queries, heads, DIM] source begins, in elements.
-    source: u32,
     scale: f32,
+    // Tables with a word for each head and dimension, or NONE.
+    query_bias: u32,
+    key_scale: u32,
+    key_bias: u32,
     flips: u32,
     hartley: u32,
 }
@@ -25,13 +31,13 @@ var<workgroup> work: array<WorkItem, DIM>;
 var<workgroup> partial_results: array<vec4u, QUERY_SLICES>;
 
 fn query_element(tile: vec4u, kv_head: u32, row: u32, j: u32) -> f32 {
-    if row >= tile.z {
+    if row >= tile.z || j >= params.dim {
         return 0.0;
     }
-    let query = tile.x + (tile.y + row) / params.group;
     let head = kv_head * params.group + (tile.y + row) % params.group;
-    let index = params.source + (query * params.kv_heads * params.group + head) * DIM + j;
-    return unpack_element(SOURCE_DTYPE, source[index / elements_per_word(SOURCE_DTYPE)], index);
+    let index = tile.x + dot(vec3((tile.y + row) / params.group, head, j), params.strides);
+    return unpack_element(SOURCE_DTYPE, source[index / elements_per_word(SOURCE_DTYPE)], index)
+        + table_float(params.query_bias, head * params.dim + j, 0.0);
 }
 
 fn slice_of_work(slice: u32) -> mat4x4f {
@@ -80,13 +86,22 @@ fn write_digits(thread: u32, record: u32, stage: u32) {
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
     let kv_head = workgroup.x;
-    let tile = tables[params.tiles + workgroup.y / params.row_blocks];
+    let tile = tables[params.tiles + workgroup.y / params.row_blocks * 2u];
     let row = workgroup.y % params.row_blocks * 4u;
     let record = (workgroup.y * params.kv_heads + kv_head) * params.query_stride;
     for (var j = thread; j < DIM; j += THREADS) {
         work[j] = params.scale * vec4(query_element(tile, kv_head, row, j), query_element(tile, kv_head, row + 1u, j),
                                       query_element(tile, kv_head, row + 2u, j), query_element(tile, kv_head, row + 3u, j));
-        queries[record + j] = bitcast<vec4u>(work[j]);
+        let key_scale = table_float(params.key_scale, kv_head * params.dim + min(j, params.dim - 1u), 1.0);
+        queries[record + j] = bitcast<vec4u>(work[j] * key_scale);
+    }
+    workgroupBarrier();
+    if thread == 0u {
+        var offset = vec4f();
+        for (var j = 0u; j < params.dim && params.key_bias != NONE; j++) {
+            offset += work[j] * table_float(params.key_bias, kv_head * params.dim + j, 0.0);
+        }
+        queries[record + QUERY_OFFSET] = bitcast<vec4u>(offset);
     }
     for (var stage = 0u; stage < STAGES; stage++) {
         rotate(thread, 1u, stage);

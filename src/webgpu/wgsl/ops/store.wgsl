@@ -5,9 +5,9 @@ const THREADS = 128u;
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = workgroup.x;
-    let job = tables[params.jobs + workgroup.y];
+    let job = read_job(workgroup.y);
     let n = elements_per_word(DTYPE);
-    for (var i = thread * n; i < job.z * DIM; i += THREADS * n) {
+    for (var i = thread * n; i < job.tokens * DIM; i += THREADS * n) {
         let token = i / DIM;
         let j = i % DIM;
         let x = source_element(job, head, token, j);
@@ -15,6 +15,6 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         if DTYPE != F32 {
             word = pack_pair(DTYPE, vec2(x, source_element(job, head, token, j + 1u)));
         }
-        pages[job.x + (head * PAGE_TOKENS * DIM + exact_index(job.y + token, j)) / n] = word;
+        set_page_word(job.page_slab, job.page + (head * PAGE_TOKENS * DIM + exact_index(job.slot + token, j)) / n, word);
     }
 }

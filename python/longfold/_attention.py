@@ -1,0 +1,80 @@
+"""Attention on the caller's own arrays, and merging its results."""
+
+from collections.abc import Iterable
+from numbers import Real
+
+import numpy as np
+
+from longfold import _core, _options
+from longfold._arrays import Array, results_like, to_native
+from longfold._device import Device, open_device
+
+
+def attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    layout: str = "bhsd",
+    causal: bool = False,
+    scale: float | None = None,
+    mask: Array | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
+    sink_logits: Array | None = None,
+    kv_lengths: Iterable[int] | None = None,
+    q_bias: Array | None = None,
+    k_bias: Array | None = None,
+    v_bias: Array | None = None,
+    k_scale: Array | None = None,
+    v_scale: Array | None = None,
+    return_lse: bool = False,
+    device: Device | str = "auto",
+) -> Array:
+    """softmax(q k^T * scale) v: the output, or with `return_lse` also the float32 log-sum-exp. It has no gradient.
+
+    `layout` orders the axes, as in "bhsd", "bshd" or "shd". `causal` lines the last query up with the last live key.
+    `mask` broadcasts to [batch, heads, queries, keys]; True means visible, and floats are added to the scores.
+    Attention sees q + q_bias, k * k_scale + k_bias and v * v_scale + v_bias; each is a number, a flat array, or
+    broadcasts to [heads, dim]. k and v may be int8, with their scales. A query that sees no key gets zeros.
+    """
+    channels = {"q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias, "k_scale": k_scale, "v_scale": v_scale}
+    arrays = {
+        name: to_native(name, np.array([value], np.float32) if isinstance(value, Real) else value)
+        for name, value in channels.items()
+        if value is not None
+    }
+    if mask is not None:
+        arrays["mask"] = to_native("mask", mask, "bool")
+    result = _core.attention(
+        to_native("q", q),
+        to_native("k", k, "int8"),
+        to_native("v", v, "int8"),
+        _options.text("layout", layout),
+        bool(causal),
+        _options.optional_integer("window", window, 64),
+        None if kv_lengths is None else _options.integers("kv_lengths", kv_lengths),
+        arrays,
+        _options.scores(scale, softcap, sink_logits, return_lse),
+        _named(device),
+    )
+    return results_like(q, result, return_lse)
+
+
+def merge(outs: Iterable[Array], lses: Iterable[Array], *, device: Device | str = "auto") -> tuple[Array, Array]:
+    """The output and log-sum-exp over the union of disjoint sets of keys, from those over each.
+
+    Each argument is a list of arrays, or one array with the parts on its first axis.
+    """
+    outputs, sums = list(outs), list(lses)
+    if len(outputs) != len(sums):
+        raise ValueError(f"merge: there are {len(outputs)} outputs but {len(sums)} log-sum-exps")
+    parts = [(to_native("outs", out), to_native("lses", lse)) for out, lse in zip(outputs, sums, strict=True)]
+    result = _core.merge(parts, _named(device))
+    out, lse = results_like(outputs[0], result, return_lse=True)
+    return out, lse
+
+
+def _named(device: Device | str) -> _core.Device | None:
+    """For "auto" the work stays with its arrays: sending them to a GPU takes longer than reading them once."""
+    return None if device == "auto" else open_device(device)

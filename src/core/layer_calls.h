@@ -1,0 +1,28 @@
+// Append, attend and step on one layer, for a ragged batch of sequences. One sequence is a batch of one.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/page_table.h"
+
+namespace longfold::core {
+
+struct BatchMember {
+  PageTable* table;
+  std::int64_t tokens;
+};
+
+/// `members` take consecutive rows of the tensors. Only `attend` may name a table twice, and it changes none.
+struct LayerBatch {
+  CacheState& cache;
+  int layer;
+  std::span<const BatchMember> members;
+};
+
+void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values);
+Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOptions& options);
+Attention step(const LayerBatch& batch, const Tensor& queries, const Tensor& keys, const Tensor& values,
+               const ScoreOptions& options);
+
+}  // namespace longfold::core

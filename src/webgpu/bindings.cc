@@ -1,0 +1,62 @@
+#include "webgpu/bindings.h"
+
+#include <algorithm>
+
+#include "webgpu/runtime.h"
+
+namespace longfold::webgpu {
+namespace {
+
+/// A growing cache keeps making new lists of slabs, and the old ones are not used again.
+constexpr std::size_t kMaxGroups = 4096;
+
+WGPUBindGroupEntry entry_of(WGPUBuffer buffer, std::uint64_t size = WGPU_WHOLE_SIZE) {
+  WGPUBindGroupEntry entry = WGPU_BIND_GROUP_ENTRY_INIT;
+  entry.buffer = buffer;
+  entry.size = size;
+  return entry;
+}
+
+}  // namespace
+
+WGPUBindGroup Bindings::of_buffers(const Pipeline& pipeline, const std::vector<WGPUBuffer>& buffers) {
+  if (groups_.size() > kMaxGroups) groups_.clear();  // Here, where a dispatch holds no group yet.
+  Key key{pipeline.layout.get(), buffers};
+  if (const auto found = groups_.find(key); found != groups_.end()) return found->second.get();
+  std::vector entries{entry_of(tables_, kParamsBytes), entry_of(tables_)};
+  for (WGPUBuffer buffer : buffers) entries.push_back(entry_of(buffer));
+  return create(std::move(key), entries);
+}
+
+WGPUBindGroup Bindings::of_slabs(const Pipeline& pipeline, const std::array<std::vector<WGPUBuffer>, 2>& slabs) {
+  Key key{pipeline.slab_layout.get(), slabs[0]};
+  key.second.push_back(nullptr);
+  key.second.insert(key.second.end(), slabs[1].begin(), slabs[1].end());
+  if (const auto found = groups_.find(key); found != groups_.end()) return found->second.get();
+
+  const bool as_arrays = gpu_.capabilities().slabs_per_dispatch > 1;
+  std::array<WGPUBindGroupEntry, 2> entries{};
+  std::array<runtime::Extension, 2> arrays;
+  for (const int side : {0, 1}) {
+    entries[side] = entry_of(as_arrays ? nullptr : slabs[side][0]);
+    if (as_arrays) arrays[side] = runtime::fill_binding_array(entries[side], slabs[side]);
+  }
+  return create(std::move(key), entries);
+}
+
+WGPUBindGroup Bindings::create(Key key, std::span<WGPUBindGroupEntry> entries) {
+  for (std::uint32_t binding = 0; binding < entries.size(); ++binding) entries[binding].binding = binding;
+  WGPUBindGroupDescriptor descriptor = WGPU_BIND_GROUP_DESCRIPTOR_INIT;
+  descriptor.layout = key.first;
+  descriptor.entryCount = entries.size();
+  descriptor.entries = entries.data();
+  Handle<WGPUBindGroup> group(wgpuDeviceCreateBindGroup(gpu_.device(), &descriptor));
+  gpu_.check("binding buffers");
+  return groups_.emplace(std::move(key), std::move(group)).first->second.get();
+}
+
+void Bindings::forget(WGPUBuffer buffer) {
+  std::erase_if(groups_, [&](const auto& group) { return std::ranges::count(group.first.second, buffer) != 0; });
+}
+
+}  // namespace longfold::webgpu

@@ -1,0 +1,34 @@
+#include "webgpu/tables.h"
+
+#include "core/numbers.h"
+
+namespace longfold::webgpu {
+
+std::uint32_t Tables::add(std::span<const TableEntry> list) {
+  const std::size_t start = entries_.size();
+  entries_.insert(entries_.end(), list.begin(), list.end());
+  return word(start);
+}
+
+std::uint32_t Tables::add_words(std::span<const std::byte> words) {
+  if (words.empty()) return kNone;
+  const std::size_t start = entries_.size();
+  entries_.resize(start + core::ceil_div(words.size(), sizeof(TableEntry)));
+  std::memcpy(&entries_[start], words.data(), words.size());
+  return word(start);
+}
+
+RotationTables::RotationTables(Tables& tables, const core::SideFormat& format) {
+  if (!format.is_quantized()) return;
+  std::vector<std::uint32_t> bits(format.dim);
+  int shift = 0;
+  for (const core::Stage& stage : format.stages()) {
+    for (int j = 0; j < format.dim; ++j) bits[j] |= std::uint32_t{stage.rotation.flips()[j]} << shift;
+    shift += core::Rotation::kRounds;
+  }
+  flips = tables.add_words(std::as_bytes(std::span(bits)));
+  const std::span<const double> weights = format.stages()[0].rotation.hartley();
+  hartley = tables.add_floats(std::vector<float>(weights.begin(), weights.end()));
+}
+
+}  // namespace longfold::webgpu

@@ -1,0 +1,25 @@
+// Scores against keys that are not quantized. `key_tokens` comes from keys_exact.wgsl or dense.wgsl.
+
+fn load_key_levels(thread: u32) {}
+
+fn key_mean_share(page: Page, quad: u32, query: u32) -> vec4f {
+    return vec4f();
+}
+
+fn add_dimensions(scores: ptr<function, mat4x4f>, query: u32, j: u32, dimensions: mat4x4f) {
+    add_outer_product(scores, query_item(query, j), dimensions[0]);
+    add_outer_product(scores, query_item(query, j + 1u), dimensions[1]);
+    add_outer_product(scores, query_item(query, j + 2u), dimensions[2]);
+    add_outer_product(scores, query_item(query, j + 3u), dimensions[3]);
+}
+
+fn key_scores(page: Page, quad: u32, query: u32) -> mat4x4f {
+    let offset = bitcast<vec4f>(query_item(query, QUERY_OFFSET));
+    var scores = mat4x4(offset, offset, offset, offset);
+    for (var eighth = 0u; eighth < KEY_DIM / 8u; eighth++) {
+        let dimensions = array(key_tokens(page, quad, 8u * eighth), key_tokens(page, quad, 8u * eighth + 4u));
+        add_dimensions(&scores, query, 8u * eighth, dimensions[0]);
+        add_dimensions(&scores, query, 8u * eighth + 4u, dimensions[1]);
+    }
+    return scores;
+}

@@ -1,0 +1,54 @@
+// Sums of values that are not quantized. `value_tokens` comes from values_exact.wgsl or dense.wgsl.
+
+fn load_value_levels(thread: u32) {}
+
+fn value_scales(page: Page, quad: u32) -> mat2x4f {
+    return mat2x4(vec4(1.0), vec4(1.0));
+}
+
+fn publish_weights(thread: u32, stage: u32, weights: mat4x4f) -> vec4f {
+    exchange[thread] = bitcast<vec4u>(weights[0]);
+    exchange[thread + THREADS] = bitcast<vec4u>(weights[1]);
+    exchange[thread + 2u * THREADS] = bitcast<vec4u>(weights[2]);
+    exchange[thread + 3u * THREADS] = bitcast<vec4u>(weights[3]);
+    return vec4f();
+}
+
+// Zero times NaN is NaN, so such a value must be left out of the rows that do not see it.
+fn add_visible(sums: ptr<function, mat4x4f>, rows: vec4u, dimensions: vec4f) {
+    var terms = mat4x4f();
+    add_outer_product(&terms, rows, dimensions);
+    let sees = rows != vec4u();
+    *sums += mat4x4(select(vec4f(), terms[0], sees), select(vec4f(), terms[1], sees), select(vec4f(), terms[2], sees),
+                    select(vec4f(), terms[3], sees));
+}
+
+fn add_tokens(sums: ptr<function, mat4x4f>, owner: u32, tokens: mat4x4f) {
+    let all_four = tokens[0] + tokens[1] + tokens[2] + tokens[3];
+    if !VALUES_ARE_FINITE && !is_finite(all_four.x + all_four.y + all_four.z + all_four.w) {
+        add_visible(sums, exchange[owner], tokens[0]);
+        add_visible(sums, exchange[owner + THREADS], tokens[1]);
+        add_visible(sums, exchange[owner + 2u * THREADS], tokens[2]);
+        add_visible(sums, exchange[owner + 3u * THREADS], tokens[3]);
+        return;
+    }
+    add_outer_product(sums, exchange[owner], tokens[0]);
+    add_outer_product(sums, exchange[owner + THREADS], tokens[1]);
+    add_outer_product(sums, exchange[owner + 2u * THREADS], tokens[2]);
+    add_outer_product(sums, exchange[owner + 3u * THREADS], tokens[3]);
+}
+
+fn sum_values(share: ValueShare, column: u32, stage: u32) -> mat4x4f {
+    var sums = mat4x4f();
+    for (var half_page = share.first_half_page; half_page < share.end_half_page; half_page++) {
+        let page = value_page(tables[share.spans + half_page / 2u], share.head);
+        let first = half_page % 2u * 8u;
+        let owner = share.first_owner + half_page / 2u * 16u;
+        for (var quad = first; quad < min(first + 8u, (page.tokens + 3u) / 4u); quad += 2u) {
+            let tokens = array(value_tokens(page, quad, column), value_tokens(page, quad + 1u, column));
+            add_tokens(&sums, owner + quad, tokens[0]);
+            add_tokens(&sums, owner + quad + 1u, tokens[1]);
+        }
+    }
+    return sums;
+}
