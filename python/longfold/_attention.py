@@ -66,13 +66,19 @@ def merge(outs: Iterable[Array], lses: Iterable[Array], *, device: Device | str 
 
     Each argument is a list of arrays, or one array with the parts on its first axis.
     """
-    outputs, sums = list(outs), list(lses)
+    outputs, sums = _parts("outs", outs), _parts("lses", lses)
     if len(outputs) != len(sums):
         raise ValueError(f"merge: there are {len(outputs)} outputs but {len(sums)} log-sum-exps")
     parts = [(to_native("outs", out), to_native("lses", lse)) for out, lse in zip(outputs, sums, strict=True)]
     result = _core.merge(parts, _named(device))
     out, lse = results_like(outputs[0], result, return_lse=True)
     return out, lse
+
+
+def _parts(name: str, parts: Iterable[Array]) -> list[Array]:
+    if not isinstance(parts, Iterable):
+        raise TypeError(f"{name} must be a list of arrays or a stack of them, not {type(parts).__name__}")
+    return list(parts)
 
 
 def _named(device: Device | str) -> _core.Device | None:
