@@ -14,7 +14,7 @@ namespace longfold::browser {
 namespace {
 
 /// The files under wgsl/ that need a feature which only wgpu-native has.
-const std::set<std::string> kNativeOnlyFiles{};
+const std::set<std::string> kNativeOnlyFiles{"slabs/read_many.wgsl", "slabs/write_many.wgsl"};
 
 /// One for each adapter and mode, so that a shader is compiled once.
 const Device& device(std::string_view adapter, bool portable) {

@@ -1,6 +1,8 @@
 #include "workloads.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "longfold/cache.h"
 #include "support.h"
@@ -12,6 +14,9 @@ using test::Array;
 
 /// A float32 encoder may round a few elements to the next level from where the float64 one does.
 constexpr double kQuantizedTolerance = 1.5e-2;
+constexpr double kF32Tolerance = 1e-4;
+constexpr int kKvHeads = 2;
+constexpr int kGroup = 4;
 
 struct CacheShape {
   Format keys = Format::kInt4;
@@ -26,8 +31,6 @@ struct CacheShape {
 /// Appends twice, so that pages are encoded both from the arguments and from the hot tier; then reads and attends.
 auto through_cache(const CacheShape& shape) {
   return [shape](const Device& device) -> std::vector<Tensor> {
-    constexpr int kKvHeads = 2;
-    constexpr int kGroup = 4;
     constexpr int kChunkTokens = 110;
     const Cache cache({.layers = {{.keys = shape.keys, .values = shape.values.value_or(shape.keys), .device = device}},
                        .kv_heads = kKvHeads,
@@ -51,6 +54,58 @@ auto through_cache(const CacheShape& shape) {
   };
 }
 
+struct DenseShape {
+  int queries = 1;
+  int keys = 150;  ///< Up to 64 are one split, which needs no merge.
+  int dim = 64;
+  DType dtype = DType::kF32;
+  bool has_int8_keys_and_values = false;
+  std::optional<DType> mask{};
+};
+
+/// The given elements over and over, in a row-major tensor.
+template <typename Element>
+Tensor repeating(const std::vector<Element>& pattern, DType dtype, const Shape& shape) {
+  Tensor tensor = Tensor::empty(dtype, shape);
+  auto* elements = reinterpret_cast<Element*>(tensor.data());
+  for (std::int64_t i = 0; i < tensor.size(); ++i) elements[i] = pattern[i % pattern.size()];
+  return tensor;
+}
+
+auto stateless(const DenseShape& shape) {
+  return [shape](const Device& device) -> std::vector<Tensor> {
+    AttentionOptions options{{.return_lse = true}, "shd", true};
+    options.device = device;
+    const Shape mask_shape{shape.queries, shape.keys};
+    if (shape.mask == DType::kBool) {
+      options.mask = repeating<std::uint8_t>({1, 0, 1}, DType::kBool, mask_shape);
+    } else if (shape.mask) {
+      options.mask = repeating<float>({0.5F, -INFINITY, -1}, DType::kF32, mask_shape).to_host(shape.mask);
+    }
+    const auto side = [&](unsigned seed) {
+      return shape.has_int8_keys_and_values
+                 ? repeating<std::int8_t>({-128, 5, 127, -40, 0, 77, -3}, DType::kI8, {shape.keys, kKvHeads, shape.dim})
+                 : Array::normal(shape.keys, kKvHeads, shape.dim, seed).tensor(shape.dtype);
+    };
+    if (shape.has_int8_keys_and_values)
+      options.k_scale = options.v_scale = Array(1, 1, 1, 0.02F).tensor().as_strided({1}, {1});
+    const Tensor queries = Array::normal(shape.queries, kKvHeads * kGroup, shape.dim, 1).tensor(shape.dtype);
+    const Attention result = attention(queries, side(2), side(3), options);
+    return {result.out, result.lse};
+  };
+}
+
+auto merging(DType dtype) {
+  return [dtype](const Device& device) -> std::vector<Tensor> {
+    const auto part = [&](unsigned seed) {
+      return Attention{Array::normal(5, 3, 21, seed).tensor(dtype),
+                       Array::normal(5, 3, 1, seed + 10).tensor().as_strided({5, 3}, {3, 1})};
+    };
+    const Attention result = merge(std::array{part(1), part(2), part(3)}, device);
+    return {result.out, result.lse};
+  };
+}
+
 }  // namespace
 
 std::vector<Workload> workloads() {
@@ -70,6 +125,17 @@ std::vector<Workload> workloads() {
       {"dim72_prefill", through_cache({.keys = kTq2, .dim = 72, .queries = 40})},
       {"dim576", through_cache({.keys = kTq4Qjl, .dim = 576})},
       {"dim576_narrower_values_prefill", through_cache({.dim = 576, .value_dim = 512, .queries = 40})},
+      {"dense_decode", stateless({}), kF32Tolerance},
+      {"dense_one_split_bool_mask", stateless({.queries = 40, .keys = 60, .mask = DType::kBool}), kF32Tolerance},
+      {"dense_odd_size_f32_mask", stateless({.queries = 40, .dim = 21, .mask = DType::kF32}), kF32Tolerance},
+      {"dense_f16", stateless({.dtype = DType::kF16, .mask = DType::kF16})},
+      {"dense_bf16_odd_size", stateless({.queries = 40, .dim = 21, .dtype = DType::kBF16, .mask = DType::kBF16})},
+      {"dense_int8", stateless({.has_int8_keys_and_values = true}), kF32Tolerance},
+      {"dense_int8_odd_size", stateless({.dim = 21, .has_int8_keys_and_values = true})},
+      {"dense_dim576_prefill", stateless({.queries = 40, .dim = 576})},
+      {"merge_f32", merging(DType::kF32), kF32Tolerance},
+      {"merge_f16", merging(DType::kF16)},
+      {"merge_bf16", merging(DType::kBF16)},
   };
   for (const Format format : formats()) {
     std::string name(name_of(format));
