@@ -141,8 +141,10 @@ void AttendPlanner::take_pieces(Batch& batch) {
   auto mask_bytes_left = static_cast<std::int64_t>(scratch_bytes_);
   while (!is_done()) {
     const core::AttendItem& item = call_.items[next_item_];
+    // A tile reads what any of its queries sees, and without causality that is every later key.
+    const std::int64_t reach = call_.causal ? call_.window + tiling_.rows() / group : core::AttendCall::kUnbounded;
     const std::int64_t work =
-        work_per_span(group) * std::clamp<std::int64_t>(span_count(item), 1, call_.window / core::kPageTokens + 2);
+        work_per_span(group) * std::clamp<std::int64_t>(span_count(item), 1, reach / core::kPageTokens + 2);
     const MaskBytes mask(item);
     mask_bytes_left -= mask.once;
     const std::int64_t room = std::min({(most_tiles - std::ssize(batch.tiles)) * tiling_.rows() / group,
