@@ -1,10 +1,8 @@
 // The one list of attention cases, on every device and on every instruction set that this CPU has.
-#include <hwy/targets.h>
-
 #include <algorithm>
 #include <cmath>
 
-#include "support.h"
+#include "simd_targets.h"
 
 namespace longfold::test {
 namespace {
@@ -164,22 +162,10 @@ void check(const Case& c, const Device& device) {
   EXPECT_LE(relative_error(Array(after.values), v.slice(c.tokens - kept, kept)), loss(values));
 }
 
-class AttentionCase : public ::testing::TestWithParam<std::tuple<std::string, Case>> {
- protected:
-  void TearDown() override { hwy::SetSupportedTargetsForTest(0); }
-};
+class AttentionCase : public ::testing::TestWithParam<std::tuple<std::string, Case>> {};
 
 TEST_P(AttentionCase, MatchesFloat64) {
-  const auto& [device, c] = GetParam();
-  if (device != "cpu") {
-    check(c, shared_device(device));
-    return;
-  }
-  for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    SCOPED_TRACE(hwy::TargetName(target));
-    hwy::SetSupportedTargetsForTest(target);
-    check(c, shared_device(device));
-  }
+  on_each_target(std::get<0>(GetParam()), [](const Device& device) { check(std::get<1>(GetParam()), device); });
 }
 
 INSTANTIATE_TEST_SUITE_P(, AttentionCase,

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "tokens.h"
+#include "values.h"
 
 namespace longfold::test {
 namespace {
@@ -67,6 +68,90 @@ TEST(WrongOptions, OfACodec) {
   x[11] = 1e20F;
   expect_invalid([&] { codec.encode(Tensor::view(x.data(), DType::kF32, {2, 8})); }, "beyond the range of int4");
 }
+
+/// The arguments of a right call of `attention`, for a test to spoil.
+struct DenseArguments {
+  static Tensor of(const Shape& shape, DType dtype = DType::kF32) { return Values(shape).tensor(dtype); }
+
+  Tensor q = of({2, 4, 3, 8});
+  Tensor k = of({2, 2, 5, 8});
+  Tensor v = of({2, 2, 5, 8});
+  AttentionOptions options;
+};
+
+void expect_attention_refused(const std::function<void(DenseArguments&)>& spoil, const std::string& cause) {
+  DenseArguments arguments;
+  spoil(arguments);
+  expect_invalid([&] { attention(arguments.q, arguments.k, arguments.v, arguments.options); }, "attention: " + cause);
+}
+
+TEST(WrongAttention, ShapesAndTypes) {
+  for (const char* layout : {"", "bhds", "bhhd", "bsd", "BHSD"}) {
+    expect_attention_refused([&](auto& a) { a.options.layout = layout; }, "unknown layout '" + std::string(layout));
+  }
+  expect_attention_refused([](auto& a) { a.options.layout = "shd"; },
+                           "q has the shape [2, 4, 3, 8], but the layout shd has 3 axes");
+  expect_attention_refused([](auto& a) { a.v = Tensor(); }, "v has the shape [0]");
+  expect_attention_refused([](auto& a) { a.q = a.of({1, 4, 3, 8}); },
+                           "q, k and v need the same batch size, but in the layout bhsd q is [1, 4, 3, 8], k is "
+                           "[2, 2, 5, 8] and v is [2, 2, 5, 8]");
+  expect_attention_refused([](auto& a) { a.v = a.of({2, 2, 6, 8}); }, "k and v need the same tokens and heads");
+  expect_attention_refused([](auto& a) { a.v = a.of({2, 1, 5, 8}); }, "k and v need the same tokens and heads");
+  expect_attention_refused([](auto& a) { a.k = a.of({2, 2, 5, 9}); }, "q and k need the same head size");
+  expect_attention_refused([](auto& a) { a.q = a.of({2, 3, 3, 8}); }, "the heads of q must be a positive multiple");
+  expect_attention_refused([](auto& a) { a.k = a.v = a.of({2, 0, 5, 8}); }, "the heads of q must be a positive");
+  for (const int dim : {0, 577}) {
+    expect_attention_refused([&](auto& a) { a.v = a.of({2, 2, 5, dim}); }, "head sizes must be from 1 to 576");
+  }
+  expect_attention_refused([](auto& a) { a.k = a.v = a.k.as_strided({2, 2, INT32_MAX, 8}, {0, 0, 0, 1}); },
+                           "there may be at most");
+  expect_attention_refused([](auto& a) { a.q = a.of(a.q.shape(), DType::kI8); }, "q must be f32, f16 or bf16");
+  expect_attention_refused([](auto& a) { a.k = a.of(a.k.shape(), DType::kBool); }, "k must be f32, f16, bf16 or int8");
+  expect_attention_refused([](auto& a) { a.k = a.of(a.k.shape(), DType::kI8); }, "k is int8, so it needs k_scale");
+  expect_attention_refused([](auto& a) { a.v = a.of(a.v.shape(), DType::kI8); }, "v is int8, so it needs v_scale");
+}
+
+TEST(WrongAttention, Options) {
+  expect_attention_refused([](auto& a) { a.options.scale = NAN; }, "scale must be finite");
+  expect_attention_refused([](auto& a) { a.options.softcap = 0; }, "softcap must be positive");
+  expect_attention_refused([](auto& a) { a.options.sink_logits = {1, 2}; }, "sink_logits has 2 entries for 4");
+  expect_attention_refused([](auto& a) { a.options.window = 0; }, "window must be positive, not 0");
+  expect_attention_refused([](auto& a) { a.options.kv_lengths = Shape{5}; },
+                           "kv_lengths has 1 entries for a batch of 2");
+  expect_attention_refused([](auto& a) { a.options.kv_lengths = Shape{5, 6}; }, "kv_lengths holds 6, but k has 5");
+  expect_attention_refused([](auto& a) { a.options.kv_lengths = Shape{-1, 5}; }, "kv_lengths holds -1");
+  expect_attention_refused([](auto& a) { a.options.mask = a.of({5, 3}); },
+                           "mask has the shape [5, 3], which does not broadcast to [batch, heads, queries, keys] = "
+                           "[2, 4, 3, 5]");
+  expect_attention_refused([](auto& a) { a.options.mask = a.of({1, 2, 4, 3, 5}); },
+                           "mask has the shape [1, 2, 4, 3, 5]");
+  expect_attention_refused([](auto& a) { a.options.mask = a.of({5}, DType::kI8); }, "mask must be bool");
+  expect_attention_refused([](auto& a) { a.options.q_bias = a.of({2, 8}); },
+                           "q_bias has the shape [2, 8], which is not [32] and does not broadcast to [4, 8]");
+  expect_attention_refused([](auto& a) { a.options.k_bias = a.of({8}, DType::kI8); }, "k_bias must be f32");
+  expect_attention_refused([](auto& a) { a.options.v_scale = Values({1}, INFINITY).tensor(); },
+                           "v_scale holds NaN or inf");
+}
+
+class WrongPlace : public OnEachDevice {};
+
+TEST_P(WrongPlace, OfAnArgumentOfAttention) {
+  const auto expect_unreachable = [](const std::function<void(DenseArguments&)>& move, const std::string& name) {
+    expect_attention_refused(
+        [&](DenseArguments& a) {
+          a.options.device = Device("cpu");
+          move(a);
+        },
+        name + " lies on another device than cpu");
+  };
+  expect_unreachable([](auto& a) { a.q = a.q.to(device()); }, "q");
+  expect_unreachable([](auto& a) { a.k = a.k.to(device()); }, "k");
+  expect_unreachable([](auto& a) { a.v = a.v.to(device()); }, "v");
+  expect_unreachable([](auto& a) { a.options.mask = a.of({5}).to(device()); }, "mask");
+  expect_attention_refused([](auto& a) { a.options.v_bias = a.of({8}).to(device()); }, "v_bias must be a host tensor");
+}
+
+LONGFOLD_RUN_ON_EACH_GPU(WrongPlace);
 
 /// A sequence with tokens in each tier, which must be the same after each refusal.
 class Refusal : public OnEachDevice {

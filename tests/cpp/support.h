@@ -75,6 +75,10 @@ class OnEachDevice : public ::testing::TestWithParam<std::string> {
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(test::device_names()), \
                            [](const auto& entry) { return entry.param; })
 
+#define LONGFOLD_RUN_ON_EACH_GPU(Suite)                                             \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("webgpu", "webgpu_portable"), \
+                           [](const auto& entry) { return entry.param; })
+
 template <typename Exception>
 void expect_error(const std::function<void()>& call, const std::string& part_of_message) {
   try {
