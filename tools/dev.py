@@ -37,7 +37,7 @@ def test(arguments: list[str]) -> None:
 def sanitize(arguments: list[str]) -> None:
     """Run the C++ tests under ASan and UBSan, with compiler warnings as errors. Takes ctest's arguments."""
     builds.build_sanitized()
-    builds.run_ctest(builds.SANITIZE_TREE, arguments)
+    builds.run_sanitized_tests(arguments)
 
 
 def browser(arguments: list[str]) -> None:

@@ -75,6 +75,11 @@ def run_ctest(tree: Path, arguments: Sequence[str] = ()) -> None:
     run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
 
 
+def run_sanitized_tests(arguments: Sequence[str]) -> None:
+    """Leaves out the runs that repeat host code which another run covers: a sanitizer cannot see into a shader."""
+    run_ctest(SANITIZE_TREE, ["--label-exclude", "shaders_only", *arguments])
+
+
 def _require_compiler() -> None:
     if "CXX" not in os.environ and not any(shutil.which(name) for name in ("c++", "g++", "clang++")):
         raise DevError("no C++ compiler found; install g++ 12 or newer, or name one in CXX")
