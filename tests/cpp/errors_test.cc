@@ -207,7 +207,9 @@ TEST_P(Refusal, OfWrongLayersAndPositions) {
   }
   const float zero = 0;
   const Tensor endless = Tensor::view(&zero, DType::kF32, {std::int64_t{1} << 32, kHeads, kDim}, {0, 0, 0});
-  expect_refused([&] { sequence().append(0, endless, endless); }, "would pass the limit");
+  expect_refused([&] { sequence().append(0, endless, endless); }, "cannot take 4294967296 tokens; the limit is");
+  const Tensor longest = endless.as_strided({(1 << 30) - 1, kHeads, kDim}, {0, 0, 0});
+  expect_refused([&] { sequence().append(0, longest, longest); }, "would pass the limit");
 }
 
 TEST_P(Refusal, OfWrongScoreOptions) {
