@@ -8,8 +8,9 @@
 namespace longfold::webgpu {
 namespace {
 
-/// What ops/attend.wgsl takes of workgroup memory without staged queries: its exchange, reductions and level tables.
-constexpr int kAttendWorkgroupBytes = 8192 + 2048 + 512;
+/// What 16 KiB of workgroup memory leave for queries, beside the exchange, reductions and tables of ops/attend.wgsl.
+/// More would not pay: prefill with all its queries there took 2.5 times as long.
+constexpr int kMaxStagedItems = (16384 - 8192 - 2048 - 512) / 16;
 
 void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
   const bool is_keys = side.side == core::Side::kKeys;
@@ -78,7 +79,7 @@ const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant) 
   const int plain_items = padded(variant.format.keys.dim) + 1;
   const int first = variant.format.keys.is_quantized() ? plain_items : 0;
   int items = variant.format.keys.is_quantized() ? variant.query_stride - plain_items : plain_items;
-  if (kAttendWorkgroupBytes + 16 * items * variant.tiling.row_blocks > device.workgroup_bytes) items = 0;
+  if (items * variant.tiling.row_blocks > kMaxStagedItems) items = 0;
 
   const auto number = [](std::optional<DType> dtype) { return dtype ? static_cast<int>(*dtype) : -1; };
   const ShaderKey key("attend", variant.format.keys, variant.format.values, variant.tiling.row_blocks,

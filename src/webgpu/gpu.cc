@@ -1,6 +1,7 @@
 #include "webgpu/gpu.h"
 
 #include <algorithm>
+#include <thread>
 #include <utility>
 
 #include "core/text.h"
@@ -9,8 +10,6 @@
 namespace longfold::webgpu {
 namespace {
 
-constexpr std::uint32_t kDefaultWorkgroupBytes = 16 << 10;
-constexpr std::uint32_t kUsefulWorkgroupBytes = 48 << 10;
 constexpr std::uint32_t kSlabsInArray = 64;
 constexpr std::size_t kDefaultBindingBytes = std::size_t{128} << 20;
 /// Kernels index 16-bit elements with 32 bits, and drivers turn those into signed byte offsets.
@@ -74,13 +73,10 @@ Gpu::Gpu(const Adapter& adapter, const DeviceOptions& options)
   wgpuAdapterGetLimits(adapter.handle.get(), &offered);
   WGPULimits limits = WGPU_LIMITS_INIT;
   limits.maxStorageBuffersPerShaderStage = 8;
-  limits.maxComputeWorkgroupStorageSize = options.portable
-                                              ? kDefaultWorkgroupBytes
-                                              : std::min(offered.maxComputeWorkgroupStorageSize, kUsefulWorkgroupBytes);
+  limits.maxComputeWorkgroupStorageSize = 16 << 10;
   const bool is_discrete = adapter.type == WGPUAdapterType_DiscreteGPU;
   capabilities_ = {
       .max_buffer_bytes = buffer_limit(offered, options),
-      .workgroup_bytes = static_cast<int>(limits.maxComputeWorkgroupStorageSize),
       .slabs_per_dispatch = request(runtime::binding_array_features()) ? kSlabsInArray : 1,
       .has_subgroups = request({runtime::subgroups_feature()}),
       .has_timestamps = request({WGPUFeatureName_TimestampQuery}),
@@ -137,6 +133,28 @@ void Gpu::check(std::string_view doing) {
   if (type == WGPUErrorType_OutOfMemory) throw OutOfMemory(core::text(name_, " ran out of memory while ", doing));
   if (type != WGPUErrorType_NoError)
     throw DeviceError(core::text(name_, " failed while ", doing, ": ", error_message_));
+}
+
+const std::byte* Gpu::map(WGPUBuffer buffer, std::size_t bytes, std::chrono::seconds patience) {
+  const auto on_mapped = [](WGPUMapAsyncStatus status, WGPUStringView message, void* self, void*) {
+    if (status != WGPUMapAsyncStatus_Success)
+      static_cast<Gpu*>(self)->mark_lost("mapping failed: " + to_string(message));
+    static_cast<Gpu*>(self)->map_is_pending_ = false;
+  };
+  map_is_pending_ = true;
+  wgpuBufferMapAsync(buffer, WGPUMapMode_Read, 0, bytes,
+                     {nullptr, WGPUCallbackMode_AllowProcessEvents, on_mapped, this, nullptr});
+  const auto start = std::chrono::steady_clock::now();
+  for (check("waiting"); map_is_pending_; check("waiting")) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (waited > patience) mark_lost(core::text("it has not answered for ", patience.count(), " seconds"));
+    // A decode step is over in less time than a sleep takes.
+    if (waited > std::chrono::milliseconds(1))
+      std::this_thread::sleep_for(std::min<std::chrono::nanoseconds>(waited / 16, std::chrono::milliseconds(5)));
+    std::this_thread::yield();
+    runtime::poll(device());
+  }
+  return static_cast<const std::byte*>(wgpuBufferGetConstMappedRange(buffer, 0, bytes));
 }
 
 Handle<WGPUBuffer> Gpu::create_buffer(std::size_t bytes, WGPUBufferUsage usage) {

@@ -1,6 +1,8 @@
 // Finding a GPU, opening it, and turning its errors into exceptions.
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
@@ -24,7 +26,7 @@ const std::vector<Adapter>& all_adapters();
 /// What the kernels may rely on.
 struct Capabilities {
   std::size_t max_buffer_bytes = 0;
-  int workgroup_bytes = 0;
+
   std::size_t slabs_per_dispatch = 1;  ///< For each side. More than one takes binding arrays.
   bool has_subgroups = false;
   bool has_timestamps = false;
@@ -52,6 +54,10 @@ class Gpu {
 
   Handle<WGPUBuffer> create_buffer(std::size_t bytes, WGPUBufferUsage usage);
 
+  /// Waits for all submitted work, and maps the start of a buffer for reading. A device that has not answered after
+  /// `patience` counts as lost.
+  const std::byte* map(WGPUBuffer buffer, std::size_t bytes, std::chrono::seconds patience);
+
  private:
   void record_error(WGPUErrorType type, WGPUStringView message);
 
@@ -62,6 +68,7 @@ class Gpu {
   WGPUErrorType error_type_ = WGPUErrorType_NoError;
   std::string error_message_;
   std::string lost_reason_;
+  std::atomic<bool> map_is_pending_ = false;
 
   Handle<WGPUDevice> device_;  ///< Last, since releasing it may still call back.
   Handle<WGPUQueue> queue_;

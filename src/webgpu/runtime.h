@@ -30,8 +30,8 @@ Extension fill_binding_array(WGPUBindGroupEntry& entry, std::span<const WGPUBuff
 /// Without bounds checks where that can be had: the host plans every index that the kernels use.
 Handle<WGPUShaderModule> compile(WGPUDevice device, const WGPUShaderModuleDescriptor& descriptor);
 
-/// Runs the callbacks of finished work; with `wait`, after all that was submitted has finished.
-void poll(WGPUDevice device, bool wait);
+/// Runs the callbacks of finished work, and does not wait for any.
+void poll(WGPUDevice device);
 double seconds_per_tick(WGPUQueue queue);
 
 }  // namespace longfold::webgpu::runtime

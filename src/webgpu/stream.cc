@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "core/numbers.h"
 #include "core/text.h"
@@ -14,6 +15,9 @@ namespace {
 constexpr std::size_t kTableBytes = std::size_t{1} << 20;
 constexpr std::size_t kParamsEntries = kParamsBytes / sizeof(TableEntry);
 constexpr std::size_t kMinStagingBytes = std::size_t{1} << 20;
+/// Ample for a software GPU, which also compiles its shaders while it is waited for.
+constexpr std::chrono::seconds kPatience{120};
+constexpr std::chrono::seconds kPatiencePerSubmit{20};
 constexpr std::size_t kMaxFreshBuffers = 32;
 constexpr std::size_t kTimestampBytes = 2 * sizeof(std::uint64_t);
 constexpr WGPUBufferUsage kReadbackUsage = WGPUBufferUsage_MapRead | WGPUBufferUsage_CopyDst;
@@ -108,8 +112,7 @@ void Stream::upload(std::span<const std::byte> bytes, Place target) {
     wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset + whole, last.data(), last.size());
   }
   gpu_.check("uploading");
-  encoder();  // The write waits in the queue for a submit, and holds its memory until then.
-  wait();
+  wait();  // The write waits in the queue for a submit, and holds its memory until then.
 }
 
 void Stream::copy(Place source, Place target, std::size_t bytes) {
@@ -147,18 +150,8 @@ void Stream::download(std::span<const Readback> readbacks) {
 }
 
 void Stream::read_mapped(WGPUBuffer buffer, std::size_t bytes, const std::function<void(const std::byte*)>& read) {
-  bytes = std::max<std::size_t>(bytes, 4);
-  std::string failure = "the device did not answer";
-  const auto on_mapped = [](WGPUMapAsyncStatus status, WGPUStringView message, void* result, void*) {
-    *static_cast<std::string*>(result) =
-        status == WGPUMapAsyncStatus_Success ? "" : "mapping failed: " + to_string(message);
-  };
-  wgpuBufferMapAsync(buffer, WGPUMapMode_Read, 0, bytes,
-                     {nullptr, WGPUCallbackMode_AllowProcessEvents, on_mapped, &failure, nullptr});
-  runtime::poll(gpu_.device(), true);
-  if (!failure.empty()) gpu_.mark_lost(failure);
-  gpu_.check("reading a result");
-  read(static_cast<const std::byte*>(wgpuBufferGetConstMappedRange(buffer, 0, bytes)));
+  const std::int64_t unfinished = statistics_.submits - std::exchange(finished_submits_, statistics_.submits);
+  read(gpu_.map(buffer, std::max<std::size_t>(bytes, 4), kPatience + unfinished * kPatiencePerSubmit));
   wgpuBufferUnmap(buffer);
 }
 
@@ -198,9 +191,8 @@ void Stream::submit() {
 }
 
 void Stream::wait() {
-  submit();
-  gpu_.check("waiting");
-  runtime::poll(gpu_.device(), true);
+  std::array<std::byte, 4> unread{};
+  download(std::array{Readback{{table_buffer_.get(), 0}, unread}});
 }
 
 void Stream::write_timestamp(std::uint32_t index) {

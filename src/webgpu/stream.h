@@ -92,6 +92,7 @@ class Stream {
   Handle<WGPUComputePassEncoder> pass_;
   std::int64_t recorded_work_ = 0;
   Statistics statistics_;
+  std::int64_t finished_submits_ = 0;
 
   Handle<WGPUBuffer> table_buffer_;
   Bindings bindings_;

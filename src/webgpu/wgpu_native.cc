@@ -72,7 +72,7 @@ Handle<WGPUShaderModule> compile(WGPUDevice device, const WGPUShaderModuleDescri
       wgpuDeviceCreateShaderModuleTrusted(device, &descriptor, WGPUShaderRuntimeChecks_None));
 }
 
-void poll(WGPUDevice device, bool wait) { wgpuDevicePoll(device, wait ? 1 : 0, nullptr); }
+void poll(WGPUDevice device) { wgpuDevicePoll(device, 0, nullptr); }
 
 double seconds_per_tick(WGPUQueue queue) { return 1e-9 * wgpuQueueGetTimestampPeriod(queue); }
 

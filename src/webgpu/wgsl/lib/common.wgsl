@@ -68,15 +68,14 @@ fn is_finite(x: f32) -> bool {
 
 // To nearest, ties to even. `pack2x16float` alone may round toward zero.
 fn round_to(dtype: u32, x: f32) -> f32 {
-    if dtype == F32 || !is_finite(x) {
+    if dtype == F32 {
         return x;
-    }
-    if dtype == F16 && abs(x) < 0x1p-14f {
-        return round(x * 0x1p24f) * 0x1p-24f;
     }
     let dropped = select(16u, 13u, dtype == F16);
     let bits = bitcast<u32>(x);
-    return bitcast<f32>(((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped) << dropped);
+    let normal = bitcast<f32>(((bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u)) >> dropped) << dropped);
+    let rounded = select(normal, round(x * 0x1p24f) * 0x1p-24f, dtype == F16 && abs(x) < 0x1p-14f);
+    return select(x, rounded, is_finite(x));
 }
 
 fn pack_pair(dtype: u32, pair: vec2f) -> u32 {

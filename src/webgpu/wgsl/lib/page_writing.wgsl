@@ -37,17 +37,25 @@ fn exact_index(token: u32, j: u32) -> u32 {
     return (token / n * DIM + j / 4u * 4u) * n + token % n * 4u + j % 4u;
 }
 
+// The bits of a magnitude. It is checked once, at the end: a branch after each load would keep the loads apart.
+var<private> largest_read = 0u;
+
+fn report_fault() {
+    if largest_read > params.range {
+        atomicStore(&fault_flag, 1u);
+    }
+}
+
 // The source is exact pages, or a tensor.
 fn source_element(job: Job, head: u32, token: u32, j: u32) -> f32 {
     var index = job.source + dot(vec3(token, head, j), params.strides);
     if SOURCE_IS_PAGES {
         index = job.source + head * PAGE_TOKENS * DIM + exact_index(token, j);
     }
-    let x = unpack_element(SOURCE_DTYPE, source_word(job.source_slab, index / elements_per_word(SOURCE_DTYPE)), index);
-    if (bitcast<u32>(x) & 0x7fffffffu) > params.range {
-        atomicStore(&fault_flag, 1u);
-        return 0.0;
-    }
+    let given = unpack_element(SOURCE_DTYPE, source_word(job.source_slab, index / elements_per_word(SOURCE_DTYPE)), index);
+    let magnitude = bitcast<u32>(given) & 0x7fffffffu;
+    largest_read = max(largest_read, magnitude);
+    let x = select(given, 0.0, magnitude > params.range);
     if SOURCE_DTYPE == DTYPE {
         return x;
     }

@@ -51,7 +51,8 @@ fn average_tokens(thread: u32, job: Job, head: u32) {
     for (var j = thread; j < DIM; j += THREADS) {
         var sum = 0.0;
         var count = 0.0;
-        for (var token = 0u; token < PAGE_TOKENS; token++) {
+        // A job is always a whole page; unrolled that far, this loop would take half of the registers.
+        for (var token = 0u; token < job.tokens; token++) {
             sum += pairs[token][1].x * source_element(job, head, token, j);
             count += pairs[token][1].x;
         }
@@ -242,4 +243,5 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             encode_stage(thread, 1u, job.page_slab, page, first_quad);
         }
     }
+    report_fault();
 }

@@ -17,4 +17,5 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         }
         set_page_word(job.page_slab, job.page + (head * PAGE_TOKENS * DIM + exact_index(job.slot + token, j)) / n, word);
     }
+    report_fault();
 }
