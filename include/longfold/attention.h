@@ -52,7 +52,8 @@ struct AttentionOptions : ScoreOptions {
 };
 
 /// softmax(q k^T * scale) v on the caller's own tensors, of any strides, with head sizes up to 576. Query head h reads
-/// KV head h / (heads / kv_heads). A NaN or +inf score of a visible key makes its row NaN.
+/// KV head h / (heads / kv_heads). A NaN or +inf score of a visible key makes its row NaN; a softcap
+/// makes an infinite score finite first.
 Attention attention(const Tensor& queries, const Tensor& keys, const Tensor& values,
                     const AttentionOptions& options = {});
 

@@ -8,6 +8,12 @@
 
 namespace longfold::core {
 
+namespace {
+
+constexpr float kLargestLogit = 1e29F;  ///< Kernels keep larger magnitudes for hidden keys.
+
+}  // namespace
+
 void require_float(std::string_view operation, std::string_view argument, const Tensor& tensor) {
   require(is_float(tensor.dtype()), operation, ": ", argument, " must be f32, f16 or bf16, not ",
           name_of(tensor.dtype()));
@@ -40,11 +46,13 @@ void require_valid_scores(std::string_view operation, const ScoreOptions& option
   const float scale = options.scale.value_or(1);
   const float softcap = options.softcap.value_or(1);
   require(std::isfinite(scale), operation, ": scale must be finite, not ", scale);
-  require(std::isnormal(softcap) && softcap > 0, operation, ": softcap must be positive and finite, not ", softcap);
+  require(std::isnormal(softcap) && softcap > 0 && softcap <= kLargestLogit, operation,
+          ": softcap must be positive and finite, at most ", kLargestLogit, ", not ", softcap);
   require(options.sink_logits.empty() || std::ssize(options.sink_logits) == heads, operation, ": sink_logits has ",
           options.sink_logits.size(), " entries for ", heads, " query heads");
   for (const float logit : options.sink_logits) {
-    require(logit < INFINITY, operation, ": sink_logits holds ", logit, "; a logit must be finite or -inf");
+    require(logit <= kLargestLogit, operation, ": sink_logits holds ", logit,
+            "; a logit must be finite or -inf, and at most ", kLargestLogit);
   }
 }
 

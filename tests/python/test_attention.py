@@ -134,6 +134,7 @@ def test_merge_takes_stacked_parts_and_leaves_out_empty_ones(device):
         ({"scale": np.nan}, ValueError, "scale must be finite"),
         ({"scale": 1e40}, ValueError, "scale must be finite"),
         ({"softcap": 0}, ValueError, "softcap must be positive"),
+        ({"softcap": 3e38}, ValueError, "at most 1e"),
         ({"sink_logits": [0, 0]}, ValueError, "sink_logits has 2 entries for 4"),
         ({"kv_lengths": [71]}, ValueError, "kv_lengths holds 71"),
         ({"kv_lengths": [1, 1]}, ValueError, "kv_lengths has 2 entries for a batch of 1"),
@@ -217,8 +218,9 @@ def test_a_bad_batch_is_refused_and_changes_nothing(members, counts, error, mess
     assert (a.length(), b.length(), cache.nbytes) == (0, 0, 0)
 
 
-def test_the_snippets_of_the_manual_run():
-    page = (Path(__file__).parents[2] / "docs" / "attention.md").read_text(encoding="utf-8")
+@pytest.mark.parametrize("name", ["attention.md", "cache.md"])
+def test_the_snippets_of_the_manual_run(name):
+    page = (Path(__file__).parents[2] / "docs" / name).read_text(encoding="utf-8")
     snippets = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert snippets
     exec("\n".join(snippets), {})

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from array_kinds import KINDS, PlainDLPack, as_kind, describe, normal, relative_error
 from float64_attention import attention
+from kernel_bounds import KERNEL_BOUNDS
 
 import longfold as lf
 from longfold._evaluation.capture import Capture
 
-KERNEL_BOUNDS = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2}
 QUANTIZED_KERNEL_BOUND = 2e-3
 
 Q, K, V = normal(200, 4, 64, seed=1), normal(200, 2, 64, seed=2), normal(200, 2, 64, seed=3)
