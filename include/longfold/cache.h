@@ -99,7 +99,8 @@ class Cache {
 
   Sequence sequence() const;
 
-  /// The calls of `Sequence` for many sequences at once, in as many dispatches as one takes. All succeed or none does.
+  /// The calls of `Sequence` for many sequences at once, all of which succeed or none. The number of
+  /// dispatches goes by the buffers that hold their pages, not by the sequences.
   void append(int layer, std::span<const BatchEntry> batch, const Tensor& keys, const Tensor& values) const;
   Attention attend(int layer, std::span<const BatchEntry> batch, const Tensor& queries,
                    const AttendOptions& options = {}) const;

@@ -21,6 +21,7 @@ class Sequence:
 
     Keys are [tokens, kv_heads, head_dim], after RoPE; values [tokens, kv_heads, value_dim]; queries
     [queries, heads, head_dim]. Results have the queries' kind and type, and carry no gradient.
+    Ctrl-C takes effect after a call, not within it.
     """
 
     def __init__(self, native: _core.Sequence) -> None:
@@ -146,7 +147,7 @@ class Cache:
     def append(
         self, layer: int, sequences: Iterable[Sequence], k: Array, v: Array, *, counts: Iterable[int] | None = None
     ) -> None:
-        """`Sequence.append` for a ragged batch: sequence i takes the next `counts[i]` rows, or one if none are given."""
+        """`Sequence.append` for a ragged batch: sequence i takes the next `counts[i]` rows, by default one."""
         self._native.append(*_batch(layer, sequences, counts), to_native("k", k), to_native("v", v))
 
     def attend(

@@ -43,7 +43,9 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
   const auto make_pool = [&](const PageFormat& pages, PagePool::Options growth) {
     return std::make_shared<PagePool>(layer.device.backend(), pages, cache.kv_heads, growth);
   };
-  layer.cold = make_pool(format, {kMinSlabPages, kMinSlabPages});
+  // The few pages that a window keeps of a long append must not hold on to one slab for all of it.
+  const std::size_t window_pages = (layer.window + layer.rollback) / kPageTokens;
+  layer.cold = make_pool(format, {kMinSlabPages, kMinSlabPages, std::max(kMinSlabPages, window_pages / 4)});
   // One slab for all the exact tokens of a sequence, with a page to spare for the one that is ageing.
   const std::size_t exact_pages =
       ceil_div(layer.exact_prefix, kPageTokens) + ceil_div(layer.hot_tokens, kPageTokens) + 2;

@@ -66,7 +66,7 @@ Span PagePool::take_one(std::size_t still_needed) {
 }
 
 void PagePool::add_slab(std::size_t needed) {
-  const std::size_t most = backend_->max_buffer_bytes() / page_bytes_;
+  const std::size_t most = std::min(options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_);
   needed = std::min(needed, most);
   const std::size_t least = slabs_.empty() ? options_.first_slab_pages : options_.later_slab_pages;
   Slab slab{nullptr, std::min(std::max({needed, least, reserved_pages_ / 8}), most), {}};

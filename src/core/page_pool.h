@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <list>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,7 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   struct Options {
     std::size_t first_slab_pages = 1;
     std::size_t later_slab_pages = 1;  ///< Both are the least.
+    std::size_t most_slab_pages = std::numeric_limits<std::size_t>::max();
     bool keeps_spare = false;  ///< Holds on to a smallest first slab, for a pool that is emptied after every call.
   };
 

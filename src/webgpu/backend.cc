@@ -99,11 +99,13 @@ class WebGpuBackend final : public core::Backend {
   std::size_t device_buffer_limit() const override { return context_->gpu.capabilities().max_buffer_bytes; }
 
   std::unique_ptr<core::Buffer> allocate_buffer(std::size_t bytes) override {
+    require_own_process();
     return std::make_unique<GpuBuffer>(context_, bytes);
   }
 
  private:
   std::unique_lock<std::mutex> enter() {
+    require_own_process();
     std::unique_lock lock(context_->mutex);
     context_->gpu.check("running earlier work");
     return lock;

@@ -4,6 +4,7 @@
 #include <thread>
 #include <utility>
 
+#include "core/process.h"
 #include "core/text.h"
 #include "webgpu/runtime.h"
 
@@ -38,6 +39,7 @@ struct Instance {
       adapters[index].info.id = core::text("webgpu:", index);
   }
 
+  core::ProcessMark creator;
   Handle<WGPUInstance> handle;
   std::vector<Adapter> adapters;
 };
@@ -51,15 +53,25 @@ std::size_t buffer_limit(const WGPULimits& offered, const DeviceOptions& options
          256 * 256;
 }
 
+const Instance& instance() {
+  static const auto* const only = new Instance();  // Never destroyed: at exit, the driver may be gone first.
+  return *only;
+}
+
 }  // namespace
 
-const std::vector<Adapter>& all_adapters() {
-  static const auto* instance = new Instance();  // Never destroyed: at exit, the driver may be gone first.
-  return instance->adapters;
+const std::vector<Adapter>& all_adapters() { return instance().adapters; }
+
+void require_own_process() {
+  if (instance().creator.is_in_forked_child()) {
+    throw DeviceError(
+        "WebGPU cannot be used in a process that was forked after it started; use the 'spawn' start method");
+  }
 }
 
 Gpu::Gpu(const Adapter& adapter, const DeviceOptions& options)
     : name_(core::text(adapter.info.id, " (", adapter.info.name, ")")) {
+  require_own_process();
   std::vector<WGPUFeatureName> features;
   const auto request = [&](const std::vector<WGPUFeatureName>& wanted) {
     const auto is_offered = [&](WGPUFeatureName name) {

@@ -23,6 +23,9 @@ struct Adapter {
 /// Discrete GPUs first, software ones last. Found once, and empty where there is no driver.
 const std::vector<Adapter>& all_adapters();
 
+/// Throws in a child that was forked after the adapters were found.
+void require_own_process();
+
 /// What the kernels may rely on.
 struct Capabilities {
   std::size_t max_buffer_bytes = 0;

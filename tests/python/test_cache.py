@@ -197,3 +197,11 @@ def test_kernel_error_on_a_real_model(device, name):
         want = attention(q, *sequence.read(layer))[0]
         assert relative_error(sequence.attend(layer, q), want) <= bound, f"prefill in layer {layer}"
         assert relative_error(sequence.attend(layer, q[-1:]), want[-1:]) <= bound, f"decode in layer {layer}"
+
+
+def test_a_window_gives_back_the_memory_of_a_long_append():
+    cache = lf.Cache(1, 1, 64, keys="f16", values="f16", window=128, device="cpu")
+    sequence = cache.sequence()
+    for tokens in (8192, 1):
+        sequence.append(0, *np.ones((2, tokens, 1, 64), np.float16))
+    assert cache.reserved_bytes <= 4 * cache.nbytes

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,9 +84,20 @@ def test_help_has_examples_that_parse(longfold, monkeypatch, command):
 
 
 def test_devices(longfold):
-    expected = [{"backend": d.backend, "name": d.name, "is_software": d.is_software} for d in lf.devices()]
+    expected = [{"id": d.id, "backend": d.backend, "name": d.name, "is_software": d.is_software} for d in lf.devices()]
     assert result_of(longfold("devices", "--json")) == expected
-    assert all(device["backend"] in longfold("devices")[1] for device in expected)
+    assert all(device["id"] in longfold("devices")[1] for device in expected)
+
+
+def test_a_question_in_another_encoding_is_refused(longfold, document):
+    assert_refused(longfold("ask", document, "caf\udce9?"), "not valid text")
+
+
+def test_a_full_disk_gets_one_line():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "longfold", "devices", "--json"]
+        process = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert_refused((process.returncode, "", process.stderr), "No space left")
 
 
 def test_without_pytorch_only_the_model_commands_are_lost(document):

@@ -85,3 +85,27 @@ def test_running_out_of_memory_leaves_the_cache_as_it_was(call):
     assert "out of memory" in message
     assert is_unchanged
     assert (output, length) == (pytest.approx(1, rel=0.01), 600)
+
+
+def test_a_forked_child_computes_on_the_cpu_and_is_refused_the_gpu():
+    script = """
+import os, signal
+import numpy as np
+import longfold as lf
+
+x = np.random.default_rng(0).standard_normal((1, 4, 512, 64), np.float32)
+expected = lf.attention(x, x, x)
+lf.devices()
+if os.fork() == 0:
+    signal.alarm(60)
+    print(np.array_equal(lf.attention(x, x, x), expected), flush=True)
+    try:
+        lf.attention(x, x, x, device="webgpu")
+    except lf.DeviceError as error:
+        print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+    output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert output.startswith("True")
+    assert "spawn" in output

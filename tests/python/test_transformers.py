@@ -144,6 +144,18 @@ class TestWaysOfCallingGenerate:
         assert_same_generation(generate(model, conversation, cache), generate(model, conversation))
 
 
+@pytest.mark.parametrize("length", [10, 25])
+def test_a_shorter_prompt_needs_a_reset(length):
+    model = tiny_model()
+    cache = exact_cache(model)
+    generate(model, random_tokens(1, 30), cache)
+    prompt = random_tokens(1, length, seed=1)
+    with pytest.raises(ValueError, match=r"cache\.reset\(\)"):
+        generate(model, prompt, cache)
+    cache.reset()
+    assert_same_generation(generate(model, prompt, cache), generate(model, prompt))
+
+
 def test_embeddings_and_positional_arguments():
     model, tokens, mask = tiny_model(), random_tokens(2, 30), left_padding([0, 4], 30)
     expected = model.model(tokens, mask).last_hidden_state[:, 4:]

@@ -41,6 +41,8 @@ def run(args: argparse.Namespace) -> int:
     document = read_document(args.file, args.encoding)
     if not args.question.strip():
         raise CommandError("the question is empty")
+    if args.question != args.question.encode(errors="replace").decode():
+        raise CommandError("the question is not valid text in this terminal's encoding")
     check_device(args.device)
 
     checkpoint = Checkpoint(args.model)

@@ -1,6 +1,7 @@
 """`longfold devices`."""
 
 import argparse
+from dataclasses import asdict
 
 import longfold as lf
 from longfold.cli.output import print_json, print_table
@@ -20,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     devices = lf.devices()
     if args.json:
-        print_json([{"backend": d.backend, "name": d.name, "is_software": d.is_software} for d in devices])
+        print_json([asdict(device) for device in devices])
     else:
-        rows = [(d.backend, d.name, "software: used only when named" if d.is_software else "") for d in devices]
-        print_table(("Back end", "Name", "Note"), rows, text_columns=3)
+        rows = [(d.id, d.name, "software: used only when named" if d.is_software else "") for d in devices]
+        print_table(("Device", "Name", "Note"), rows, text_columns=3)
     return 0

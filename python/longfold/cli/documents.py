@@ -27,6 +27,7 @@ def read_document(path: Path, encoding: str | None = None) -> str:
         raise CommandError(f"cannot read {path}: {error.strerror}") from None
 
     not_text = f"{path} is a binary file, or holds NUL or other control bytes; convert it to plain text first"
+    not_text += ", or if it is UTF-16 with no byte order mark, give --encoding utf-16-le"
     if data.startswith(b"%PDF-"):  # Some hold nothing but ASCII.
         raise CommandError(not_text)
     encoding = encoding or _detect_encoding(data)

@@ -62,7 +62,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "--device", default="auto", help="auto, or a back end from `longfold devices` (default: %(default)s)"
+        "--device", default="auto", help="auto, or a device from `longfold devices` (default: %(default)s)"
     )
 
 

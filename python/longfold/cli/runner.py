@@ -1,6 +1,7 @@
 """How a command starts and ends: its common arguments, and one line and an exit status for each way of failing."""
 
 import argparse
+import errno
 import io
 import os
 import signal
@@ -49,10 +50,19 @@ def run_command(args: argparse.Namespace) -> int:
         note("Interrupted.")
         return _EXIT_INTERRUPTED
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes stdout again as it exits.
+        _discard_output()
         return _EXIT_BROKEN_PIPE
+    except OSError as error:
+        print_error(str(error))
+        if error.errno == errno.ENOSPC:
+            _discard_output()
     except MemoryError as error:
         print_error(f"out of memory: {error}")
     except (CommandError, ValueError, lf.DeviceError) as error:
         print_error(str(error))
     return _EXIT_FAILURE
+
+
+def _discard_output() -> None:
+    """Python flushes stdout again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -13,6 +13,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from longfold.transformers._attention import IMPLEMENTATION, active_batch
+from longfold.transformers._batch import Batch
 from longfold.transformers._cache import CompressedCache
 from longfold.transformers._geometry import Geometry
 
@@ -58,6 +59,7 @@ class _RoutedForward:
         if inputs is None or inputs.ndim < 2 or inputs.numel() == 0:
             raise ValueError("the model needs input_ids or inputs_embeds of [batch, tokens], with at least one token")
 
+        _require_continuation(cache._batch, arguments.get("position_ids"))
         with cache._batch.extending(inputs.shape[0], inputs.shape[1], arguments.get("attention_mask")):
             outer = active_batch.set(cache._batch)
             try:
@@ -80,6 +82,18 @@ class _RoutedForward:
             raise ValueError("Longfold's cache does not serve is_causal=False")
         if arguments.get("use_cache") is False:
             raise ValueError("a cache was given with use_cache=False; pass use_cache=True")
+
+
+def _require_continuation(batch: Batch, positions: torch.Tensor | None) -> None:
+    """Given a prompt shorter than its cache, `generate` would read it on top of the old one without a word."""
+    if positions is None or not batch.rows or positions.numel() == 0:
+        return
+    held, first = batch.length - max(batch.padding), int(positions[..., 0].max())
+    if first < held:
+        raise ValueError(
+            f"the input starts at position {first}, but the cache already holds {held} tokens; "
+            "for a prompt that does not continue the cached one, call cache.reset() first"
+        )
 
 
 def install(decoder: torch.nn.Module, geometry: Geometry) -> None:
