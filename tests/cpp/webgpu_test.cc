@@ -31,7 +31,7 @@ class Dispatches : public OnEachDevice {
     return statistics.dispatches - before;
   }
 
-  /// Those of a batched append that ages a page of each sequence, and then those of an attend.
+  /// Those of a batched attend, and then those of an append that ages a page of each sequence.
   static std::pair<std::int64_t, std::int64_t> of_decoding(int sequence_count) {
     const Cache cache(one_layer(Format::kInt4, kHeads, kDim));
     std::vector<Sequence> sequences;
@@ -55,8 +55,8 @@ class Dispatches : public OnEachDevice {
     }
     const Tensor token = random(sequence_count, kHeads);
     const Tensor q = random(sequence_count, 4 * kHeads);
-    const std::int64_t of_append = count([&] { cache.append(0, next_tokens, token, token); });
-    return {of_append, count([&] { cache.attend(0, next_tokens, q); })};
+    const std::int64_t of_attend = count([&] { cache.attend(0, next_tokens, q); });
+    return {of_attend, count([&] { cache.append(0, next_tokens, token, token); })};
   }
 };
 
