@@ -57,7 +57,10 @@ class _RoutedForward:
         if inputs is None:
             inputs = arguments.get("inputs_embeds")
         if inputs is None or inputs.ndim < 2 or inputs.numel() == 0:
-            raise ValueError("the model needs input_ids or inputs_embeds of [batch, tokens], with at least one token")
+            raise ValueError(
+                "the model needs input_ids or inputs_embeds of [batch, tokens], with at least one token; "
+                "for a prompt that does not continue the cached one, call cache.reset() first"
+            )
 
         _require_continuation(cache._batch, arguments.get("position_ids"))
         with cache._batch.extending(inputs.shape[0], inputs.shape[1], arguments.get("attention_mask")):
