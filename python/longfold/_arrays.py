@@ -24,7 +24,7 @@ def to_native(name: str, array: Array, also: str | None = None) -> object:
         return array if array.flags.aligned else array.copy()
     if is_torch(array):
         torch = sys.modules["torch"]
-        _checked_type(name, str(array.dtype).removeprefix("torch."), also)
+        _checked_type(name, str(array.dtype), also)
         if not array.is_cpu or array.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor in host memory, not {array.layout} on {array.device}")
         return torch.utils.dlpack.to_dlpack((array.detach() if array.requires_grad else array).resolve_neg())
@@ -53,6 +53,6 @@ def results_like(q: Array, result: tuple[_core.Tensor, _core.Tensor], return_lse
 
 
 def _checked_type(name: str, dtype: str, also: str | None) -> str:
-    if dtype not in ("float32", "float16", "bfloat16", also):
+    if dtype.removeprefix("torch.") not in ("float32", "float16", "bfloat16", also):
         raise TypeError(f"{name} must be {also + ', ' if also else ''}float32, float16 or bfloat16, not {dtype}")
     return dtype

@@ -39,13 +39,9 @@ def attention(
     broadcasts to [heads, dim]. k and v may be int8, with their scales. A query that sees no key gets zeros.
     """
     channels = {"q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias, "k_scale": k_scale, "v_scale": v_scale}
-    arrays = {
-        name: to_native(name, np.array([value], np.float32) if isinstance(value, Real) else value)
-        for name, value in channels.items()
-        if value is not None
-    }
+    arrays = {name: to_native(name, _with_an_axis(value)) for name, value in channels.items() if value is not None}
     if mask is not None:
-        arrays["mask"] = to_native("mask", mask, "bool")
+        arrays["mask"] = to_native("mask", _with_an_axis(mask), "bool")
     result = _core.attention(
         to_native("q", q),
         to_native("k", k, "int8"),
@@ -79,6 +75,12 @@ def _parts(name: str, parts: Iterable[Array]) -> list[Array]:
     if not isinstance(parts, Iterable):
         raise TypeError(f"{name} must be a list of arrays or a stack of them, not {type(parts).__name__}")
     return list(parts)
+
+
+def _with_an_axis(value: Array) -> Array:
+    if isinstance(value, Real):
+        return np.array([value], np.bool_ if isinstance(value, bool) else np.float32)
+    return value[None] if getattr(value, "ndim", None) == 0 else value
 
 
 def _named(device: Device | str) -> _core.Device | None:

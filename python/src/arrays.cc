@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "longfold/error.h"
+
 namespace nb = nanobind;
 
 namespace longfold::python {
@@ -33,9 +35,10 @@ Argument::Argument(const char* name, nb::handle object) {
   if (array_.device_type() != nb::device::cpu::value) throw refusal(" must be in host memory");
   const auto type = std::ranges::find(kTypes, array_.dtype()) - kTypes.begin();
   if (!is_bits && type == std::ssize(kTypes)) throw refusal(" must be float32, float16 or bfloat16");
-  const Shape shape(array_.shape_ptr(), array_.shape_ptr() + array_.ndim());
+  if (array_.ndim() == 0) throw InvalidArgument(std::string(name) + " is a scalar, not an array");
   tensor_ = Tensor::view(array_.data(), is_bits ? DType::kBF16 : static_cast<DType>(type),
-                         shape.empty() ? Shape{1} : shape, {array_.stride_ptr(), array_.stride_ptr() + array_.ndim()});
+                         {array_.shape_ptr(), array_.shape_ptr() + array_.ndim()},
+                         {array_.stride_ptr(), array_.stride_ptr() + array_.ndim()});
 }
 
 nb::object share(const Tensor& result, bool as_numpy) {

@@ -62,7 +62,8 @@ class BatchRunner {
                             : stream_.reserve(context_.exact_partials, exact_bytes);
     }
 
-    prepare();
+    place_queries();
+    if (needs_prepare()) prepare();
     const std::vector<Tensor> masks = views_of(batch_, &core::AttendItem::mask);
     if (!masks.empty()) mask_ = place_input(context_, masks);
     for (const PageSet& set : batch_.page_sets) attend(set, merges);
@@ -71,6 +72,24 @@ class BatchRunner {
   }
 
  private:
+  bool needs_prepare() const {
+    const core::Channels& channels = call_.channels;
+    // A mask would take the queries' place in the staging buffer.
+    return cold_.is_quantized() || call_.items[0].mask || !can_stage(planner_.query_stride(), planner_.tiling()) ||
+           !channels.query_bias.empty() || !channels.key_scale.empty() || !channels.key_bias.empty();
+  }
+
+  void place_queries() {
+    source_ = place_input(context_, views_of(batch_, &core::AttendItem::queries));
+    const Operand& lse = results_.lse();
+    for (const Tile& tile : batch_.tiles) {
+      tiles_.push_back(to_entry(source_.at(tile.piece, tile.query), tile.first_head, tile.rows,
+                                tile.cold_slots + (tile.exact_slots << 16)));
+      tiles_.push_back(to_entry(results_.out().at(tile.piece, tile.query),
+                                lse.starts.empty() ? 0 : lse.at(tile.piece, tile.query), 0, 0));
+    }
+  }
+
   void prepare() {
     struct Params {
       std::array<std::uint32_t, 3> strides;
@@ -81,20 +100,12 @@ class BatchRunner {
     };
     const Pipeline& pipeline =
         prepare_pipeline(context_, call_.key_dim(), cold_.keys.stages().size(), call_.items[0].queries.dtype());
-    const Operand source = place_input(context_, views_of(batch_, &core::AttendItem::queries));
-    const Operand& lse = results_.lse();
-    for (const Tile& tile : batch_.tiles) {
-      tiles_.push_back(to_entry(source.at(tile.piece, tile.query), tile.first_head, tile.rows,
-                                tile.cold_slots + (tile.exact_slots << 16)));
-      tiles_.push_back(to_entry(results_.out().at(tile.piece, tile.query),
-                                lse.starts.empty() ? 0 : lse.at(tile.piece, tile.query), 0, 0));
-    }
 
     const int row_blocks = planner_.tiling().row_blocks;
     const core::Channels& channels = call_.channels;
     const std::size_t floats = channels.query_bias.size() + channels.key_scale.size() + channels.key_bias.size();
     Tables tables = stream_.begin_dispatch(tiles_.size() + floats / 4 + 3 + RotationTables::kMaxEntries);
-    const Params params{source.strides,
+    const Params params{source_.strides,
                         word(call_.key_dim()),
                         tables.add(tiles_),
                         word(row_blocks),
@@ -107,7 +118,7 @@ class BatchRunner {
                         tables.add_floats(channels.key_bias),
                         {tables, cold_.keys}};
     stream_.dispatch(params,
-                     {pipeline, {source.buffer, queries_}, {word(call_.kv_heads), batch_.tiles.size() * row_blocks}});
+                     {pipeline, {source_.buffer, queries_}, {word(call_.kv_heads), batch_.tiles.size() * row_blocks}});
   }
 
   void attend(const PageSet& set, bool merges) {
@@ -116,6 +127,9 @@ class BatchRunner {
       TableEntry keys, values;
       std::array<std::uint32_t, 3> mask_strides;
       float softcap;
+      std::array<std::uint32_t, 3> source_strides;
+      std::uint32_t source_dtype, source_dim;
+      float scale;
       std::uint32_t items, spans, kv_heads, group, query_stride, window, reach;
     };
     const core::PageFormat& format = *set.format;
@@ -131,8 +145,9 @@ class BatchRunner {
     for (const WorkItem& item : set.items) {
       const Tile& tile = batch_.tiles[item.tile];
       items.push_back(to_entry(item.first_span, item.spans, item.tile, item.slot));
-      items.push_back(to_entry(tile.position, tile.first_head, 2 * tile.rows + (item.continues ? 1 : 0),
-                               first.mask ? mask_.at(tile.piece, tile.query) : 0));
+      items.push_back(to_entry(tile.position, source_.at(tile.piece, tile.query),
+                               first.mask ? mask_.at(tile.piece, tile.query) : 0,
+                               tile.first_head | tile.rows << 16 | (item.continues ? 1 << 24 : 0)));
     }
     Tables tables = stream_.begin_dispatch(items.size() + set.spans.size() + output_entries(), set.work);
     const Params params{merges ? OutputParams() : output_params(tables),
@@ -140,6 +155,10 @@ class BatchRunner {
                         side_params(format.values),
                         mask_.strides,
                         call_.softcap * kLog2E,
+                        source_.strides,
+                        needs_prepare() ? kNone : static_cast<std::uint32_t>(first.queries.dtype()),
+                        word(call_.key_dim()),
+                        call_.scale * kLog2E,
                         tables.add(items),
                         tables.add(set.spans),
                         word(call_.kv_heads),
@@ -148,7 +167,7 @@ class BatchRunner {
                         word(call_.window),
                         word(call_.causal ? 0 : core::AttendCall::kUnbounded)};
     Dispatch dispatch{pipeline,
-                      {queries_, first.mask ? mask_.buffer : queries_},
+                      {needs_prepare() ? queries_ : source_.buffer, first.mask ? mask_.buffer : queries_},
                       {word(call_.kv_heads), set.items.size()},
                       {handles_of(set.keys), handles_of(set.values)}};
     if (merges) {
@@ -204,6 +223,7 @@ class BatchRunner {
   const Batch& batch_;
   core::PageFormat cold_;  ///< Without quantizers if the call has no quantized run.
   Results results_;
+  Operand source_;
   Operand mask_;
   std::vector<TableEntry> tiles_;
   WGPUBuffer queries_ = nullptr;

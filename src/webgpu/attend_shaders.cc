@@ -73,13 +73,15 @@ const Pipeline& prepare_pipeline(Context& context, int dim, std::size_t stages, 
   });
 }
 
+bool can_stage(int items, Tiling tiling) { return items * tiling.row_blocks <= kMaxStagedItems; }
+
 const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant) {
   const Capabilities& device = context.gpu.capabilities();
   // The part of the query record that these keys need is read from workgroup memory, if it fits there.
   const int plain_items = padded(variant.format.keys.dim) + 1;
   const int first = variant.format.keys.is_quantized() ? plain_items : 0;
   int items = variant.format.keys.is_quantized() ? variant.query_stride - plain_items : plain_items;
-  if (items * variant.tiling.row_blocks > kMaxStagedItems) items = 0;
+  if (!can_stage(items, variant.tiling)) items = 0;
 
   const auto number = [](std::optional<DType> dtype) { return dtype ? static_cast<int>(*dtype) : -1; };
   const ShaderKey key("attend", variant.format.keys, variant.format.values, variant.tiling.row_blocks,

@@ -19,6 +19,9 @@ struct AttendVariant {
   std::optional<DType> output;  ///< If there is no merge.
 };
 
+/// Whether this many vec4 of each block's query record fit in workgroup memory.
+bool can_stage(int items, Tiling tiling);
+
 const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant);
 
 const Pipeline& merge_pipeline(Context& context, int dim, std::size_t stages, Tiling tiling, DType output);

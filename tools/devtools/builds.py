@@ -70,7 +70,7 @@ def build_tree(tree: Path, source: Path, options: Mapping[str, str]) -> None:
 
 
 def run_ctest(tree: Path, arguments: Sequence[str] = ()) -> None:
-    options = ["--output-on-failure", "--no-tests=error", *arguments]
+    options = ["--output-on-failure", "--no-tests=error", "--parallel", str(os.cpu_count() or 1), *arguments]
     variables = _SANITIZER_VARIABLES | environment.variables()
     run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
 

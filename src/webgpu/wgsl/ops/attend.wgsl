@@ -14,8 +14,14 @@ struct Params {
     // Between queries, heads and keys.
     mask_strides: vec3u,
     softcap: f32,
-    // An item is (first span, spans, tile, slot), (first query's position, first row's head, 2 * rows + continues,
-    // first query's place in the mask).
+    // Where `queries` are the caller's own: their strides between queries, heads and dimensions, their type (else
+    // NONE), their head size, and their scale.
+    source_strides: vec3u,
+    source_dtype: u32,
+    source_dim: u32,
+    scale: f32,
+    // An item is (first span, spans, tile, slot), (first query's position, its place in the source, its place in the
+    // mask, first row's head + 2^16 * rows + 2^24 * continues).
     items: u32,
     // A span is (keys, values, position, tokens + 2^8 * slab of the keys + 2^16 * slab of the values).
     spans: u32,
@@ -27,6 +33,7 @@ struct Params {
     reach: i32,
 }
 
+// The records of `prepare`. Decode over exact pages needs little of that dispatch, and reads the queries itself.
 @group(0) @binding(2) var<storage, read> queries: array<vec4u>;
 
 const BLOCK_THREADS = 16u * PAGES;
@@ -89,12 +96,28 @@ fn query_item(query: u32, index: u32) -> vec4u {
     return queries[query + index];
 }
 
+fn source_element(index: u32) -> f32 {
+    let word = index / elements_per_word(params.source_dtype);
+    return unpack_element(params.source_dtype, pick(queries[word / 4u], word % 4u), index);
+}
+
+// Item j of the record that `prepare` would have written. `rows` are the rows' places in the source.
+fn source_item(rows: vec4u, j: u32) -> vec4u {
+    let at = rows + min(j, params.source_dim - 1u) * params.source_strides.z;
+    let elements = vec4(source_element(at.x), source_element(at.y), source_element(at.z), source_element(at.w));
+    return select(vec4u(), bitcast<vec4u>(elements * params.scale), j < params.source_dim);
+}
+
 // Returns what `query_item` takes.
-fn stage_query(thread: u32, item: Item) -> u32 {
+fn stage_query(thread: u32, item: Item, source_rows: vec4u) -> u32 {
     let block = thread / BLOCK_THREADS;
     let record = ((item.tile * ROW_BLOCKS + block) * params.kv_heads + item.head) * params.query_stride;
     for (var i = thread % BLOCK_THREADS; i < STAGED_ITEMS; i += BLOCK_THREADS) {
-        staged_queries[block * STAGED_ITEMS + i] = queries[record + STAGED_FIRST + i];
+        if !KEY_CENTRED && params.source_dtype != NONE {
+            staged_queries[block * STAGED_ITEMS + i] = source_item(source_rows, i);
+        } else {
+            staged_queries[block * STAGED_ITEMS + i] = queries[record + STAGED_FIRST + i];
+        }
     }
     return select(record, block * STAGED_ITEMS, STAGED_ITEMS > 0u);
 }
@@ -170,7 +193,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let work = tables[params.items + 2u * workgroup.id.y];
     let details = tables[params.items + 2u * workgroup.id.y + 1u];
     let head = workgroup.id.x;
-    let item = Item(work.z, work.w, head, details.z % 2u == 1u);
+    let item = Item(work.z, work.w, head, (details.w >> 24u) != 0u);
     let span_count = work.y;
     let block = thread / BLOCK_THREADS;
     let page_index = thread % BLOCK_THREADS / 16u;
@@ -178,14 +201,16 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let team = thread % BLOCK_THREADS / TEAM_THREADS;
 
     // Rows past the tile's last repeat its place, and are dropped at the end.
-    let rows = details.y + min(4u * block + vec4(0u, 1u, 2u, 3u), vec4(details.z / 2u - 1u));
-    let positions = bitcast<i32>(details.x) + vec4i(rows / params.group);
-    let mask_rows = details.w + rows / params.group * params.mask_strides.x
-        + (head * params.group + rows % params.group) * params.mask_strides.y;
+    let rows = (details.w & 0xffffu) + min(4u * block + vec4(0u, 1u, 2u, 3u), vec4(((details.w >> 16u) & 0xffu) - 1u));
+    let row_queries = rows / params.group;
+    let row_heads = head * params.group + rows % params.group;
+    let positions = bitcast<i32>(details.x) + vec4i(row_queries);
+    let source_rows = details.y + row_queries * params.source_strides.x + row_heads * params.source_strides.y;
+    let mask_rows = details.z + row_queries * params.mask_strides.x + row_heads * params.mask_strides.y;
 
     load_key_levels(thread);
     load_value_levels(thread);
-    let query = stage_query(thread, item);
+    let query = stage_query(thread, item, source_rows);
     workgroupBarrier();
 
     var softmax = Softmax();

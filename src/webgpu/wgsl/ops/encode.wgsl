@@ -179,18 +179,25 @@ fn write_key_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
     }
 }
 
-// A thread has a dimension throughout, so it may add to a word that it began with earlier tokens.
+// A thread has its dimensions throughout, and builds each word here until it is full. Reading a word back from the
+// page is not safe: through a binding array, NVIDIA's driver gave wrong results for that.
+const DIMS_PER_THREAD = (DIM + THREADS - 1u) / THREADS;
+var<private> unfinished_words: array<array<u32, DIMS_PER_THREAD>, 3>;
+
 fn write_value_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
-    for (var j = thread; j < DIM; j += THREADS) {
+    let list = select(stage, 2u, plane.first_bit != 0u);
+    for (var i = 0u; i < DIMS_PER_THREAD && thread + i * THREADS < DIM; i++) {
+        let j = thread + i * THREADS;
+        var word = unfinished_words[list][i];
         for (var quad = 0u; quad < QUADS; quad++) {
             let bit = (first_quad + quad) * plane.width;
-            let at = plane.at + bit / 8u * DIM + j;
-            var word = dot(field_of(plane, codes_of(stage, quad, j)), vec4(1u, 1u << 8u, 1u << 16u, 1u << 24u)) << (bit % 8u);
-            if bit % 8u != 0u {
-                word |= page_word(plane.slab, at);
+            let fields = field_of(plane, codes_of(stage, quad, j)) << (vec4(0u, 8u, 16u, 24u) + bit % 8u);
+            word = select(word, 0u, bit % 8u == 0u) | fields.x | fields.y | fields.z | fields.w;
+            if (bit + plane.width) % 8u == 0u {
+                set_page_word(plane.slab, plane.at + bit / 8u * DIM + j, word);
             }
-            set_page_word(plane.slab, at, word);
         }
+        unfinished_words[list][i] = word;
     }
 }
 

@@ -11,10 +11,6 @@ fn source_word(slab: u32, index: u32) -> u32 {
     return sources[slab].words[index];
 }
 
-fn page_word(slab: u32, index: u32) -> u32 {
-    return pages[slab].words[index];
-}
-
 fn set_page_word(slab: u32, index: u32, word: u32) {
     pages[slab].words[index] = word;
 }

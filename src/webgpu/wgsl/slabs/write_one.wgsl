@@ -7,10 +7,6 @@ fn source_word(slab: u32, index: u32) -> u32 {
     return source[index];
 }
 
-fn page_word(slab: u32, index: u32) -> u32 {
-    return pages[index];
-}
-
 fn set_page_word(slab: u32, index: u32, word: u32) {
     pages[index] = word;
 }
