@@ -68,8 +68,8 @@ TEST_P(Dispatches, DoNotGrowWithTheBatch) {
 }
 
 TEST_P(Dispatches, OneSplitSkipsTheMerge) {
-  EXPECT_EQ(count([] { causal_problem(13, 64).run(device()); }), 2);
-  EXPECT_EQ(count([] { causal_problem(13, 640).run(device()); }), 3);
+  EXPECT_EQ(count([] { causal_problem(13, 64).run(device()); }), 1);
+  EXPECT_EQ(count([] { causal_problem(13, 640).run(device()); }), 2);
 }
 
 LONGFOLD_RUN_ON_EACH_GPU(Dispatches);
