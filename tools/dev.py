@@ -37,7 +37,14 @@ def test(arguments: list[str]) -> None:
 def sanitize(arguments: list[str]) -> None:
     """Run the C++ tests under ASan and UBSan, with compiler warnings as errors. Takes ctest's arguments."""
     builds.build_sanitized()
-    builds.run_sanitized_tests(arguments)
+    builds.run_ctest(builds.SANITIZE_TREE, arguments)
+
+
+def subgroups(arguments: list[str]) -> None:
+    """Run the WebGPU attention cases again, with the software GPU's subgroups at 16 threads instead of 8."""
+    _refuse(arguments)
+    builds.build_release()
+    builds.run_ctest(builds.RELEASE_TREE, wide_subgroups=True)
 
 
 def browser(arguments: list[str]) -> None:
@@ -86,6 +93,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "build": build,
     "test": test,
     "sanitize": sanitize,
+    "subgroups": subgroups,
     "browser": browser,
     "arm": arm,
     "lint": lint,

@@ -12,4 +12,4 @@ add_test(NAME webgpu_portable COMMAND longfold_tests "--gtest_filter=*/webgpu_po
 set_tests_properties(webgpu webgpu_portable PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=256)
 add_test(NAME webgpu_wide_subgroups COMMAND longfold_tests
   "--gtest_filter=AttentionCase.*/webgpu*:StatelessCase.*/webgpu*:Subgroups.*-*/webgpu_portable*")
-set_tests_properties(webgpu_wide_subgroups PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=512 LABELS shaders_only)
+set_tests_properties(webgpu_wide_subgroups PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=512 LABELS wide_subgroups)

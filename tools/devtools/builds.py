@@ -69,15 +69,12 @@ def build_tree(tree: Path, source: Path, options: Mapping[str, str]) -> None:
         _compile(tree, "all")
 
 
-def run_ctest(tree: Path, arguments: Sequence[str] = ()) -> None:
+def run_ctest(tree: Path, arguments: Sequence[str] = (), wide_subgroups: bool = False) -> None:
+    """The run with wider subgroups stands apart: it repeats the host code, and its shaders take minutes to compile."""
+    arguments = ["--label-regex" if wide_subgroups else "--label-exclude", "wide_subgroups", *arguments]
     options = ["--output-on-failure", "--no-tests=error", "--parallel", str(os.cpu_count() or 1), *arguments]
     variables = _SANITIZER_VARIABLES | environment.variables()
     run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
-
-
-def run_sanitized_tests(arguments: Sequence[str]) -> None:
-    """Leaves out the runs that repeat host code which another run covers: a sanitizer cannot see into a shader."""
-    run_ctest(SANITIZE_TREE, ["--label-exclude", "shaders_only", *arguments])
 
 
 def _require_compiler() -> None:
