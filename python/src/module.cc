@@ -44,6 +44,7 @@ class SharedSequence {
                        const Call& call) {
     const nb::gil_scoped_release release;
     std::vector<BatchEntry> batch;
+    batch.reserve(members.size());
     for (SharedSequence* member : members) batch.push_back({member->sequence_, counts.at(batch.size())});
     std::vector<SharedSequence*> distinct = members;
     std::ranges::sort(distinct);
@@ -227,6 +228,7 @@ void bind_attention(nb::module_& module) {
              [](const std::vector<std::tuple<nb::object, nb::object>>& pairs, const std::optional<Device>& device) {
                std::deque<Argument> arguments;
                std::vector<Attention> parts;
+               parts.reserve(pairs.size());
                for (const auto& [out, lse] : pairs)
                  parts.push_back({*arguments.emplace_back("outs", out), *arguments.emplace_back("lses", lse)});
                const nb::gil_scoped_release release;

@@ -55,6 +55,7 @@ GridPoint search(const core::Grid& grid, const Vector& y) {
   const double size = grid.never_clips ? std::abs(std::ranges::max(y, {}, [](double x) { return std::abs(x); }))
                                        : std::sqrt(dot(y, y) / static_cast<double>(y.size()));
   std::vector<GridPoint> points;
+  points.reserve(grid.steps.size());
   for (const float step : grid.steps) points.push_back(nearest(grid, y, step * size));
   return std::ranges::max(points, {},
                           [&](const GridPoint& c) { return dot(y, c.values) / std::sqrt(dot(c.values, c.values)); });

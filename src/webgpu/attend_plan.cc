@@ -180,13 +180,16 @@ Batch AttendPlanner::next_batch() {
       for (const core::Span& span : core::overlapping(run.spans, visible)) builder.add(*run.format, span, index);
     }
   }
-  for (std::size_t index = 0; index < builder.sets.size(); ++index) {
-    builder.first_spans[index].resize(batch.pieces.size() + 1, builder.sets[index].spans.size());
-    plan_items(batch, builder.sets[index], builder.first_spans[index]);
-  }
-  batch.page_sets = std::move(builder.sets);
   // The few exact pages of a quantized cache come last, and run beside the tail of the rest.
-  std::ranges::stable_partition(batch.page_sets, [](const PageSet& set) { return set.format->is_quantized(); });
+  for (const bool quantized : {true, false}) {
+    for (std::size_t index = 0; index < builder.sets.size(); ++index) {
+      PageSet& set = builder.sets[index];
+      if (set.format->is_quantized() != quantized) continue;
+      builder.first_spans[index].resize(batch.pieces.size() + 1, set.spans.size());
+      plan_items(batch, set, builder.first_spans[index]);
+      batch.page_sets.push_back(std::move(set));
+    }
+  }
   return batch;
 }
 

@@ -29,12 +29,13 @@ struct Instance {
     for (Handle<WGPUAdapter>& adapter : runtime::enumerate_adapters(handle.get())) {
       WGPUAdapterInfo info = WGPU_ADAPTER_INFO_INIT;
       if (wgpuAdapterGetInfo(adapter.get(), &info) != WGPUStatus_Success) continue;
-      adapters.push_back({std::move(adapter),
-                          {"", "webgpu", to_string(info.device), info.adapterType == WGPUAdapterType_CPU},
-                          info.adapterType});
+      const auto place = std::ranges::upper_bound(adapters, rank_of(info.adapterType), {},
+                                                  [](const Adapter& known) { return rank_of(known.type); });
+      adapters.insert(place, {std::move(adapter),
+                              {"", "webgpu", to_string(info.device), info.adapterType == WGPUAdapterType_CPU},
+                              info.adapterType});
       wgpuAdapterInfoFreeMembers(info);
     }
-    std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) { return rank_of(adapter.type); });
     for (std::size_t index = 0; index < adapters.size(); ++index)
       adapters[index].info.id = core::text("webgpu:", index);
   }

@@ -97,6 +97,7 @@ void write(Context& context, const core::WriteCall& call) {
         source.starts.push_back(word(job.source_page.offset / size_of(source_dtype)));
     } else {
       std::vector<Tensor> views;
+      views.reserve(set.jobs.size());
       for (const core::WriteJob& job : set.jobs)
         views.push_back(core::slice(*call.source, job.source_token, job.count));
       source = place_input(context, views);
