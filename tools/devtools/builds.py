@@ -31,6 +31,7 @@ _SANITIZE_OPTIONS = {
 _SANITIZER_VARIABLES = {
     # The tests of running out of memory expect a failed allocation, not an abort.
     "ASAN_OPTIONS": "allocator_may_return_null=1",
+    "LSAN_OPTIONS": f"suppressions='{Path(__file__).with_name('leaks.supp')}':print_suppressions=0",
     "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
     # Once the driver is unloaded, whatever its globals still hold looks leaked.
     "VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING": "1",
