@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import fcntl
 import importlib.metadata
+import os
 import shutil
 import subprocess
 import sys
@@ -123,10 +124,13 @@ def main() -> None:
     parser.add_argument("name", choices=DEPENDENCIES)
     parser.add_argument("folder", type=Path, help="the prefix is made inside this folder")
     arguments = parser.parse_args()
+    status = 0
     try:
-        print(fetch(arguments.name, arguments.folder))
+        print(fetch(arguments.name, arguments.folder), flush=True)
     except Exception as error:  # py-rattler's errors share no narrower base class.
-        sys.exit(f"Could not fetch {arguments.name}: {' '.join(str(error).split())}")
+        print(f"Could not fetch {arguments.name}: {' '.join(str(error).split())}", file=sys.stderr, flush=True)
+        status = 1
+    os._exit(status)  # py-rattler's threads sometimes crash an interpreter that is shutting down.
 
 
 if __name__ == "__main__":
