@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "core/delta_call.h"
 #include "core/format.h"
 #include "longfold/attention.h"
 #include "longfold/device.h"
@@ -166,6 +167,8 @@ class Backend {
   virtual void write(const WriteCall& call) = 0;
   virtual void attend(const AttendCall& call) = 0;
   virtual void merge(const MergeCall& call) = 0;
+  virtual void delta_forward(const DeltaCall& call, const DeltaOutputs& outputs) = 0;
+  virtual void delta_backward(const DeltaCall& call, const DeltaOutputs& upstream, const DeltaInputs& gradients) = 0;
   virtual double time(const std::function<void()>& work) = 0;
 
  protected:

@@ -26,5 +26,7 @@ struct ExactStrides {
 void write(const core::WriteCall& call);
 void attend(const core::AttendCall& call);
 void merge(const core::MergeCall& call);
+void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs);
+void delta_backward(const core::DeltaCall& call, const DeltaOutputs& upstream, const DeltaInputs& gradients);
 
 }  // namespace longfold::cpu

@@ -22,6 +22,13 @@ class ReferenceBackend final : public core::HostBackend {
   void write(const core::WriteCall& call) override { reference::write(call); }
   void attend(const core::AttendCall& call) override { reference::attend(call); }
   void merge(const core::MergeCall& call) override { reference::merge(call); }
+  void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
+    reference::delta_forward(call, outputs);
+  }
+  void delta_backward(const core::DeltaCall& call, const DeltaOutputs& upstream,
+                      const DeltaInputs& gradients) override {
+    reference::delta_backward(call, upstream, gradients);
+  }
 };
 
 }  // namespace

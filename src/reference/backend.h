@@ -12,5 +12,7 @@ std::shared_ptr<core::Backend> open(const DeviceOptions& options);
 void write(const core::WriteCall& call);
 void attend(const core::AttendCall& call);
 void merge(const core::MergeCall& call);
+void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs);
+void delta_backward(const core::DeltaCall& call, const DeltaOutputs& upstream, const DeltaInputs& gradients);
 
 }  // namespace longfold::reference

@@ -77,6 +77,11 @@ class WebGpuBackend final : public core::Backend {
     webgpu::merge(*context_, call);
   }
 
+  void delta_forward(const core::DeltaCall&, const DeltaOutputs&) override { throw DeviceError("no delta rule"); }
+  void delta_backward(const core::DeltaCall&, const DeltaOutputs&, const DeltaInputs&) override {
+    throw DeviceError("no delta rule");
+  }
+
   double time(const std::function<void()>& work) override {
     const auto stop = [&] {
       const std::scoped_lock lock(context_->mutex);
