@@ -1,0 +1,196 @@
+// The one list of delta rule cases, on every device and on every instruction set that this CPU has.
+// A GPU compiles a shader for each multiple of 32 that a size rounds up to, so the sizes keep to four of those.
+#include <algorithm>
+#include <cmath>
+
+#include "delta_problem.h"
+#include "simd_targets.h"
+
+namespace longfold::test {
+namespace {
+
+struct Case {
+  std::string name;
+  DeltaSpec spec{};
+  std::function<void(DeltaValues&)> edit{};
+  bool some_vanish = false;
+  Holding holding{};  ///< Its home is each one in turn.
+};
+
+std::ostream& operator<<(std::ostream& stream, const Case& c) { return stream << c.name; }
+
+void fill_token(Values& values, std::int64_t token, float value) {
+  paste(values, 1, token, Values(slice(values, 1, token, 1).shape, value));
+}
+
+void repeat_first(Values& values, std::size_t axis) {
+  const Values first = slice(values, axis, 0, 1);
+  for (std::int64_t i = 1; i < values.shape[axis]; ++i) paste(values, axis, i, first);
+}
+
+auto every_g(float g) {
+  return [g](DeltaValues& arguments) { std::ranges::fill(arguments.at("g").elements, g); };
+}
+
+auto g_of_some_tokens(float g) {
+  return [g](DeltaValues& arguments) {
+    for (const int token : {20, 63, 64, 100, 101, 128}) fill_token(arguments.at("g"), token, g);
+  };
+}
+
+void zero_rows(DeltaValues& arguments) {
+  for (const int token : {0, 70}) fill_token(arguments.at("q"), token, 0);
+  for (const int token : {5, 70}) fill_token(arguments.at("k"), token, 0);
+}
+
+void repeat_one_key(DeltaValues& arguments) {
+  repeat_first(arguments.at("k"), 1);
+  std::ranges::fill(arguments.at("beta").elements, 1);
+}
+
+void stretch_beta(DeltaValues& arguments) {
+  for (float& beta : arguments.at("beta").elements) beta = beta < 0.3F ? 0 : 2 * beta;
+}
+
+/// These run on sequences of a few chunks, and again on sequences of one token, which take the fused step.
+std::vector<Case> cases_of_any_length() {
+  using enum DType;
+  std::vector<Case> list{
+      {"plain"},
+      {"batch", {.batch = 3, .key_heads = 2, .group = 1}},
+      {"grouped_heads", {.key_heads = 2, .group = 3, .key_dim = 16}},
+      {"dims_1", {.batch = 3, .key_dim = 1, .value_dim = 1, .normalises = false}},
+      {"dims_7_19", {.batch = 2, .key_dim = 7, .value_dim = 19}},
+      {"dims_80_67", {.tokens = 70, .group = 1, .key_dim = 80, .value_dim = 67}},
+      {"dims_128", {.tokens = 130, .key_dim = 128, .value_dim = 128}},
+      {"dims_101_229", {.tokens = 67, .group = 1, .key_dim = 101, .value_dim = 229}},
+      {"dims_256_1", {.tokens = 70, .key_dim = 256, .value_dim = 1}},
+      {"dims_1_256", {.tokens = 70, .key_dim = 1, .value_dim = 256, .normalises = false}},
+      {"dims_256", {.tokens = 66, .group = 1, .key_dim = 256, .value_dim = 256}},
+      {"no_norm", {.key_heads = 2, .normalises = false}},
+      {"given_scale", {.scale = -0.7F}},
+      {"no_final_state", {.has_final_state = false}},
+      {"no_final_gradient", {.has_final_gradient = false}},
+      {"f16", {.batch = 2, .dtype = kF16}},
+      {"bf16", {.batch = 2, .dtype = kBF16}},
+      {"f16_odd", {.group = 3, .key_dim = 7, .value_dim = 19, .dtype = kF16, .gate_dtype = kF16}},
+      {"bf16_odd", {.group = 3, .key_dim = 19, .value_dim = 7, .dtype = kBF16, .gate_dtype = kBF16}},
+      {"f16_gates", {.gate_dtype = kF16}},
+      {"bf16_gates", {.gate_dtype = kBF16}},
+      {"f32_gradient_of_f16", {.dtype = kF16, .gradient_dtype = kF32}},
+      {"beta_from_0_to_2", {.batch = 2}, stretch_beta},
+      {"every_g_minus_infinity", {}, every_g(-INFINITY), true},
+  };
+
+  const auto add_held = [&](const std::string& name, const Holding& holding, DType dtype = kF32) {
+    const auto repeat = [axes = holding.broadcast_axes](DeltaValues& arguments) {
+      for (const auto& [argument, axis] : axes) repeat_first(arguments.at(argument), axis);
+    };
+    const DeltaSpec spec{
+        .batch = 2, .tokens = 70, .key_heads = 2, .key_dim = 16, .value_dim = 12, .dtype = dtype, .gate_dtype = dtype};
+    list.push_back({name, spec, repeat, false, holding});
+  };
+  add_held("padded", {Storage::kPadded});
+  add_held("misaligned", {Storage::kMisaligned});
+  add_held("misaligned_f16", {Storage::kMisaligned}, kF16);
+  add_held("column_major", {Storage::kColumnMajor});
+  add_held("column_major_bf16", {Storage::kColumnMajor}, kBF16);
+  add_held("reversed", {Storage::kReversed});
+  add_held("broadcast",
+           {.broadcast_axes = {
+                {"q", 0}, {"k", 2}, {"v", 2}, {"g", 1}, {"beta", 2}, {"initial_state", 0}, {"final_state", 1}}});
+  add_held("broadcast_rows", {.broadcast_axes = {{"out", 3}, {"initial_state", 2}, {"final_state", 3}}});
+  add_held("mixed_q_on_host", {.left_on_host = {"q", "v", "beta", "final_state"}});
+  add_held("mixed_q_on_gpu", {.left_on_host = {"k", "g", "initial_state", "out"}});
+  return list;
+}
+
+std::vector<Case> cases() {
+  const std::vector<std::int64_t> uneven = starts_of({0, 70, 1, 0, 64, 3, 131, 0});
+  const std::vector<std::int64_t> steps = starts_of({1, 1, 1, 1, 1});
+  std::vector<Case> list{
+      {"packed", {.cu_seqlens = uneven, .key_heads = 2, .key_dim = 16}},
+      {"packed_without_states",
+       {.cu_seqlens = uneven, .has_initial_state = false, .has_final_state = false, .has_final_gradient = false}},
+      {"packed_f16_odd", {.cu_seqlens = uneven, .group = 1, .key_dim = 7, .value_dim = 19, .dtype = DType::kF16}},
+      {"packed_alone", {.cu_seqlens = starts_of({100})}},
+      {"no_initial_state", {.batch = 2, .has_initial_state = false}},
+      {"two_tokens", {.batch = 2, .tokens = 2}},
+      {"whole_chunks", {.tokens = 128}},
+      {"many_heads", {.tokens = 5, .key_heads = 2, .group = 512, .key_dim = 4, .value_dim = 4}},
+      {"one_head_many_tokens", {.tokens = 2100, .group = 1}},
+      {"slow_decay", {.tokens = 4000, .group = 1, .key_dim = 16, .value_dim = 8, .decay = 1e-4F}},
+      {"no_decay", {.decay = 0}},
+      {"fast_decay", {.decay = 3}},
+      {"zero_rows_under_norm", {}, zero_rows},
+      {"one_key_repeated", {}, repeat_one_key},
+      {"some_g_minus_infinity", {}, g_of_some_tokens(-INFINITY)},
+      {"some_g_minus_10000", {}, g_of_some_tokens(-1e4F)},
+      {"zero_tokens", {.batch = 2, .tokens = 0}},
+      {"zero_tokens_from_zeros", {.tokens = 0, .has_initial_state = false}},
+      {"zero_tokens_no_final_gradient", {.tokens = 0, .has_final_state = false, .has_final_gradient = false}},
+      {"zero_tokens_packed", {.cu_seqlens = starts_of({0, 0})}},
+      {"empty_batch", {.batch = 0}},
+      {"step_packed", {.cu_seqlens = steps, .key_heads = 2}},
+      {"step_packed_with_gaps", {.cu_seqlens = starts_of({1, 0, 1, 1, 0})}},
+      {"step_lookalike", {.cu_seqlens = starts_of({2, 0, 1})}},  // As many tokens as sequences.
+      {"step_from_zeros", {.batch = 3, .tokens = 1, .has_initial_state = false}, {}, true},
+      {"step_packed_from_zeros", {.cu_seqlens = steps, .has_initial_state = false}, {}, true},
+      {"step_large_batch", {.batch = 70, .tokens = 1}},
+  };
+  for (Case c : cases_of_any_length()) {
+    list.push_back(c);
+    c.name = "step_" + c.name;
+    c.spec.tokens = 1;
+    list.push_back(c);
+  }
+  for (const int decay : {20, 10000}) {
+    for (const int tokens : {1, 63, 64, 65, 129}) {
+      const std::string name = "strong_decay_" + std::to_string(decay) + "_over_" + std::to_string(tokens);
+      list.push_back({name, {.tokens = tokens}, every_g(-decay), true});
+    }
+  }
+  return list;
+}
+
+using DeviceAndCase = std::tuple<std::string, Case>;
+
+/// The reference takes only the cases in which it is given other tensors than for the expected results.
+std::vector<DeviceAndCase> cases_on_devices() {
+  std::vector<DeviceAndCase> list;
+  for (const Case& c : cases()) {
+    const bool is_plain = c.spec.dtype == DType::kF32 && c.spec.gate_dtype == DType::kF32 &&
+                          c.holding.storage == Storage::kPacked && c.holding.broadcast_axes.empty();
+    for (const std::string& device : device_names()) {
+      if (device != "reference" || !is_plain) list.emplace_back(device, c);
+    }
+  }
+  return list;
+}
+
+class DeltaCase : public ::testing::TestWithParam<DeviceAndCase> {};
+
+TEST_P(DeltaCase, MatchesFloat64) {
+  const Case& c = std::get<1>(GetParam());
+  DeltaProblem problem(c.spec);
+  if (c.edit) c.edit(problem.arguments);
+  static std::map<std::string, DeltaValues> expected;
+  if (!expected.contains(c.name)) expected[c.name] = problem.expected();
+
+  on_each_target(std::get<0>(GetParam()), [&](const Device& device) {
+    Holding holding = c.holding;
+    for (const std::optional<Device>& home : homes_for(device)) {
+      if (home && holding.storage == Storage::kReversed) continue;
+      holding.home = home;
+      EXPECT_TRUE(problem.agree(problem.run(device, holding), expected.at(c.name), c.some_vanish))
+          << (home ? "from the GPU" : "from the host");
+    }
+  });
+}
+
+INSTANTIATE_TEST_SUITE_P(, DeltaCase, ::testing::ValuesIn(cases_on_devices()), [](const auto& entry) {
+  return std::get<0>(entry.param) + "_" + std::get<1>(entry.param).name;
+});
+
+}  // namespace
+}  // namespace longfold::test
