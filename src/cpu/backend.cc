@@ -6,7 +6,6 @@
 #include "core/quad_layout.h"
 #include "core/text.h"
 #include "cpu/attend_task.h"
-#include "reference/backend.h"
 
 namespace longfold::cpu {
 namespace {
@@ -35,11 +34,11 @@ class CpuBackend final : public core::HostBackend {
   void attend(const core::AttendCall& call) override { cpu::attend(call); }
   void merge(const core::MergeCall& call) override { cpu::merge(call); }
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
-    reference::delta_forward(call, outputs);
+    cpu::delta_forward(call, outputs);
   }
   void delta_backward(const core::DeltaCall& call, const DeltaOutputs& upstream,
                       const DeltaInputs& gradients) override {
-    reference::delta_backward(call, upstream, gradients);
+    cpu::delta_backward(call, upstream, gradients);
   }
 };
 
