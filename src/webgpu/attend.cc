@@ -105,7 +105,7 @@ class BatchRunner {
     const core::Channels& channels = call_.channels;
     const std::size_t floats = channels.query_bias.size() + channels.key_scale.size() + channels.key_bias.size();
     Tables tables = stream_.begin_dispatch(tiles_.size() + floats / 4 + 3 + RotationTables::kMaxEntries);
-    const Params params{source_.strides,
+    const Params params{source_.three_strides(),
                         word(call_.key_dim()),
                         tables.add(tiles_),
                         word(row_blocks),
@@ -153,9 +153,9 @@ class BatchRunner {
     const Params params{merges ? OutputParams() : output_params(tables),
                         side_params(format.keys),
                         side_params(format.values),
-                        mask_.strides,
+                        mask_.three_strides(),
                         call_.softcap * kLog2E,
-                        source_.strides,
+                        source_.three_strides(),
                         needs_prepare() ? kNone : static_cast<std::uint32_t>(first.queries.dtype()),
                         word(call_.key_dim()),
                         call_.scale * kLog2E,
@@ -222,7 +222,7 @@ class BatchRunner {
   const AttendPlanner& planner_;
   const Batch& batch_;
   core::PageFormat cold_;  ///< Without quantizers if the call has no quantized run.
-  Results results_;
+  AttentionResults results_;
   Operand source_;
   Operand mask_;
   std::vector<TableEntry> tiles_;

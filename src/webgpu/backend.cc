@@ -77,9 +77,15 @@ class WebGpuBackend final : public core::Backend {
     webgpu::merge(*context_, call);
   }
 
-  void delta_forward(const core::DeltaCall&, const DeltaOutputs&) override { throw DeviceError("no delta rule"); }
-  void delta_backward(const core::DeltaCall&, const DeltaOutputs&, const DeltaInputs&) override {
-    throw DeviceError("no delta rule");
+  void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
+    const auto lock = enter();
+    webgpu::delta_forward(*context_, call, outputs);
+  }
+
+  void delta_backward(const core::DeltaCall& call, const DeltaOutputs& upstream,
+                      const DeltaInputs& gradients) override {
+    const auto lock = enter();
+    webgpu::delta_backward(*context_, call, upstream, gradients);
   }
 
   double time(const std::function<void()>& work) override {

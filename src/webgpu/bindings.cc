@@ -10,8 +10,9 @@ namespace {
 /// A growing cache keeps making new lists of slabs, and the old ones are not used again.
 constexpr std::size_t kMaxGroups = 4096;
 
-WGPUBindGroupEntry entry_of(WGPUBuffer buffer, std::uint64_t size = WGPU_WHOLE_SIZE) {
+WGPUBindGroupEntry entry_of(std::uint32_t binding, WGPUBuffer buffer, std::uint64_t size = WGPU_WHOLE_SIZE) {
   WGPUBindGroupEntry entry = WGPU_BIND_GROUP_ENTRY_INIT;
+  entry.binding = binding;
   entry.buffer = buffer;
   entry.size = size;
   return entry;
@@ -23,8 +24,9 @@ WGPUBindGroup Bindings::of_buffers(const Pipeline& pipeline, const std::vector<W
   if (groups_.size() > kMaxGroups) groups_.clear();  // Here, where a dispatch holds no group yet.
   Key key{pipeline.layout.get(), buffers};
   if (const auto found = groups_.find(key); found != groups_.end()) return found->second.get();
-  std::vector entries{entry_of(tables_, kParamsBytes), entry_of(tables_)};
-  for (WGPUBuffer buffer : buffers) entries.push_back(entry_of(buffer));
+  std::vector entries{entry_of(0, tables_, kParamsBytes)};
+  if (pipeline.has_tables) entries.push_back(entry_of(1, tables_));
+  for (std::uint32_t i = 0; i < buffers.size(); ++i) entries.push_back(entry_of(2 + i, buffers[i]));
   return create(std::move(key), entries);
 }
 
@@ -38,14 +40,13 @@ WGPUBindGroup Bindings::of_slabs(const Pipeline& pipeline, const std::array<std:
   std::array<WGPUBindGroupEntry, 2> entries{};
   std::array<runtime::Extension, 2> arrays;
   for (const int side : {0, 1}) {
-    entries[side] = entry_of(as_arrays ? nullptr : slabs[side][0]);
+    entries[side] = entry_of(side, as_arrays ? nullptr : slabs[side][0]);
     if (as_arrays) arrays[side] = runtime::fill_binding_array(entries[side], slabs[side]);
   }
   return create(std::move(key), entries);
 }
 
 WGPUBindGroup Bindings::create(Key key, std::span<WGPUBindGroupEntry> entries) {
-  for (std::uint32_t binding = 0; binding < entries.size(); ++binding) entries[binding].binding = binding;
   WGPUBindGroupDescriptor descriptor = WGPU_BIND_GROUP_DESCRIPTOR_INIT;
   descriptor.layout = key.first;
   descriptor.entryCount = entries.size();

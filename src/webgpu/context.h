@@ -22,9 +22,12 @@ struct Context {
   Scratch queries;
   Scratch cold_partials;
   Scratch exact_partials;
-  Scratch output;
-  Scratch lse;
-  Scratch unread_flag;
+  std::array<Scratch, 6> results;
+  Scratch delta_workspace;
+  std::array<Scratch, 2> carried_states;
+  /// These two fill bindings that a dispatch does not need.
+  Scratch unused_input;
+  Scratch unused_result;
 };
 
 class GpuBuffer final : public core::Buffer {
@@ -49,6 +52,9 @@ std::size_t head_bytes(const core::SideFormat& format);
 void write(Context& context, const core::WriteCall& call);
 void attend(Context& context, const core::AttendCall& call);
 void merge(Context& context, const core::MergeCall& call);
+void delta_forward(Context& context, const core::DeltaCall& call, const DeltaOutputs& outputs);
+void delta_backward(Context& context, const core::DeltaCall& call, const DeltaOutputs& upstream,
+                    const DeltaInputs& gradients);
 
 /// The context of a device that `open` made.
 Context& context_of(core::Backend& backend);

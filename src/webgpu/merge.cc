@@ -20,7 +20,7 @@ struct Params {
 void merge_rows(Context& context, const Pipeline& pipeline, const core::MergeCall& call, std::int64_t first,
                 std::int64_t rows, WGPUBuffer running) {
   const auto views = [&](const Tensor& tensor) { return std::vector{core::slice(tensor, first, rows)}; };
-  Results results(context, views(call.result.out), views(call.result.lse));
+  AttentionResults results(context, views(call.result.out), views(call.result.lse));
   const std::array tile{to_entry(0, 0, rows, 0), to_entry(results.out().starts[0], results.lse().starts[0], 0, 0)};
   for (const Attention& part : call.parts) {
     const Operand lse = place_input(context, views(part.lse), &context.queries);

@@ -1,6 +1,7 @@
 #include "webgpu/operands.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "core/strided.h"
 
@@ -52,13 +53,9 @@ Operand place_result(Context& context, std::span<const Tensor> views, Scratch& s
   return operand;
 }
 
-}  // namespace
-
-Operand place_input(Context& context, std::span<const Tensor> views, Scratch* own) {
-  if (views[0].device()) return in_place(views);
+/// Appends the views to `packed`. Their starts count from its beginning.
+Operand pack(std::span<const Tensor> views, std::vector<std::byte>& packed) {
   const DType dtype = views[0].dtype();
-  std::vector<std::byte>& packed = context.transfer;
-  packed.clear();
   Operand operand;
   for (const Tensor& view : views) {
     const Tensor elements = distinct(view);
@@ -73,47 +70,72 @@ Operand place_input(Context& context, std::span<const Tensor> views, Scratch* ow
     if (views[0].strides()[axis] == 0) strides[axis] = 0;
   }
   set_strides(operand, strides);
-
-  Place place{nullptr, 0};
-  if (own == nullptr) {
-    place = context.stream.stage(packed);
-  } else {
-    place.buffer = context.stream.reserve(*own, packed.size());
-    context.stream.upload(packed, place);
-  }
-  operand.buffer = place.buffer;
-  for (std::uint32_t& start : operand.starts) start += word(place.offset / size_of(dtype));
   return operand;
 }
 
-Results::Results(Context& context, std::vector<Tensor> out, std::vector<Tensor> lse)
-    : context_(context), out_views_(std::move(out)), lse_views_(std::move(lse)) {
-  // As rows of one element, since a log-sum-exp may have any strides.
-  for (Tensor& view : lse_views_) {
+/// A log-sum-exp may have any strides.
+Views as_rows_of_one(Views views) {
+  for (Tensor& view : views) {
     Shape shape = view.shape();
     Shape strides = view.strides();
     shape.push_back(1);
     strides.push_back(1);
     view = view.as_strided(std::move(shape), std::move(strides));
   }
-  out_ = place_result(context, out_views_, context.output, out_bytes_);
-  lse_ = place_result(context, lse_views_, context.lse, lse_bytes_);
+  return views;
+}
+
+}  // namespace
+
+std::vector<Operand> place_inputs(Context& context, std::span<const Views> inputs, Scratch* own) {
+  std::vector<std::byte>& packed = context.transfer;
+  packed.clear();
+  std::vector<Operand> operands(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (!inputs[i].empty()) operands[i] = inputs[i][0].device() ? in_place(inputs[i]) : pack(inputs[i], packed);
+  }
+  Place place{nullptr, 0};
+  if (!packed.empty() && own == nullptr) {
+    place = context.stream.stage(packed);
+  } else if (!packed.empty()) {
+    place.buffer = context.stream.reserve(*own, packed.size());
+    context.stream.upload(packed, place);
+  }
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    Operand& operand = operands[i];
+    if (operand.buffer != nullptr) continue;
+    operand.buffer = inputs[i].empty() ? context.stream.reserve(context.unused_input, 0) : place.buffer;
+    for (std::uint32_t& start : operand.starts) start += word(place.offset / size_of(inputs[i][0].dtype()));
+  }
+  return operands;
+}
+
+Results::Results(Context& context, std::vector<Views> results)
+    : context_(context), results_(std::move(results)), operands_(results_.size()), scratch_bytes_(results_.size()) {
+  for (std::size_t i = 0; i < results_.size(); ++i) {
+    operands_[i] = place_result(context, results_[i], context.results.at(i), scratch_bytes_[i]);
+  }
 }
 
 void Results::fetch() {
-  if (out_bytes_ == 0) return;
-  context_.transfer.resize(out_bytes_ + lse_bytes_);
-  const std::span<std::byte> packed = context_.transfer;
-  const std::array<Stream::Readback, 2> readbacks{
-      {{{out_.buffer, 0}, packed.first(out_bytes_)}, {{lse_.buffer, 0}, packed.last(lse_bytes_)}}};
-  context_.stream.download(std::span(readbacks).first(lse_bytes_ == 0 ? 1 : 2));
-  const std::byte* next = packed.data();
-  for (const std::vector<Tensor>* views : {&out_views_, &lse_views_}) {
-    for (const Tensor& view : *views) {
+  context_.transfer.resize(std::reduce(scratch_bytes_.begin(), scratch_bytes_.end()));
+  std::vector<Stream::Readback> readbacks;
+  std::byte* next = context_.transfer.data();
+  for (std::size_t i = 0; i < results_.size(); next += scratch_bytes_[i++]) {
+    if (scratch_bytes_[i] > 0) readbacks.push_back({{operands_[i].buffer, 0}, {next, scratch_bytes_[i]}});
+  }
+  context_.stream.download(readbacks);
+  next = context_.transfer.data();
+  for (std::size_t i = 0; i < results_.size(); ++i) {
+    if (scratch_bytes_[i] == 0) continue;
+    for (const Tensor& view : results_[i]) {
       core::scatter(next, row_bytes(view), view);
       next += scratch_bytes(view);
     }
   }
 }
+
+AttentionResults::AttentionResults(Context& context, Views out, Views lse)
+    : Results(context, {std::move(out), as_rows_of_one(std::move(lse))}) {}
 
 }  // namespace longfold::webgpu

@@ -9,36 +9,52 @@
 
 namespace longfold::webgpu {
 
-/// Views of one tensor with up to three axes, which differ only in their start and the length of their first axis.
+/// Views of one tensor with up to four axes, which differ only in their start and the length of their first axis.
+using Views = std::vector<Tensor>;
+
 struct Operand {
   WGPUBuffer buffer = nullptr;
-  std::array<std::uint32_t, 3> strides{};  ///< In elements, as are the starts.
+  std::array<std::uint32_t, 4> strides{};  ///< In elements, as are the starts.
   std::vector<std::uint32_t> starts;
 
   std::uint32_t at(std::size_t view, std::int64_t index) const { return starts[view] + word(index) * strides[0]; }
+  /// `kNone` if there are no views.
+  std::uint32_t start() const { return starts.empty() ? kNone : starts[0]; }
+  std::array<std::uint32_t, 3> three_strides() const { return {strides[0], strides[1], strides[2]}; }
 };
 
-/// Valid until the next input is placed, unless it has scratch memory of its `own`. Broadcast axes are sent once.
-Operand place_input(Context& context, std::span<const Tensor> views, Scratch* own = nullptr);
+/// Valid until the next inputs are placed, unless they have scratch memory of their `own`. Broadcast axes are sent
+/// once. An input without views still gets a buffer, to fill its binding.
+std::vector<Operand> place_inputs(Context& context, std::span<const Views> inputs, Scratch* own = nullptr);
 
-/// The output and the log-sum-exp, which may be no views at all, of some queries.
+inline Operand place_input(Context& context, Views views, Scratch* own = nullptr) {
+  return place_inputs(context, std::array{std::move(views)}, own)[0];
+}
+
+/// The tensors that some dispatches fill. Any may be no views at all. The last stride of each is one.
 class Results {
  public:
-  Results(Context& context, std::vector<Tensor> out, std::vector<Tensor> lse);
+  Results(Context& context, std::vector<Views> results);
 
-  const Operand& out() const { return out_; }
-  const Operand& lse() const { return lse_; }
+  const Operand& operator[](std::size_t index) const { return operands_[index]; }
+  std::span<const Operand> operands() const { return operands_; }
   /// Waits for results that belong on the host, and brings them there.
   void fetch();
 
  private:
   Context& context_;
-  std::vector<Tensor> out_views_;
-  std::vector<Tensor> lse_views_;
-  std::size_t out_bytes_ = 0;
-  std::size_t lse_bytes_ = 0;
-  Operand out_;
-  Operand lse_;
+  std::vector<Views> results_;
+  std::vector<Operand> operands_;
+  std::vector<std::size_t> scratch_bytes_;  ///< Zero for a result that lies on the GPU.
+};
+
+/// The output and the log-sum-exp of some queries.
+class AttentionResults : public Results {
+ public:
+  AttentionResults(Context& context, Views out, Views lse);
+
+  const Operand& out() const { return (*this)[0]; }
+  const Operand& lse() const { return (*this)[1]; }
 };
 
 /// `Output` in lib/output.wgsl.

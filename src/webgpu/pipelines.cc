@@ -50,7 +50,9 @@ Pipeline Pipelines::compile(const Shader& shader) {
   std::vector<WGPUBindGroupLayoutEntry> entries = storage_entries(2 + shader.reads(), shader.writes());
   entries[0].buffer.type = WGPUBufferBindingType_Uniform;
   entries[0].buffer.hasDynamicOffset = 1;
+  if (!shader.has_tables()) entries.erase(entries.begin() + 1);
   Pipeline pipeline;
+  pipeline.has_tables = shader.has_tables();
   pipeline.layout = create_layout(gpu_.device(), entries);
   if (shader.slabs() > 0) {
     entries = shader.writes_pages() ? storage_entries(1, 1) : storage_entries(2, 0);

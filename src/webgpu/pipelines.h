@@ -19,6 +19,7 @@ struct Pipeline {
   Handle<WGPUBindGroupLayout> layout;
   Handle<WGPUBindGroupLayout> slab_layout;  ///< Null for a kernel that touches no pages.
   Handle<WGPUComputePipeline> handle;
+  bool has_tables = true;
 };
 
 /// All that a shader's text depends on, in a form that is quick to compare.

@@ -18,6 +18,11 @@ Shader& Shader::bind_slabs(std::size_t slabs, bool writes_pages) {
   return define("SLABS", slabs).include(writes_pages ? "slabs/write_many.wgsl" : "slabs/read_many.wgsl");
 }
 
+Shader& Shader::without_tables() {
+  has_tables_ = false;
+  return *this;
+}
+
 Shader& Shader::include(std::string_view path) {
   if (std::ranges::find(files_, path) == files_.end()) files_.push_back(path);
   return *this;

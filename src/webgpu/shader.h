@@ -22,6 +22,8 @@ class Shader {
 
   /// A second group binds two lists of up to `slabs` buffers: keys and values, or sources and writable pages.
   Shader& bind_slabs(std::size_t slabs, bool writes_pages);
+  /// Leaves out the binding of `tables`, to make room for an eighth buffer.
+  Shader& without_tables();
   Shader& include(std::string_view path);
   Shader& begin_with(std::string_view directive);
   template <typename T>
@@ -37,6 +39,7 @@ class Shader {
   int writes() const { return writes_; }
   std::size_t slabs() const { return slabs_; }
   bool writes_pages() const { return writes_pages_; }
+  bool has_tables() const { return has_tables_; }
   std::string source() const;
 
  private:
@@ -60,6 +63,7 @@ class Shader {
   int writes_;
   std::size_t slabs_ = 0;
   bool writes_pages_ = false;
+  bool has_tables_ = true;
   std::string header_;
   std::vector<std::string_view> files_;
 };

@@ -77,7 +77,7 @@ void write(Context& context, const core::WriteCall& call) {
     return compose(format, source_dtype, from_pages, device.slabs_per_dispatch);
   });
   WGPUBuffer flag =
-      call.fault_flag != nullptr ? handle_of(call.fault_flag) : context.stream.reserve(context.unread_flag, 4);
+      call.fault_flag != nullptr ? handle_of(call.fault_flag) : context.stream.reserve(context.unused_result, 4);
 
   const std::int64_t token_elements = std::int64_t{call.heads} * format.dim;
   std::int64_t most_tokens = device.work_per_submit / (kWorkPerElement * token_elements);
@@ -110,7 +110,7 @@ void write(Context& context, const core::WriteCall& call) {
     }
     Tables tables = context.stream.begin_dispatch(entries.size() + RotationTables::kMaxEntries,
                                                   set.tokens * token_elements * kWorkPerElement);
-    const Params params{source.strides, format.range(), tables.add(entries), {tables, format}};
+    const Params params{source.three_strides(), format.range(), tables.add(entries), {tables, format}};
     context.stream.dispatch(
         params, {pipeline,
                  {flag},

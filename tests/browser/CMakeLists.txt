@@ -3,7 +3,8 @@ if(NOT TARGET nlohmann_json::nlohmann_json)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-add_executable(longfold_browser_tests EXCLUDE_FROM_ALL ${sources} ../cpp/support.cc)
+add_executable(longfold_browser_tests EXCLUDE_FROM_ALL ${sources}
+  ../cpp/support.cc ../cpp/values.cc ../cpp/delta_problem.cc)
 target_include_directories(longfold_browser_tests PRIVATE
   ../cpp "$<TARGET_PROPERTY:longfold,INTERFACE_INCLUDE_DIRECTORIES>")
 target_include_directories(longfold_browser_tests SYSTEM PRIVATE

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "delta_problem.h"
 #include "longfold/cache.h"
 #include "support.h"
 
@@ -106,6 +107,14 @@ auto merging(DType dtype) {
   };
 }
 
+auto delta_rule(const test::DeltaSpec& spec) {
+  return [spec](const Device& device) {
+    std::vector<Tensor> results;
+    for (const auto& [name, values] : test::DeltaProblem(spec).run(device)) results.push_back(values.tensor());
+    return results;
+  };
+}
+
 }  // namespace
 
 std::vector<Workload> workloads() {
@@ -136,6 +145,10 @@ std::vector<Workload> workloads() {
       {"merge_f32", merging(DType::kF32), kF32Tolerance},
       {"merge_f16", merging(DType::kF16)},
       {"merge_bf16", merging(DType::kBF16)},
+      {"delta_rule", delta_rule({.tokens = 70}), kF32Tolerance},
+      {"delta_rule_step", delta_rule({.tokens = 1}), kF32Tolerance},
+      {"delta_rule_dim256", delta_rule({.tokens = 2, .key_dim = 256, .value_dim = 256})},
+      {"delta_rule_dim256_step", delta_rule({.tokens = 1, .key_dim = 256, .value_dim = 256})},
   };
   for (const Format format : formats()) {
     std::string name(name_of(format));

@@ -86,3 +86,11 @@ fn pack_pair(dtype: u32, pair: vec2f) -> u32 {
     let bits = bitcast<vec2u>(rounded);
     return (bits.x >> 16u) | (bits.y & 0xffff0000u);
 }
+
+// Two words in 16 bits, and four in f32.
+fn pack_four(dtype: u32, elements: vec4f) -> vec4u {
+    if dtype == F32 {
+        return bitcast<vec4u>(elements);
+    }
+    return vec4(pack_pair(dtype, elements.xy), pack_pair(dtype, elements.zw), 0u, 0u);
+}

@@ -53,10 +53,7 @@ fn write_output(tile_index: u32, kv_head: u32, row: u32, column: u32, sum: RowSu
 
     let n = elements_per_word(OUTPUT_DTYPE);
     let at = (places.x + dot(query_and_head, o.strides) + 4u * column) / n;
-    var words = bitcast<vec4u>(result);
-    if OUTPUT_DTYPE != F32 {
-        words = vec4(pack_pair(OUTPUT_DTYPE, result.xy), pack_pair(OUTPUT_DTYPE, result.zw), 0u, 0u);
-    }
+    let words = pack_four(OUTPUT_DTYPE, result);
     for (var i = 0u; i < 4u / n; i++) {
         if 4u * column + i * n < o.dim {
             output[at + i] = pick(words, i);
