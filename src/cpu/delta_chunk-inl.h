@@ -18,6 +18,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <initializer_list>
+#include <utility>
 
 #include "cpu/delta_rows-inl.h"
 #include "cpu/matrices-inl.h"
@@ -67,13 +69,32 @@ inline void multiply_triangle(Matrix a, Matrix b, int rows, int depth, Matrix to
   }
 }
 
+inline int chunk_tokens(const Place& place) {
+  return static_cast<int>(std::min<std::int64_t>(kChunkTokens, place.sequence().count - place.token));
+}
+
 /// What the chunks of a task use in turn.
 struct Temporaries {
   explicit Temporaries(Arena& arena)
       : columns(arena.take(std::max(arena.keys, arena.values), kChunkTokens)), scaled(arena.value_rows()) {}
 
+  /// Has the next changes of a state fetch the chunk at `place`, if there is one, from these tensors.
+  HWY_NOINLINE void expect(const Place& place, std::initializer_list<const Tensor*> keys,
+                           std::initializer_list<const Tensor*> values) {
+    upcoming.clear();
+    if (place.token < 0 || place.token >= place.sequence().count) return;
+    const int count = chunk_tokens(place);
+    const auto add = [&](const TensorRows& rows) {
+      if (std::cmp_not_equal(rows.column_step, size_of(rows.dtype))) return;
+      for (int i = 0; i < count; ++i) upcoming.add(rows[i], rows.columns * rows.column_step);
+    };
+    for (const Tensor* tensor : keys) add(place.keys(*tensor));
+    for (const Tensor* tensor : values) add(place.values(*tensor));
+  }
+
   Matrix columns;  ///< The transpose of k or of u.
   Matrix scaled;
+  Upcoming upcoming;
 };
 
 /// The gradients of a chunk's rows of values.
@@ -100,8 +121,8 @@ struct Chunk {
         erasures(arena.token_pairs()) {}
 
   /// Reads all that does not depend on the state.
-  HWY_NOINLINE void read(const Place& place, bool with_queries, const Temporaries& spare) {
-    count = static_cast<int>(std::min<std::int64_t>(kChunkTokens, place.sequence().count - place.token));
+  HWY_NOINLINE void read(const Place& place, bool with_queries, Temporaries& spare) {
+    count = chunk_tokens(place);
     rows = core::round_up(count, kBlock);
     read_gates(place);
     read_vectors(place, place.call.inputs.k, k, k_factors);
@@ -125,7 +146,7 @@ struct Chunk {
     multiply(lower(reads), u, {rows, rows, values}, {out, 1});
   }
 
-  void advance(Matrix state, const Temporaries& spare) const { add_outer(k, end, u, total(), state, spare); }
+  void advance(Matrix state, Temporaries& spare) const { add_outer(k, end, u, total(), state, spare); }
 
   HWY_NOINLINE void find_value_gradients(const Place& place, const Tensor& d_out, Matrix d_state,
                                          const ValueGradients& d) const {
@@ -139,7 +160,7 @@ struct Chunk {
                d.v.upside_down(rows));
   }
 
-  void retreat(Matrix d_state, const ValueGradients& d, const Temporaries& spare) const {
+  void retreat(Matrix d_state, const ValueGradients& d, Temporaries& spare) const {
     add_outer(q, start, d.out, total(), d_state, spare);
     add_outer(k, minus_start, d.v, 1, d_state, spare);
   }
@@ -201,9 +222,9 @@ struct Chunk {
 
   /// state = keep * state + sum(i) gains[i] left[i] right[i]^T
   HWY_NOINLINE void add_outer(Matrix left, const float* gains, Matrix right, float keep, Matrix state,
-                              const Temporaries& spare) const {
+                              Temporaries& spare) const {
     for (int i = 0; i < count; ++i) scale_row(right[i], gains[i], values, spare.scaled[i]);
-    multiply(transposed(left), spare.scaled, {keys, count, values}, {state, keep});
+    multiply(transposed(left), spare.scaled, {keys, count, values}, {state, keep}, &spare.upcoming);
   }
 };
 

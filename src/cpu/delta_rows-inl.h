@@ -36,15 +36,15 @@ struct Place {
   std::int64_t token = 0;
 
   const core::DeltaSequence& sequence() const { return call.sequences[slice.sequence]; }
-  Place at(std::int64_t other_token) const { return {call, slice, other_token}; }
+  Place after(std::int64_t tokens) const { return {call, slice, token + tokens}; }
 
   TensorRows keys(const Tensor& tensor) const {
-    return tokens(tensor, slice.head / call.group(), core::byte_stride(tensor, 3), 0, call.key_dim());
+    return of_head(tensor, slice.head / call.group(), core::byte_stride(tensor, 3), 0, call.key_dim());
   }
   TensorRows values(const Tensor& tensor) const {
-    return tokens(tensor, slice.head, core::byte_stride(tensor, 3), slice.first_column, slice.columns);
+    return of_head(tensor, slice.head, core::byte_stride(tensor, 3), slice.first_column, slice.columns);
   }
-  TensorRows gates(const Tensor& tensor) const { return tokens(tensor, slice.head, 0, 0, 1); }
+  TensorRows gates(const Tensor& tensor) const { return of_head(tensor, slice.head, 0, 0, 1); }
 
   TensorRows state(const Tensor& tensor) const {
     const std::int64_t step = core::byte_stride(tensor, 3);
@@ -61,7 +61,7 @@ struct Place {
   }
 
  private:
-  TensorRows tokens(const Tensor& tensor, int head, std::int64_t step, int first_column, int columns) const {
+  TensorRows of_head(const Tensor& tensor, int head, std::int64_t step, int first_column, int columns) const {
     std::byte* heads = core::row_of(tensor, sequence().row, sequence().first + token);
     return {tensor.dtype(), heads + head * core::byte_stride(tensor, 2) + first_column * step,
             core::byte_stride(tensor, 1), step, columns};

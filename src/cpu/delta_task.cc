@@ -62,6 +62,7 @@ void delta_outputs(const core::DeltaCall& call, const DeltaSlice& slice, const D
     chunk.find_updates(place, state.matrix);
     chunk.find_outputs(state.matrix, spare.scaled);
     write_matrix(spare.scaled, chunk.count, place.values(outputs.out), call.scale);
+    spare.expect(place.after(kChunkTokens), {&call.inputs.k, &call.inputs.q}, {&call.inputs.v, &outputs.out});
     chunk.advance(state.matrix, spare);
   }
   state.write(place, outputs.final_state);
@@ -75,6 +76,7 @@ void save_states(const core::DeltaCall& call, const DeltaSlice& slice, Checkpoin
     for (; place.token < boundary; place.token += kChunkTokens) {
       chunk.read(place, false, spare);
       chunk.find_updates(place, state.matrix);
+      spare.expect(place.after(kChunkTokens), {&call.inputs.k}, {&call.inputs.v});
       chunk.advance(state.matrix, spare);
     }
     state.write(place, states);
@@ -90,6 +92,7 @@ void save_d_states(const core::DeltaCall& call, const DeltaSlice& slice, const D
   for (; place.token >= kSegmentTokens; place.token -= kChunkTokens) {
     chunk.read(place, true, spare);
     chunk.find_value_gradients(place, upstream.out, d_state.matrix, d);
+    spare.expect(place.after(-kChunkTokens), {&call.inputs.k, &call.inputs.q}, {&upstream.out});
     chunk.retreat(d_state.matrix, d, spare);
     if (place.token % kSegmentTokens == 0) d_state.write(place, d_states);
   }
@@ -226,17 +229,18 @@ void delta_gradients(const core::DeltaCall& call, const DeltaSegment& segment, c
     first.slice.head = segment.key_head * call.group() + member;
     segment.index == 0 ? state.read(first, call.inputs.initial_state) : state.read(first, segment.states);
     for (int c = 0; c < count; ++c) {
-      const Place place = first.at(first.token + c * kChunkTokens);
+      const Place place = first.after(c * kChunkTokens);
       chunks[c].read(place, true, spare);
       chunks[c].find_updates(place, state.matrix);
       transpose(state.matrix, state.keys, state.values, states_transposed[c]);
+      spare.expect(place.after(kChunkTokens), {&call.inputs.k, &call.inputs.q}, {&call.inputs.v});
       if (c + 1 < count) chunks[c].advance(state.matrix, spare);
     }
 
     end == first.sequence().count ? state.read(first, upstream.final_state)
-                                  : state.read(first.at(end), segment.d_states);
+                                  : state.read(first.after(kSegmentTokens), segment.d_states);
     for (int c = count - 1; c >= 0; --c) {
-      const Place place = first.at(first.token + c * kChunkTokens);
+      const Place place = first.after(c * kChunkTokens);
       const Chunk& chunk = chunks[c];
       chunk.find_value_gradients(place, upstream.out, state.matrix, d);
       write_matrix(d.v, chunk.count, place.values(gradients.v));
@@ -249,6 +253,7 @@ void delta_gradients(const core::DeltaCall& call, const DeltaSegment& segment, c
         core::write_as(d_g[i], d_keys.g[i]);
         core::write_as(d_beta[i], d_keys.beta[i]);
       }
+      spare.expect(place.after(-kChunkTokens), {&gradients.q, &gradients.k}, {&upstream.out, &gradients.v});
       chunk.retreat(state.matrix, d, spare);
     }
     if (segment.index == 0) {

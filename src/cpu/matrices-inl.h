@@ -6,6 +6,8 @@
 #define LONGFOLD_CPU_MATRICES_INL_H
 #endif
 
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -52,6 +54,35 @@ struct Extent {
   int columns;
 };
 
+/// Rows that are needed next, and lie too far apart for the processor to foresee. A product fetches some at each tile.
+class Upcoming {
+ public:
+  void clear() { next_ = count_ = 0; }
+  void add(const std::byte* row, std::size_t bytes) {
+    if (count_ < kCapacity) rows_[count_++] = {row, bytes};
+  }
+
+  HWY_INLINE void fetch() {
+    for (const int end = std::min(next_ + 2, count_); next_ < end; ++next_) {
+      const Row& row = rows_[next_];
+      for (std::size_t at = 0; at < row.bytes; at += 64) hwy::Prefetch(row.first + at);
+      hwy::Prefetch(row.first + row.bytes - 1);
+    }
+  }
+
+ private:
+  static constexpr int kCapacity = 128;
+
+  struct Row {
+    const std::byte* first;
+    std::size_t bytes;
+  };
+
+  Row rows_[kCapacity];
+  int next_ = 0;
+  int count_ = 0;
+};
+
 /// Takes a product as matrix = keep * matrix + gains[row] * product. If `keep` is zero the matrix may be unset.
 struct Target {
   Matrix matrix;
@@ -60,8 +91,9 @@ struct Target {
 };
 
 template <int kRows, int kVectors>
-HWY_NOINLINE void multiply_panel(Factor a, Matrix b, Extent extent, int column, Target target) {
+HWY_NOINLINE void multiply_panel(Factor a, Matrix b, Extent extent, int column, Target target, Upcoming* upcoming) {
   for (int row = 0; row < extent.rows; row += kRows) {
+    if (upcoming != nullptr) upcoming->fetch();
     const int begin = a.part == Part::kUpper ? row : 0;
     const int end = a.part == Part::kLower ? row + kRows : extent.depth;
     Floats sums[kRows][kVectors];
@@ -90,19 +122,19 @@ HWY_NOINLINE void multiply_panel(Factor a, Matrix b, Extent extent, int column, 
 }
 
 /// The rows may be half a block.
-inline void multiply(const Factor& a, Matrix b, Extent extent, const Target& target) {
+inline void multiply(const Factor& a, Matrix b, Extent extent, const Target& target, Upcoming* upcoming = nullptr) {
   constexpr bool kHasRoom = HWY_REGISTERS >= 32;
   constexpr int kWide = kHasRoom ? 4 : 3;
   for (int column = 0; column < extent.columns;) {
     const int vectors = (extent.columns - column) / kLanes;
     if (vectors == kWide || vectors > kWide + 1) {
-      multiply_panel<4, kWide>(a, b, extent, column, target);
+      multiply_panel<4, kWide>(a, b, extent, column, target, upcoming);
       column += kWide * kLanes;
     } else if (vectors > 1) {
-      multiply_panel<kHasRoom ? 8 : 4, 2>(a, b, extent, column, target);
+      multiply_panel<kHasRoom ? 8 : 4, 2>(a, b, extent, column, target, upcoming);
       column += 2 * kLanes;
     } else {
-      multiply_panel<8, 1>(a, b, extent, column, target);
+      multiply_panel<8, 1>(a, b, extent, column, target, upcoming);
       column += kLanes;
     }
   }
