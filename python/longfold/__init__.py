@@ -1,9 +1,22 @@
-"""Long-context attention over compressed KV caches, on CPUs and GPUs."""
+"""Long-context attention over compressed KV caches, and the gated delta rule, on CPUs and GPUs."""
 
 from longfold._attention import attention, merge
 from longfold._cache import Cache, Sequence
 from longfold._codec import Codec
 from longfold._core import FORMATS, DeviceError
+from longfold._delta_rule import gated_delta_rule, gated_delta_rule_backward
 from longfold._device import Device, devices
 
-__all__ = ["FORMATS", "Cache", "Codec", "Device", "DeviceError", "Sequence", "attention", "devices", "merge"]
+__all__ = [
+    "FORMATS",
+    "Cache",
+    "Codec",
+    "Device",
+    "DeviceError",
+    "Sequence",
+    "attention",
+    "devices",
+    "gated_delta_rule",
+    "gated_delta_rule_backward",
+    "merge",
+]

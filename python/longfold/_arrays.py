@@ -38,8 +38,8 @@ def from_native(tensor: _core.Tensor, like: Array) -> Array:
     values = tensor.numpy()
     is_bfloat16 = values.dtype == np.uint16
     if is_torch(like):
-        result = sys.modules["torch"].from_numpy(values)
-        return result.view(like.dtype) if is_bfloat16 else result
+        torch = sys.modules["torch"]
+        return torch.from_numpy(values).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(values)
     if isinstance(like, np.ndarray):
         return values.view(like.dtype) if is_bfloat16 else values
     if hasattr(like, "__array_namespace__"):

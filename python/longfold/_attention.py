@@ -7,7 +7,7 @@ import numpy as np
 
 from longfold import _core, _options
 from longfold._arrays import Array, results_like, to_native
-from longfold._device import Device, open_device
+from longfold._device import Device, open_if_named
 
 
 def attention(
@@ -52,7 +52,7 @@ def attention(
         None if kv_lengths is None else _options.integers("kv_lengths", kv_lengths),
         arrays,
         _options.scores(scale, softcap, sink_logits, return_lse),
-        _named(device),
+        open_if_named(device),
     )
     return results_like(q, result, return_lse)
 
@@ -66,7 +66,7 @@ def merge(outs: Iterable[Array], lses: Iterable[Array], *, device: Device | str 
     if len(outputs) != len(sums):
         raise ValueError(f"merge: there are {len(outputs)} outputs but {len(sums)} log-sum-exps")
     parts = [(to_native("outs", out), to_native("lses", lse)) for out, lse in zip(outputs, sums, strict=True)]
-    result = _core.merge(parts, _named(device))
+    result = _core.merge(parts, open_if_named(device))
     out, lse = results_like(outputs[0], result, return_lse=True)
     return out, lse
 
@@ -81,8 +81,3 @@ def _with_an_axis(value: Array) -> Array:
     if isinstance(value, Real):
         return np.array([value], np.bool_ if isinstance(value, bool) else np.float32)
     return value[None] if getattr(value, "ndim", None) == 0 else value
-
-
-def _named(device: Device | str) -> _core.Device | None:
-    """For "auto" the work stays with its arrays: sending them to a GPU takes longer than reading them once."""
-    return None if device == "auto" else open_device(device)

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 FORMATS: tuple[str, ...]
 
 _Scores: TypeAlias = tuple[float | None, float | None, list[float], bool]
+# scale, output_final_state, use_qk_l2norm, cu_seqlens, device
+_DeltaOptions: TypeAlias = tuple[float | None, bool, bool, list[int] | None, Device | None]
 
 class DeviceError(RuntimeError): ...
 
@@ -96,3 +98,7 @@ def attention(
     /,
 ) -> tuple[Tensor, Tensor]: ...
 def merge(parts: list[tuple[object, object]], device: Device | None, /) -> tuple[Tensor, Tensor]: ...
+def gated_delta_rule(arrays: dict[str, object], options: _DeltaOptions, /) -> tuple[Tensor, Tensor | None]: ...
+def gated_delta_rule_backward(
+    arrays: dict[str, object], options: _DeltaOptions, /
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]: ...

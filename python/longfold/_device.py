@@ -25,4 +25,13 @@ def describe(info: _core.DeviceInfo) -> Device:
 
 
 def open_device(device: Device | str) -> _core.Device:
-    return _core.Device(device.id if isinstance(device, Device) else _options.text("device", device))
+    return _core.Device(device_id(device))
+
+
+def open_if_named(device: Device | str) -> _core.Device | None:
+    """For "auto" the work stays with its arrays: sending them to a GPU takes longer than reading them once."""
+    return None if device == "auto" else open_device(device)
+
+
+def device_id(device: Device | str) -> str:
+    return device.id if isinstance(device, Device) else _options.text("device", device)
