@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 VOCABULARY = 258  # The bytes, and two special tokens.
 WINDOW = 24
@@ -21,9 +21,41 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
 
+_HYBRID = _GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+_EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,  # All of them, so that rounding cannot change the choice.
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+HYBRIDS: dict[str, tuple[str, dict[str, Any]]] = {
+    "qwen3-next": ("qwen3_next", _HYBRID | _EXPERTS),
+    "qwen3.5": ("qwen3_5_text", _HYBRID),
+    "qwen3.5-moe": ("qwen3_5_moe_text", _HYBRID | _EXPERTS),
+    "qwen3.5-multimodal": ("qwen3_5_text", _HYBRID),
+    "qwen3.5-moe-multimodal": ("qwen3_5_moe_text", _HYBRID | _EXPERTS),
+}
+IMAGE_TOKEN = VOCABULARY - 1
+_VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 64,
+    "patch_size": 2,
+}
+
 
 def tiny_model(architecture: str = "llama", *, seed: int = 0, **overrides: Any) -> Any:
-    model_type, options = ARCHITECTURES.get(architecture, (architecture, _GROUPED))
+    model_type, options = (ARCHITECTURES | HYBRIDS).get(architecture, (architecture, _GROUPED))
     common = {
         "vocab_size": VOCABULARY,
         "hidden_size": 64,
@@ -37,7 +69,15 @@ def tiny_model(architecture: str = "llama", *, seed: int = 0, **overrides: Any) 
     }
     torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **(common | options | overrides))
-    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    factory = AutoModelForCausalLM
+    if architecture.endswith("multimodal"):
+        parts = {"text_config": config.to_dict(), "vision_config": _VISION, "image_token_id": IMAGE_TOKEN}
+        config, factory = AutoConfig.for_model(model_type.removesuffix("_text"), **parts), AutoModelForImageTextToText
+    model = factory.from_config(config, attn_implementation="eager").eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # At the default a state is forgotten within a token, so a lost one hardly shows.
+            torch.nn.init.uniform_(parameter, -5, -1)
+    return model
 
 
 def random_tokens(rows: int, tokens: int, seed: int = 0) -> torch.Tensor:

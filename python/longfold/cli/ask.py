@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError("the question is not valid text in this terminal's encoding")
     check_device(args.device)
 
-    checkpoint = Checkpoint(args.model)
+    checkpoint = Checkpoint(args.model, may_be_hybrid=True)
     before, after = checkpoint.frame_question(args.question)
     prompt = before + checkpoint.encode(document) + after
     room = checkpoint.context_length - len(prompt)

@@ -22,7 +22,7 @@ class ModelUnavailableError(CommandError):
 class Checkpoint:
     """A model that Longfold can serve. Opening it reads its configuration and tokenizer, not its weights."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, *, may_be_hybrid: bool = False) -> None:
         for package in ("torch", "transformers"):
             if find_spec(package) is None:
                 raise ModelUnavailableError(f"running a model needs {package}: pip install 'longfold[transformers]'")
@@ -38,7 +38,9 @@ class Checkpoint:
             transformers.logging.disable_progress_bar()
             with self._fetching() as options:
                 self._config = transformers.AutoConfig.from_pretrained(name, **options)
-            Geometry.of(self._config)
+            if Geometry.of(self._config).linear_layers and not may_be_hybrid:
+                raise CommandError(f"{name} has linear-attention layers, which only `longfold ask` serves")
+            self._config = self._config.get_text_config()
             with self._fetching() as options:
                 self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
         if not self._encode("a"):  # Without its files, Transformers makes a tokenizer that has no vocabulary.

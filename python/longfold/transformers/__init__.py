@@ -1,4 +1,4 @@
-"""Run a Transformers model over a compressed cache.
+"""Run a Transformers model over a compressed cache, and its linear-attention layers on Longfold's delta rule.
 
 ```python
 cache = longfold.transformers.enable(model, "int4")
@@ -15,7 +15,8 @@ except ModuleNotFoundError as error:
     ) from error
 
 import longfold as lf
-from longfold.transformers import _routing
+from longfold import _options
+from longfold.transformers import _linear, _routing
 from longfold.transformers._cache import CompressedCache
 from longfold.transformers._geometry import Geometry
 
@@ -36,14 +37,15 @@ def enable(
 ) -> CompressedCache:
     """Prepare `model` to attend through Longfold, and return an empty cache to pass as `past_key_values`.
 
-    Calls with any other cache, or none, run as they did before. Call `enable` again for another cache.
+    Calls with any other cache, or none, attend as they did before. Call `enable` again for another cache.
+    Linear-attention layers use `longfold.gated_delta_rule` in every call, training included.
 
     Args:
-        model: A Llama, Qwen2, Qwen3 or GPT-2 model on the CPU.
+        model: A Llama, Qwen2, Qwen3, Qwen3-Next, Qwen3.5 or GPT-2 model on the CPU.
         format: The format of keys and values, one of `longfold.FORMATS`.
         keys: The format of keys, if it differs; or a list with one for each layer.
         values: The same for values.
-        device: Where the cache lives and attention runs; or a list with one for each layer.
+        device: Where the cache lives and the kernels run; or a list with one for each layer.
         dtype: The type of the tokens kept exact. By default "bf16" for a bfloat16 model, and "f16" for others.
         hot_tokens: At least this many of the newest tokens stay exact.
         exact_prefix: This many of the first tokens stay exact.
@@ -75,10 +77,20 @@ def enable(
         exact_prefix=exact_prefix,
         seed=seed,
     )
-    _routing.install(model.base_model, geometry)
+    decoder = _decoder(model)
+    devices = _options.per_layer("device", device, geometry.layers)
+    linear_forwards = _linear.prepare(decoder, devices, len(geometry.linear_layers))
+    _routing.install(decoder, geometry)
+    _linear.install(linear_forwards)
     return CompressedCache(pages, geometry)
 
 
 def disable(model: PreTrainedModel) -> None:
     """Undo `enable`. A model that is not enabled is left alone."""
-    _routing.uninstall(model.base_model)
+    _routing.uninstall(_decoder(model))
+    _linear.uninstall(_decoder(model))
+
+
+def _decoder(model: PreTrainedModel) -> torch.nn.Module:
+    """Of a multimodal model, the part that reads text."""
+    return getattr(model.base_model, "language_model", model.base_model)

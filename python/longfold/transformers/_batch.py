@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 
 import longfold as lf
+from longfold.transformers._states import LinearStates
 
 
 class Batch:
@@ -14,6 +15,8 @@ class Batch:
         self.rows: list[lf.Sequence] = []
         self.padding: list[int] = []  # How many of each row's first columns are padding.
         self.length = 0  # In columns, as Transformers counts: padding included.
+        self.states = LinearStates()
+        self.next_rotary_position = 0  # At least this, in a multimodal model: an image has more tokens than positions.
 
     @contextmanager
     def extending(self, rows: int, tokens: int, mask: torch.Tensor | None) -> Iterator[None]:
@@ -29,14 +32,14 @@ class Batch:
 
         # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
         rows_before = self.rows if tokens == 1 else [row.fork() for row in self.rows]
-        padding_before = self.padding
+        padding_before, states_before = self.padding, self.states
         try:
             if not self.length:
                 self.rows = [self.pages.sequence() for _ in range(rows)]
-            self.padding = padding
+            self.padding, self.states = padding, self.states.fork()
             yield
         except BaseException:
-            self.rows, self.padding = rows_before, padding_before
+            self.rows, self.padding, self.states = rows_before, padding_before, states_before
             for row, count in zip(self.rows, self.padding, strict=True):
                 row.truncate(self.length - count)
             raise
@@ -71,13 +74,17 @@ class Batch:
         for index in indices:
             row = self.rows[index]
             chosen.append(row.fork() if any(row is earlier for earlier in chosen) else row)
-        self.rows, self.padding = chosen, [self.padding[index] for index in indices]
+        padding, states = [self.padding[index] for index in indices], self.states.select(indices)
+        self.rows, self.padding, self.states = chosen, padding, states
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` columns."""
         if length == 0:
             self.rows, self.padding, self.length = [], [], 0
+            self.states, self.next_rotary_position = LinearStates(), 0
             return
+        if self.states.recurrent:
+            raise ValueError("a recurrent state cannot be cropped; keep a copy.deepcopy of the cache to go back to")
         # A sliding window may refuse one row and not another, so the rows are replaced only once all are cut.
         rows = [row.fork() for row in self.rows]
         padding = [min(count, length) for count in self.padding]
@@ -87,6 +94,7 @@ class Batch:
 
     def copy_from(self, other: "Batch") -> None:
         self.rows, self.padding, self.length = [row.fork() for row in other.rows], list(other.padding), other.length
+        self.states, self.next_rotary_position = other.states.fork(), other.next_rotary_position
 
 
 def _left_padding(mask: torch.Tensor | None, rows: int, columns: int) -> list[int]:

@@ -3,12 +3,17 @@
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin
+from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 import longfold as lf
 from longfold.transformers._attention import active_batch
 from longfold.transformers._batch import Batch
 from longfold.transformers._geometry import Geometry
+
+
+def _require_active(batch: Batch) -> None:
+    if active_batch.get() is not batch:
+        raise ValueError("this cache works only inside a model prepared by longfold.transformers.enable(model)")
 
 
 class _Layer(CacheLayerMixin):
@@ -29,8 +34,7 @@ class _Layer(CacheLayerMixin):
         self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Hand the new tokens on: the attention function stores them, in the call that attends over them."""
-        if active_batch.get() is not self._batch:
-            raise ValueError("this cache works only inside a model prepared by longfold.transformers.enable(model)")
+        _require_active(self._batch)
         return key_states, value_states
 
     def get_seq_length(self) -> int:
@@ -43,6 +47,58 @@ class _Layer(CacheLayerMixin):
         return -1
 
 
+class _LinearLayer(LinearAttentionCacheLayerMixin):
+    """Shows Transformers one layer of the batch's states, each as the only entry of a dictionary."""
+
+    is_croppable = False
+    is_compileable = False
+    record_past = False
+
+    def __init__(self, batch: Batch, index: int) -> None:  # The base class would make states of its own.
+        self._batch = batch
+        self._index = index
+
+    @property
+    def conv_states(self) -> dict[int, torch.Tensor | None]:  # type: ignore[override]
+        _require_active(self._batch)  # Whoever gets this state writes to it.
+        return {0: self._batch.states.convolution.get(self._index)}
+
+    @property
+    def recurrent_states(self) -> dict[int, torch.Tensor | None]:  # type: ignore[override]
+        return {0: self._batch.states.recurrent.get(self._index)}
+
+    @property
+    def has_previous_state(self) -> dict[int, bool]:  # type: ignore[override]
+        return {0: self._index in self._batch.states.recurrent}
+
+    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
+        """The first tokens make the states."""
+
+    def update_conv_state(  # type: ignore[override]
+        self, conv_states: torch.Tensor, state_idx: int = 0, *, conv_kernel_size: int, **kwargs: Any
+    ) -> torch.Tensor:
+        """Take the convolution's new inputs, and return them behind those that came before."""
+        earlier = self.conv_states[0]
+        if earlier is None:
+            earlier = conv_states.new_zeros(*conv_states.shape[:2], conv_kernel_size)
+        inputs = torch.cat([earlier, conv_states], dim=2)
+        self._batch.states.convolution[self._index] = inputs[:, :, -conv_kernel_size:].clone()
+        return inputs
+
+    def update_recurrent_state(self, recurrent_states: torch.Tensor, state_idx: int = 0, **kwargs: Any) -> torch.Tensor:
+        self._batch.states.recurrent[self._index] = recurrent_states
+        return recurrent_states
+
+    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("Longfold's cache does not serve assisted decoding: a recurrent state cannot be cropped")
+
+    def increase_count(self, state_idx: int) -> None:
+        """The batch counts the tokens."""
+
+    def get_seq_length(self) -> int:
+        return self._batch.length
+
+
 class CompressedCache(Cache):
     """What `enable` returns: pass it to the model as `past_key_values`.
 
@@ -52,17 +108,22 @@ class CompressedCache(Cache):
     def __init__(self, pages: lf.Cache, geometry: Geometry) -> None:
         self._geometry = geometry
         self._batch = Batch(pages)
-        super().__init__(layers=[_Layer(self._batch, window) for window in geometry.windows])
+        super().__init__(
+            layers=[
+                _LinearLayer(self._batch, index) if index in geometry.linear_layers else _Layer(self._batch, window)
+                for index, window in enumerate(geometry.windows)
+            ]
+        )
 
     @property
     def nbytes(self) -> int:
-        """The bytes in use: pages, scales, means and exact tokens."""
-        return self._batch.pages.nbytes
+        """The bytes in use: pages, scales, means and exact tokens, and the states of linear layers."""
+        return self._batch.pages.nbytes + self._batch.states.nbytes
 
     @property
     def reserved_bytes(self) -> int:
         """The bytes taken from the devices, in use or not."""
-        return self._batch.pages.reserved_bytes
+        return self._batch.pages.reserved_bytes + self._batch.states.nbytes
 
     @property
     def batch_size(self) -> int:

@@ -62,13 +62,24 @@ class _RoutedForward:
                 "for a prompt that does not continue the cached one, call cache.reset() first"
             )
 
-        _require_continuation(cache._batch, arguments.get("position_ids"))
-        with cache._batch.extending(inputs.shape[0], inputs.shape[1], arguments.get("attention_mask")):
-            outer = active_batch.set(cache._batch)
+        batch, mask, positions = cache._batch, arguments.get("attention_mask"), arguments.get("position_ids")
+        _require_continuation(batch, positions)
+        with batch.extending(inputs.shape[0], inputs.shape[1], mask):
+            outer = active_batch.set(batch)
             try:
-                return self.__wrapped__(**{**arguments, "attention_mask": _NO_MASK})
+                outputs = self.__wrapped__(**{**arguments, "attention_mask": self._built_masks(batch, mask)})
             finally:
                 active_batch.reset(outer)
+        if positions is not None and positions.ndim == 3:
+            batch.next_rotary_position = int(positions[..., -1].min()) + 1
+        return outputs
+
+    def _built_masks(self, batch: Batch, mask: torch.Tensor | None) -> torch.Tensor | dict[str, torch.Tensor | None]:
+        """Attention needs none. Linear layers zero the padding among the new tokens, which keeps their states zero."""
+        if not self.geometry.linear_layers:
+            return _NO_MASK
+        new_columns = mask[:, batch.length :] if mask is not None and max(batch.padding) > batch.length else None
+        return {"full_attention": None, "linear_attention": new_columns}
 
     def _refuse_what_cannot_be_served(self, cache: CompressedCache, arguments: dict[str, Any]) -> None:
         def setting(name: str, default: bool) -> bool:
@@ -92,7 +103,7 @@ def _require_continuation(batch: Batch, positions: torch.Tensor | None) -> None:
     if positions is None or not batch.rows or positions.numel() == 0:
         return
     held, first = batch.length - max(batch.padding), int(positions[..., 0].max())
-    if first < held:
+    if first < (batch.next_rotary_position if positions.ndim == 3 else held):
         raise ValueError(
             f"the input starts at position {first}, but the cache already holds {held} tokens; "
             "for a prompt that does not continue the cached one, call cache.reset() first"
@@ -101,10 +112,11 @@ def _require_continuation(batch: Batch, positions: torch.Tensor | None) -> None:
 
 def install(decoder: torch.nn.Module, geometry: Geometry) -> None:
     attention_modules = _attention_modules(decoder)
-    if len(attention_modules) != geometry.layers:
+    layers = geometry.layers - len(geometry.linear_layers)
+    if len(attention_modules) != layers:
         raise ValueError(
             f"enable: {type(decoder).__name__} has {len(attention_modules)} of Transformers' attention modules "
-            f"for {geometry.layers} layers"
+            f"for {layers} layers"
         )
     if isinstance(attention_modules[0].config, _ConfigView):
         return
