@@ -14,7 +14,7 @@ _MAX_COPIES = 256
 
 
 class WrongResultError(Exception):
-    """A contestant's output is not attention, so its time means nothing."""
+    """A contestant's result is wrong, so its time means nothing."""
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,8 @@ def make_workload(shape: Shape) -> Workload:
     return Workload(normal(1, shape.heads), normal(shape.tokens, shape.kv_heads), normal(shape.tokens, shape.kv_heads))
 
 
-def copies_to_rotate(bytes_each: int) -> int:
-    return min(max(2, math.ceil(_ROTATION_BYTES / bytes_each)), _MAX_COPIES)
+def copies_to_rotate(bytes_each: int, at_least: int = 2) -> int:
+    return min(max(at_least, math.ceil(_ROTATION_BYTES / bytes_each)), _MAX_COPIES)
 
 
 def checked_error(name: str, out: Floats, inputs: Workload, bound: float) -> float:

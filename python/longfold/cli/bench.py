@@ -1,109 +1,56 @@
 """`longfold bench`."""
 
 import argparse
-from dataclasses import asdict
-from importlib.util import find_spec
 
-import longfold as lf
-from longfold._bench import ours
-from longfold._bench.timing import Timing
-from longfold._bench.workload import Shape, Workload, WrongResultError, make_workload
+from longfold._bench.delta_workload import ERROR_BOUNDS
+from longfold._bench.workload import WrongResultError
+from longfold.cli import bench_decode, bench_delta_rule
 from longfold.cli.options import add_device_argument, at_least
-from longfold.cli.output import CommandError, format_bytes, note, print_json, print_table, progress
+from longfold.cli.output import CommandError
 
-HELP = "Time one step of decode attention in each format, beside PyTorch's."
+HELP = "Time decode attention in each format beside PyTorch's, or the gated delta rule beside Transformers'."
 
 EXAMPLES = """
 longfold bench
 longfold bench --device webgpu --tokens 131072 --formats f16,int4
 longfold bench --heads 24 --kv-heads 4 --head-dim 256 --json
+longfold bench --work delta-rule --device cpu --tokens 2048,20480
 """
 
-_MAX_ELEMENTS = 2**29  # Of the keys. Checking a result takes about 24 bytes of host memory for each.
+_WORKS = {"decode": bench_decode.run, "delta-rule": bench_delta_rule.run}
+_OPTIONS_OF_ONE_WORK = {"formats": "decode", "chunk": "decode", "dtype": "delta-rule"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    def add_count(flag: str, default: int, meaning: str) -> None:
-        parser.add_argument(
-            flag, type=at_least(1), default=default, metavar="N", help=f"{meaning} (default: {default})"
-        )
+    count = at_least(1)
 
+    def add_count(flag: str, meaning: str, default: int | None = None) -> None:
+        parser.add_argument(flag, type=count, default=default, metavar="N", help=meaning)
+
+    parser.add_argument("--work", choices=_WORKS, default="decode", help="what to time (default: %(default)s)")
     add_device_argument(parser)
-    parser.add_argument("--formats", default="f16,int8,int4,tq4", help="separated by commas (default: %(default)s)")
-    add_count("--tokens", 32768, "in the cache")
-    add_count("--heads", 32, "query heads")
-    add_count("--kv-heads", 8, "key and value heads")
-    add_count("--head-dim", 128, "the size of a head")
-    parser.add_argument("--chunk", type=at_least(1), metavar="N", help="fill the cache N tokens at a time")
-    parser.add_argument("--no-peers", action="store_true", help="leave PyTorch out")
+    parser.add_argument(
+        "--tokens",
+        type=lambda text: [count(part.strip()) for part in text.split(",")],
+        metavar="N",
+        help="decode: in the cache (default: 32768); delta-rule: lengths separated by commas "
+        "(default: 2048, or 8192 on a GPU)",
+    )
+    add_count("--heads", "decode: query heads (default: 32); delta-rule: value heads (default: 16, or 32 on a GPU)")
+    add_count("--kv-heads", "decode: key and value heads (default: 8); delta-rule: key heads (default: --heads)")
+    add_count("--head-dim", "the size of a head (default: %(default)s)", 128)
+    parser.add_argument("--formats", help=f"decode: separated by commas (default: {bench_decode.FORMATS})")
+    add_count("--chunk", "decode: fill the cache N tokens at a time")
+    parser.add_argument("--dtype", choices=ERROR_BOUNDS, help="delta-rule: of q, k, v (default: f32, or bf16 on a GPU)")
+    parser.add_argument("--no-peers", action="store_true", help="leave PyTorch and Transformers out")
 
 
 def run(args: argparse.Namespace) -> int:
-    shape = Shape(args.tokens, args.heads, args.kv_heads, args.head_dim)
-    formats = [name.strip() for name in args.formats.split(",")]
-    device = _check(shape, formats, args.device)
-    warm_up_seconds = 0.2 if device.backend == "cpu" or device.is_software else 2.0
-
-    timings = []
+    for option, work in _OPTIONS_OF_ONE_WORK.items():
+        if getattr(args, option) is not None and work != args.work:
+            raise CommandError(f"--{option} is only for --work {work}")
     try:
-        with progress("Timing", len(formats) + 1) as advance:
-            inputs = make_workload(shape)
-            for name in formats:
-                timings.append(ours.time_decode(inputs, name, device, args.chunk or shape.tokens, warm_up_seconds))
-                advance(1)
-            peers = [] if args.no_peers else _time_peers(inputs, device, warm_up_seconds)
+        _WORKS[args.work](args)
     except WrongResultError as error:
         raise CommandError(str(error)) from None
-
-    if args.json:
-        results = {"longfold": [asdict(t) for t in timings], "peers": [asdict(t) for t in peers]}
-        print_json({"device": asdict(device), "shape": asdict(shape), **results})
-    else:
-        _print(shape, device, timings, peers)
     return 0
-
-
-def _check(shape: Shape, formats: list[str], device: str) -> lf.Device:
-    if shape.heads % shape.kv_heads:
-        raise CommandError(f"--heads {shape.heads} is not a multiple of --kv-heads {shape.kv_heads}")
-    if shape.tokens * shape.kv_heads * shape.head_dim > _MAX_ELEMENTS:
-        raise CommandError(f"--tokens times --kv-heads times --head-dim may be at most {_MAX_ELEMENTS}")
-    return lf.Cache(len(formats), shape.kv_heads, shape.head_dim, keys=formats, device=device).device()
-
-
-def _time_peers(inputs: Workload, device: lf.Device, warm_up_seconds: float) -> list[Timing]:
-    if find_spec("torch") is None:
-        note("Missing peer: PyTorch is not installed.")
-        return []
-    from longfold._bench import pytorch
-
-    on_gpu = device.backend != "cpu"
-    if not pytorch.can_run(on_gpu):
-        note("Missing peer: PyTorch has no CUDA device here.")
-        return []
-    return list(pytorch.time_decode(inputs, on_gpu, warm_up_seconds))
-
-
-def _print(shape: Shape, device: lf.Device, timings: list[Timing], peers: list[Timing]) -> None:
-    base = min(peers, key=lambda timing: timing.microseconds, default=timings[0])
-    on_gpu = device.backend != "cpu"
-
-    def row(timing: Timing) -> list[str]:
-        cells = [
-            timing.name,
-            format_bytes(timing.bytes),
-            f"{timing.microseconds:,.1f}",
-            f"{timing.bytes / timing.microseconds / 1e3:,.0f}",
-            f"{base.microseconds / timing.microseconds:.2f}x",
-            f"{timing.error:.0e}",
-        ]
-        extras = ["" if value is None else f"{value:,.0f}" for value in (timing.host_microseconds, timing.clock_mhz)]
-        return cells + extras if on_gpu else cells
-
-    print_table(
-        ["Cache", "Bytes", "µs", "GB/s", "Speed", "Error", *(["Host µs", "MHz"] if on_gpu else [])],
-        map(row, timings + peers),
-        title=f"Decode over {shape.tokens:,} tokens, {shape.heads} heads on {shape.kv_heads} of {shape.head_dim}: "
-        + device.name,
-        caption=f"Speed is against {base.name}. Error is against float64 attention over what the cache holds.",
-    )

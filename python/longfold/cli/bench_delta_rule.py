@@ -1,0 +1,84 @@
+"""`longfold bench --work delta-rule`."""
+
+import argparse
+from dataclasses import asdict
+from importlib.util import find_spec
+
+import longfold as lf
+from longfold._bench.delta_jobs import Contestant, DeltaTiming, time_delta_rule
+from longfold._bench.delta_ours import Ours
+from longfold._bench.workload import Shape
+from longfold._device import describe, open_device
+from longfold.cli.output import CommandError, format_bytes, note, print_json, print_table, progress
+
+_MAX_ELEMENTS = 2**29  # Of v. The host holds about a dozen arrays of its size.
+_MAX_HEAD_DIM = 256
+
+
+def run(args: argparse.Namespace) -> None:
+    device = describe(open_device(args.device).info)
+    tokens, heads, dtype = (2048, 16, "f32") if device.backend == "cpu" else (8192, 32, "bf16")
+    heads, dtype = args.heads or heads, args.dtype or dtype
+    shapes = [Shape(count, heads, args.kv_heads or heads, args.head_dim) for count in args.tokens or [tokens]]
+    for shape in shapes:
+        _check(shape)
+
+    contestants: list[Contestant] = [Ours(device), *([] if args.no_peers else _peers(device))]
+    timings = []
+    with progress("Timing", len(contestants) * (1 + 2 * len(shapes))) as advance:
+        for contestant in contestants:
+            for timing in time_delta_rule(contestant, shapes, dtype):
+                timings.append(timing)
+                advance(1)
+    ours, peers = [t for t in timings if t.name == Ours.name], [t for t in timings if t.name != Ours.name]
+
+    if args.json:
+        settings = asdict(shapes[0]) | {"tokens": [shape.tokens for shape in shapes], "dtype": dtype}
+        results = {"longfold": [asdict(t) for t in ours], "peers": [asdict(t) for t in peers]}
+        print_json({"device": asdict(device), "shape": settings, **results})
+    else:
+        _print(shapes[0], dtype, device, ours, peers)
+
+
+def _check(shape: Shape) -> None:
+    if shape.heads % shape.kv_heads:
+        raise CommandError(f"--heads {shape.heads} is not a multiple of --kv-heads {shape.kv_heads}")
+    if shape.head_dim > _MAX_HEAD_DIM:
+        raise CommandError(f"--head-dim may be at most {_MAX_HEAD_DIM}")
+    if max(shape.tokens, shape.head_dim) * shape.heads * shape.head_dim > _MAX_ELEMENTS:
+        raise CommandError(f"--tokens times --heads times --head-dim, and a state, may be at most {_MAX_ELEMENTS}")
+
+
+def _peers(device: lf.Device) -> list[Contestant]:
+    if device.backend != "cpu":
+        return []
+    if missing := [package for package in ("torch", "transformers") if find_spec(package) is None]:
+        note(f"Missing peer: {missing[0]} is not installed.")
+        return []
+    from longfold._bench.delta_fallback import Fallback
+
+    return [Fallback()]
+
+
+def _print(shape: Shape, dtype: str, device: lf.Device, ours: list[DeltaTiming], peers: list[DeltaTiming]) -> None:
+    on_gpu = device.backend != "cpu"
+
+    def row(timing: DeltaTiming, base: DeltaTiming | None) -> list[str]:
+        cells = [timing.work, timing.name, f"{timing.tokens:,}", f"{timing.microseconds / 1e3:,.3f}"]
+        cells.append(f"{timing.microseconds / timing.tokens:,.2f}")
+        if on_gpu:
+            return cells + ["" if x is None else f"{x:,.0f}" for x in (timing.host_microseconds, timing.clock_mhz)]
+        memory = "" if timing.extra_bytes is None else format_bytes(timing.extra_bytes)
+        return [*cells, memory, f"{base.microseconds / timing.microseconds:.1f}x" if base else ""]
+
+    rows = []
+    for index, timing in enumerate(ours):
+        rows += [row(timing, peers[index]), row(peers[index], None)] if peers else [row(timing, None)]
+    print_table(
+        ["Work", "By", "Tokens", "ms", "µs/token", *(["Host µs", "MHz"] if on_gpu else ["Memory", "Speed"])],
+        rows,
+        title=f"Gated delta rule, {shape.heads} heads on {shape.kv_heads} of {shape.head_dim}, {dtype}: {device.name}",
+        caption=f"Longfold's error against float64 is at most {max(timing.error for timing in ours):.0e}."
+        + ("" if on_gpu else " Memory is the extra peak, results included."),
+        text_columns=2,
+    )
