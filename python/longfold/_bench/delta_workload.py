@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 import longfold as lf
@@ -15,18 +16,23 @@ Arrays = dict[str, NDArray[Any]]  # NumPy has no bfloat16, so that is held as it
 ERROR_BOUNDS = {"f32": 1e-4, "f16": 2e-3, "bf16": 1e-2}
 INPUTS = ("q", "k", "v", "g", "beta")
 
-_DISTINCT_VECTORS = 2**14  # Drawing each vector afresh would take longer than all the timings.
 _MEAN_DECAY = 0.05
 _MARGIN = 512  # Over this many tokens the state decays by exp(-25), so a window and its margins can be run alone.
 _WINDOW = 256
 
 
 def make_arrays(shape: Shape, dtype: str) -> Arrays:
-    """The inputs of a batch of one, and `grad_out`. A single token is a decoding step, and has an initial state."""
+    """The inputs of a batch of one, and `grad_out`, for contestants to copy. One token comes with an initial state."""
     random = np.random.default_rng(0)
-    pool = _narrowed(random.standard_normal((_DISTINCT_VECTORS, shape.head_dim), np.float32), dtype)
-    heads = {"q": shape.kv_heads, "k": shape.kv_heads, "v": shape.heads, "grad_out": shape.heads}
-    arrays = {name: pool[random.integers(len(pool), size=(1, shape.tokens, count))] for name, count in heads.items()}
+
+    def vectors(heads: int) -> NDArray[Any]:
+        """Each starts one place further in a random stream. Drawing them afresh would outlast the timings."""
+        stream = _narrowed(random.standard_normal(shape.tokens * heads + shape.head_dim - 1, np.float32), dtype)
+        return sliding_window_view(stream, shape.head_dim).reshape(1, shape.tokens, heads, shape.head_dim)
+
+    arrays = {
+        name: vectors(shape.kv_heads if name in ("q", "k") else shape.heads) for name in ("q", "k", "v", "grad_out")
+    }
     arrays["g"] = -2 * _MEAN_DECAY * random.random((1, shape.tokens, shape.heads), np.float32)
     arrays["beta"] = random.random((1, shape.tokens, shape.heads), np.float32)
     if shape.tokens == 1:
