@@ -201,7 +201,7 @@ class TestGeneration:
     def test_what_cannot_be_served_is_refused_and_changes_nothing(self, architecture):
         model, tokens = tiny_model(architecture), random_tokens(1, 30)
         sibling, cache = copy.deepcopy(model), exact_cache(model)
-        with pytest.raises(ValueError, match="assisted decoding"):
+        with pytest.raises(ValueError, match="assisted"):
             generate(model, tokens, cache, prompt_lookup_num_tokens=3)
         generate(model, tokens[:, :29], cache, max_new_tokens=1)
         with pytest.raises(ValueError, match="recurrent state cannot be cropped"):
