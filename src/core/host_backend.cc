@@ -48,9 +48,10 @@ class MappedBuffer final : public Buffer {
 
 }  // namespace
 
-std::unique_ptr<Buffer> allocate_on_host(std::size_t bytes) {
+std::unique_ptr<Buffer> allocate_on_host(std::size_t bytes, [[maybe_unused]] Lifetime lifetime) {
 #ifdef __linux__
-  if (bytes >= std::size_t{256} << 10) return std::make_unique<MappedBuffer>(bytes + kLine);
+  const std::size_t large = lifetime == Lifetime::kLong ? std::size_t{256} << 10 : std::size_t{16} << 20;
+  if (bytes >= large) return std::make_unique<MappedBuffer>(bytes + kLine);
 #endif
   return std::make_unique<HeapBuffer>(bytes + kLine);
 }

@@ -5,8 +5,11 @@
 
 namespace longfold::core {
 
+/// Results are made and freed at every step, and memory that is mapped afresh costs a fault for each of its pages.
+enum class Lifetime : std::uint8_t { kShort, kLong };
+
 /// Aligned to a cache line, with one more line after its end that vector loads may stray into. Throws `OutOfMemory`.
-std::unique_ptr<Buffer> allocate_on_host(std::size_t bytes);
+std::unique_ptr<Buffer> allocate_on_host(std::size_t bytes, Lifetime lifetime);
 
 class HostBackend : public Backend {
  public:
@@ -20,7 +23,7 @@ class HostBackend : public Backend {
 
  protected:
   std::size_t device_buffer_limit() const final;
-  std::unique_ptr<Buffer> allocate_buffer(std::size_t bytes) final { return allocate_on_host(bytes); }
+  std::unique_ptr<Buffer> allocate_buffer(std::size_t bytes) final { return allocate_on_host(bytes, Lifetime::kLong); }
 };
 
 }  // namespace longfold::core

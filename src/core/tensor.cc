@@ -67,7 +67,7 @@ Tensor Tensor::empty(DType dtype, Shape shape, const std::optional<Device>& devi
     tensor.device_ = device;
     tensor.buffer_ = device->backend()->allocate(bytes);
   } else {
-    tensor.buffer_ = core::allocate_on_host(bytes);
+    tensor.buffer_ = core::allocate_on_host(bytes, core::Lifetime::kShort);
     tensor.data_ = tensor.buffer_->host();
   }
   return tensor;

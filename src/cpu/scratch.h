@@ -14,7 +14,7 @@ class Scratch {
   /// At least `count` elements, aligned for any vector and with room for one more after them. Contents are unset.
   T* get(std::size_t count) {
     if (count > capacity_ || !buffer_) {
-      buffer_ = core::allocate_on_host(count * sizeof(T));
+      buffer_ = core::allocate_on_host(count * sizeof(T), core::Lifetime::kLong);
       capacity_ = count;
     }
     return reinterpret_cast<T*>(buffer_->host());
