@@ -10,6 +10,7 @@
 #include "longfold/attention.h"
 #include "longfold/codec.h"
 #include "longfold/device.h"
+#include "longfold/rope.h"
 #include "longfold/tensor.h"
 
 namespace longfold {
@@ -26,6 +27,8 @@ struct LayerOptions {
   /// A query sees only this many of the newest keys, its own included. Older pages are freed.
   std::optional<std::int64_t> window{};
   std::optional<Device> device{};  ///< "auto" if unset.
+  /// What has turned the keys, each by its position in the sequence. Only a basis format needs it, to undo it.
+  std::optional<Rope> rope{};
 };
 
 struct CacheOptions {
@@ -62,11 +65,12 @@ class Sequence {
   Sequence& operator=(const Sequence&) = delete;
   ~Sequence();
 
-  void append(int layer, const Tensor& keys, const Tensor& values);
+  /// `token_ids` are none, or one for each token. A basis format gives frequent ids rows of their own.
+  void append(int layer, const Tensor& keys, const Tensor& values, std::span<const std::int64_t> token_ids = {});
   Attention attend(int layer, const Tensor& queries, const AttendOptions& options = {}) const;
   /// Attends causally over the cache and this chunk at its full precision, then appends the chunk.
   Attention step(int layer, const Tensor& queries, const Tensor& keys, const Tensor& values,
-                 const ScoreOptions& options = {});
+                 const ScoreOptions& options = {}, std::span<const std::int64_t> token_ids = {});
 
   /// What attention sees, decoded to f32 on the host. Under a window, the tokens that are still stored.
   KeysAndValues read(int layer) const;
@@ -101,13 +105,15 @@ class Cache {
 
   /// The calls of `Sequence` for many sequences at once, all of which succeed or none. The number of
   /// dispatches goes by the buffers that hold their pages, not by the sequences.
-  void append(int layer, std::span<const BatchEntry> batch, const Tensor& keys, const Tensor& values) const;
+  void append(int layer, std::span<const BatchEntry> batch, const Tensor& keys, const Tensor& values,
+              std::span<const std::int64_t> token_ids = {}) const;
   Attention attend(int layer, std::span<const BatchEntry> batch, const Tensor& queries,
                    const AttendOptions& options = {}) const;
   Attention step(int layer, std::span<const BatchEntry> batch, const Tensor& queries, const Tensor& keys,
-                 const Tensor& values, const ScoreOptions& options = {}) const;
+                 const Tensor& values, const ScoreOptions& options = {},
+                 std::span<const std::int64_t> token_ids = {}) const;
 
-  /// The bytes of every page in use: codes, scales, means and exact tokens.
+  /// The bytes of everything in use: codes, scales, means, bases and exact tokens.
   std::size_t nbytes() const;
   /// The bytes that the pools have taken from their devices.
   std::size_t reserved_bytes() const;

@@ -27,6 +27,11 @@ enum class Format : std::uint8_t {
   kTq4Qjl,  ///< One bit fewer on that grid, and one for the signs of the residual: unbiased, but noisier.
   kTq3Qjl,
   kTq2Qjl,
+  /// The nearest row of a basis that the sequence learns, before RoPE, and what is left in the format named.
+  kBasisInt8,
+  kBasisTq4,
+  kBasisTq3,
+  kBasisTq2,
 };
 
 std::span<const Format> formats();
@@ -34,7 +39,8 @@ std::string_view name_of(Format format);
 /// Reads a name such as "int4" or "tq3-qjl".
 Format parse_format(std::string_view name);
 
-/// One format on its own, outside any cache. It makes the rows that docs/formats.md specifies.
+/// One format on its own, outside any cache. It makes the rows that docs/formats.md specifies. A basis format needs
+/// a sequence, and is refused.
 class Codec {
  public:
   Codec(Format format, int head_dim, std::uint64_t seed = 0);

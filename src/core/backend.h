@@ -1,6 +1,7 @@
 // The seam between the library and a device: memory, and a handful of kernels. Arguments arrive validated.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -52,10 +53,22 @@ struct Span {
   const Location& side(Side which) const { return which == Side::kKeys ? keys : values; }
 };
 
+/// A basis is [head][row][dim] in bf16, before RoPE and in the order of its `Rotary`'s pairs. Row 0 is zeros.
+struct BasisRows {
+  Buffer* buffer = nullptr;
+  int rows = 0;
+
+  Location head(int index, int dim) const { return Location{buffer} + std::size_t{2} * index * rows * dim; }
+  bool operator==(const BasisRows&) const = default;
+};
+
 /// Spans of one format, in order of position.
 struct Run {
   const PageFormat* format = nullptr;
   std::span<const Span> spans;
+  std::array<BasisRows, 2> bases{};  ///< By side, where the format has one. The same for all such runs of an item.
+
+  const BasisRows& basis(Side side) const { return bases[static_cast<std::size_t>(side)]; }
 };
 
 /// Fills slots [slot, slot + count) of one side of a page. A quantized page is always filled whole.
@@ -65,15 +78,43 @@ struct WriteJob {
   int count = 0;
   std::int64_t source_token = 0;  ///< If the call reads a tensor.
   Location source_page{};         ///< If it reads exact pages.
+  std::int64_t position = 0;      ///< Of the first slot.
 };
 
-/// Rounds tokens to `format.dtype`, and encodes them if the format is quantized.
+/// Rounds tokens to `format.dtype`, and encodes them if the format is quantized. For a format with a basis they are
+/// residuals, and the tails of the pages stay as they are.
 struct WriteCall {
   const SideFormat& format;
   int heads;
   const Tensor* source;  ///< [tokens, heads, dim]; null to encode pages of `format.exact()`.
   std::span<const WriteJob> jobs;
   Buffer* fault_flag = nullptr;  ///< Its first word is set if a GPU tensor has an element out of range.
+};
+
+/// Gives a basis new rows from the tokens of some pages, and takes from each token its nearest row. Each head is on its
+/// own, and RoPE is undone first. Rows are rounded whenever they are set, and of two as near the first counts.
+///
+/// 1. Each of rows [old_rows, keyed_rows) is the mean of the tokens whose own row it is; zeros if there are none.
+/// 2. Each of rows [keyed_rows, rows) starts as the token of its stretch that is furthest from the rows so far.
+/// 3. `kSteps` times, each of those moves to the mean of the tokens to which it is the nearest row, if there are any.
+struct BasisCall {
+  static constexpr int kMaxPages = 64;
+  static constexpr int kSteps = 2;
+  static constexpr std::int32_t kNoRow = -1;
+
+  const SideFormat& format;
+  int heads;
+  std::span<const WriteJob> pages;  ///< Their positions, and the targets whose tails are filled.
+  Buffer* exact;                    ///< The tokens: one side of a page of `format.exact()` for each.
+  BasisRows basis;
+  int old_rows;
+  int keyed_rows;
+  int rows;
+  std::span<const std::int32_t> own_rows;  ///< For each token.
+  Buffer* residuals;                       ///< To be filled like `exact`, after RoPE, but in f32.
+
+  int tokens() const { return static_cast<int>(pages.size()) * kPageTokens; }
+  int stretch_begin(int row) const { return tokens() * (row - keyed_rows) / (rows - keyed_rows); }
 };
 
 /// The keys at positions [begin, end).
@@ -137,6 +178,8 @@ struct MergeCall {
   const Attention& result;
 };
 
+struct ExpandCall;
+
 /// The part of `spans` that overlaps `range`.
 std::span<const Span> overlapping(std::span<const Span> spans, KeyRange range);
 
@@ -165,8 +208,10 @@ class Backend {
   virtual void to_plain(const SideFormat& format, const std::byte* head, std::byte* plain) const = 0;
 
   virtual void write(const WriteCall& call) = 0;
+  virtual void subtract_basis(const BasisCall& call) = 0;
   virtual void attend(const AttendCall& call) = 0;
   virtual void merge(const MergeCall& call) = 0;
+  virtual void expand(const ExpandCall& call) = 0;
   virtual void delta_forward(const DeltaCall& call, const DeltaOutputs& outputs) = 0;
   virtual void delta_backward(const DeltaCall& call, const DeltaOutputs& upstream, const DeltaInputs& gradients) = 0;
   virtual double time(const std::function<void()>& work) = 0;

@@ -15,10 +15,14 @@ namespace {
 
 using core::require;
 
-/// Decodes one side of `spans` into consecutive tokens of a [tokens, heads, dim] array, and returns their end.
-float* decode_spans(core::Backend& backend, const core::SideFormat& format, int heads,
-                    std::span<const core::Span> spans, float* target) {
+/// Decodes one side of a run into consecutive tokens of a [tokens, heads, dim] array, and returns their end.
+float* decode_run(core::Backend& backend, const core::SideFormat& format, int heads, const core::Run& run,
+                  float* target) {
   constexpr std::size_t kPagesAtOnce = 64;
+  std::span<const core::Span> spans = run.spans;
+  const core::BasisRows& rows = run.basis(format.side);
+  std::vector<std::byte> basis(rows.head(heads, format.dim).offset);
+  if (format.basis) backend.download(std::array{core::Location{rows.buffer}}, basis.size(), basis.data());
   const std::size_t head_bytes = backend.head_bytes(format);
   const core::PlainLayout layout(format);
   std::vector<std::byte> pages(std::min(kPagesAtOnce, spans.size()) * heads * head_bytes);
@@ -32,10 +36,12 @@ float* decode_spans(core::Backend& backend, const core::SideFormat& format, int 
     backend.download(sources, heads * head_bytes, pages.data());
     const std::byte* stored = pages.data();
     for (const core::Span& span : batch) {
-      for (std::ptrdiff_t head = 0; head < heads; ++head, stored += head_bytes) {
+      for (int head = 0; head < heads; ++head, stored += head_bytes) {
         backend.to_plain(format, stored, plain.data());
         for (int token = 0; token < span.count; ++token) {
           layout.decode_token(plain.data(), token, vector);
+          layout.add_basis_row(plain.data(), token, basis.data() + rows.head(head, format.dim).offset,
+                               span.position + token, vector);
           std::ranges::copy(vector, target + (std::ptrdiff_t{token} * heads + head) * format.dim);
         }
       }
@@ -55,9 +61,10 @@ Sequence::Sequence(Sequence&&) noexcept = default;
 Sequence& Sequence::operator=(Sequence&&) noexcept = default;
 Sequence::~Sequence() = default;
 
-void Sequence::append(int layer, const Tensor& keys, const Tensor& values) {
+void Sequence::append(int layer, const Tensor& keys, const Tensor& values, std::span<const std::int64_t> token_ids) {
   cache_->layer("append", layer);
-  core::append({*cache_, layer, std::array{core::BatchMember{&tables_[layer], keys.shape()[0]}}}, keys, values);
+  core::append({*cache_, layer, std::array{core::BatchMember{&tables_[layer], keys.shape()[0]}}}, keys, values,
+               token_ids);
 }
 
 Attention Sequence::attend(int layer, const Tensor& queries, const AttendOptions& options) const {
@@ -67,10 +74,10 @@ Attention Sequence::attend(int layer, const Tensor& queries, const AttendOptions
 }
 
 Attention Sequence::step(int layer, const Tensor& queries, const Tensor& keys, const Tensor& values,
-                         const ScoreOptions& options) {
+                         const ScoreOptions& options, std::span<const std::int64_t> token_ids) {
   cache_->layer("step", layer);
   return core::step({*cache_, layer, std::array{core::BatchMember{&tables_[layer], keys.shape()[0]}}}, queries, keys,
-                    values, options);
+                    values, options, token_ids);
 }
 
 KeysAndValues Sequence::read(int layer) const {
@@ -83,7 +90,7 @@ KeysAndValues Sequence::read(int layer) const {
     Tensor decoded = Tensor::empty(DType::kF32, {tokens, heads, (config.cold->format().*side).dim});
     auto* next = reinterpret_cast<float*>(decoded.data());
     for (const core::Run& run : table.runs()) {
-      next = decode_spans(*config.device.backend(), run.format->*side, heads, run.spans, next);
+      next = decode_run(*config.device.backend(), run.format->*side, heads, run, next);
     }
     return decoded;
   };
@@ -129,8 +136,9 @@ std::vector<core::BatchMember> Cache::members(std::string_view operation, int la
   return found;
 }
 
-void Cache::append(int layer, std::span<const BatchEntry> batch, const Tensor& keys, const Tensor& values) const {
-  core::append({*state_, layer, members("append", layer, batch)}, keys, values);
+void Cache::append(int layer, std::span<const BatchEntry> batch, const Tensor& keys, const Tensor& values,
+                   std::span<const std::int64_t> token_ids) const {
+  core::append({*state_, layer, members("append", layer, batch)}, keys, values, token_ids);
 }
 
 Attention Cache::attend(int layer, std::span<const BatchEntry> batch, const Tensor& queries,
@@ -139,8 +147,9 @@ Attention Cache::attend(int layer, std::span<const BatchEntry> batch, const Tens
 }
 
 Attention Cache::step(int layer, std::span<const BatchEntry> batch, const Tensor& queries, const Tensor& keys,
-                      const Tensor& values, const ScoreOptions& options) const {
-  return core::step({*state_, layer, members("step", layer, batch)}, queries, keys, values, options);
+                      const Tensor& values, const ScoreOptions& options,
+                      std::span<const std::int64_t> token_ids) const {
+  return core::step({*state_, layer, members("step", layer, batch)}, queries, keys, values, options, token_ids);
 }
 
 std::size_t Cache::nbytes() const { return state_->sum_over_pools(&core::PagePool::used_bytes); }

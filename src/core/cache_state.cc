@@ -38,6 +38,7 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
               .hot_tokens = tiered ? bounded(cache.hot_tokens) : 0,
               .exact_prefix = tiered ? bounded(cache.exact_prefix) : 0,
               .rollback = std::max<std::int64_t>(bounded(cache.hot_tokens), kPageTokens),
+              .basis_rows = 0,
               .exact = nullptr,
               .cold = nullptr};
   const auto make_pool = [&](const PageFormat& pages, PagePool::Options growth) {
@@ -45,6 +46,9 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
   };
   // The few pages that a window keeps of a long append must not hold on to one slab for all of it.
   const std::size_t window_pages = (layer.window + layer.rollback) / kPageTokens;
+  if (format.keys.basis || format.values.basis) {
+    layer.basis_rows = static_cast<int>(std::min<std::size_t>(1 + window_pages, kMaxBasisRows));
+  }
   layer.cold = make_pool(format, {kMinSlabPages, kMinSlabPages, std::max(kMinSlabPages, window_pages / 4)});
   // One slab for all the exact tokens of a sequence, with a page to spare for the one that is ageing.
   const std::size_t exact_pages =
@@ -61,12 +65,18 @@ CacheState::CacheState(const CacheOptions& options) {
   std::map<std::pair<Side, Format>, SideFormat> sides;
   const auto side_format = [&](Side side, Format format, int dim) {
     const auto [entry, is_new] = sides.try_emplace({side, format});
-    if (is_new) entry->second = SideFormat::make(side, format, dim, options.dtype, options.seed);
+    // Real models do best with these: values are averaged, so only their bias stays, while a key's noise meets exp.
+    const Fit fit = side == Side::kKeys ? Fit::kKeepNorm : Fit::kUnbiased;
+    if (is_new) entry->second = SideFormat::make(side, format, dim, options.dtype, options.seed, fit);
     return entry->second;
   };
   for (const LayerOptions& layer : options.layers) {
-    const PageFormat format{side_format(Side::kKeys, layer.keys, options.head_dim),
-                            side_format(Side::kValues, layer.values, options.value_dim.value_or(options.head_dim))};
+    PageFormat format{side_format(Side::kKeys, layer.keys, options.head_dim),
+                      side_format(Side::kValues, layer.values, options.value_dim.value_or(options.head_dim))};
+    if (layer.rope) {
+      auto rotary = std::make_shared<const Rotary>("Cache", *layer.rope, options.head_dim);
+      if (format.keys.basis) format.keys.basis = std::move(rotary);
+    }
     layers_.push_back(make_layer(options, layer, format));
   }
 }

@@ -15,7 +15,9 @@ namespace longfold {
 Codec::Codec(Format format, int head_dim, std::uint64_t seed) : format_(format) {
   core::require_valid_dim("Codec", "head_dim", head_dim);
   side_ = std::make_shared<core::SideFormat>(
-      core::SideFormat::make(core::Side::kValues, format, head_dim, DType::kF32, seed));
+      core::SideFormat::make(core::Side::kValues, format, head_dim, DType::kF32, seed, core::Fit::kLeastSquares));
+  core::require(!side_->basis, "Codec: ", name_of(format),
+                " learns its basis from a sequence, so only a Cache can use it");
 }
 
 std::size_t Codec::bytes_per_vector() const { return core::PlainLayout(*side_).row_bytes(); }

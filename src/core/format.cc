@@ -16,10 +16,13 @@ struct Definition {
   std::string_view name;
   Family family;
   int bits;
+  bool has_basis = false;
 };
 
-constexpr std::array kFormats{Format::kF16, Format::kBF16, Format::kInt8,   Format::kInt4,   Format::kTq4,
-                              Format::kTq3, Format::kTq2,  Format::kTq4Qjl, Format::kTq3Qjl, Format::kTq2Qjl};
+constexpr std::array kFormats{Format::kF16,      Format::kBF16,    Format::kInt8,      Format::kInt4,
+                              Format::kTq4,      Format::kTq3,     Format::kTq2,       Format::kTq4Qjl,
+                              Format::kTq3Qjl,   Format::kTq2Qjl,  Format::kBasisInt8, Format::kBasisTq4,
+                              Format::kBasisTq3, Format::kBasisTq2};
 
 constexpr std::array<Definition, kFormats.size()> kDefinitions{{
     {"f16", Family::kExact, 16},
@@ -32,6 +35,10 @@ constexpr std::array<Definition, kFormats.size()> kDefinitions{{
     {"tq4-qjl", Family::kTwoStage, 4},
     {"tq3-qjl", Family::kTwoStage, 3},
     {"tq2-qjl", Family::kTwoStage, 2},
+    {"basis-int8", Family::kUniform, 8, true},
+    {"basis-tq4", Family::kLloydMax, 4, true},
+    {"basis-tq3", Family::kLloydMax, 3, true},
+    {"basis-tq2", Family::kLloydMax, 2, true},
 }};
 
 const Definition& definition_of(Format format) {
@@ -57,8 +64,8 @@ Format parse_format(std::string_view name) {
 
 namespace core {
 
-SideFormat SideFormat::make(Side side, Format format, int dim, DType dtype, std::uint64_t seed) {
-  const auto& [name, family, bits] = definition_of(format);
+SideFormat SideFormat::make(Side side, Format format, int dim, DType dtype, std::uint64_t seed, Fit fit) {
+  const auto& [name, family, bits, has_basis] = definition_of(format);
   if (family == Family::kExact) return {side, dim, format == Format::kF16 ? DType::kF16 : DType::kBF16};
 
   std::mt19937_64 random(seed);
@@ -68,10 +75,11 @@ SideFormat SideFormat::make(Side side, Format format, int dim, DType dtype, std:
     stages.push_back({Rotation(dim, random), Grid::make_uniform(1), Fit::kUnbiased});
   } else {
     stages.push_back({Rotation(dim, random),
-                      family == Family::kUniform ? Grid::make_uniform(bits) : Grid::make_lloyd_max(bits, dim),
-                      Fit::kKeepNorm});
+                      family == Family::kUniform ? Grid::make_uniform(bits) : Grid::make_lloyd_max(bits, dim), fit});
   }
-  return {side, dim, dtype, std::make_shared<const std::vector<Stage>>(std::move(stages))};
+  return {side,         dim,
+          dtype,        std::make_shared<const std::vector<Stage>>(std::move(stages)),
+          std::nullopt, has_basis ? std::make_shared<const Rotary>(dim) : nullptr};
 }
 
 float SideFormat::range() const {

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/grid.h"
+#include "core/rotary.h"
 #include "core/rotation.h"
 #include "longfold/codec.h"
 
@@ -19,6 +20,7 @@ constexpr int kPageTokens = 64;
 constexpr int kMaxDim = 576;
 constexpr int kMaxHeads = 4096;
 constexpr int kMaxStages = 2;
+constexpr int kMaxBasisRows = 256;  ///< A byte names one.
 
 /// A key further from its page's mean than this, in mean squared distances, is left out of the mean that is stored:
 /// one huge key would otherwise shift all the others by more than their own size.
@@ -57,14 +59,18 @@ struct SideFormat {
   std::shared_ptr<const std::vector<Stage>> quantizer{};
   /// Set for 64 tokens of the caller's own tensor, which may have any dim and hold NaN. Both sides are then such.
   std::optional<Strides> dense{};
+  /// Set if each vector is its codes plus a row of its sequence's basis, which this turns to the vector's position.
+  std::shared_ptr<const Rotary> basis{};
 
-  /// `dtype` applies to the quantized formats.
-  static SideFormat make(Side side, Format format, int dim, DType dtype, std::uint64_t seed);
+  /// `dtype` applies to the quantized formats, and `fit` to those of one stage. A basis turns by nothing.
+  static SideFormat make(Side side, Format format, int dim, DType dtype, std::uint64_t seed, Fit fit);
 
   bool is_quantized() const { return quantizer != nullptr; }
   /// Quantized keys are stored as differences from a mean for each page and head, which lies in the first stage's
   /// rotated space. Real keys share a large offset, and it would take up the whole grid.
-  bool is_centred() const { return is_quantized() && side == Side::kKeys; }
+  bool is_centred() const { return is_quantized() && side == Side::kKeys && !basis; }
+  /// What ends one head of a page: its mean in bf16, or a byte for each token that names its row of the basis.
+  std::size_t tail_bytes() const { return basis ? kPageTokens : (is_centred() ? 2 * dim : 0); }
   std::span<const Stage> stages() const { return quantizer ? *quantizer : std::span<const Stage>(); }
   SideFormat exact() const { return {side, dim, dtype}; }
   /// The largest magnitude that an element may have.

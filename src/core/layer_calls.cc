@@ -26,7 +26,7 @@ void require_rows(std::string_view operation, std::string_view argument, const T
 }
 
 Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const Layer& layer, const Tensor& keys,
-                      const Tensor& values) {
+                      const Tensor& values, std::span<const std::int64_t> token_ids) {
   const PageFormat& format = layer.cold->format();
   const int heads = layer.cold->heads();
   const std::int64_t tokens = keys.shape()[0];
@@ -36,6 +36,10 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
   require(values.shape() == value_shape, operation, ": v has the shape ", values.shape(), ", but with k of ",
           keys.shape(), " the cache takes ", value_shape);
   require_rows(operation, "k", keys, batch);
+  require(token_ids.empty() || std::ssize(token_ids) == tokens, operation, ": token_ids has ", token_ids.size(),
+          " entries for ", tokens, " tokens");
+  for (const std::int64_t id : token_ids)
+    require(id >= 0, operation, ": token_ids holds ", id, ", but no id is negative");
   std::vector<const PageTable*> tables;
   for (const BatchMember& member : batch.members) {
     require(member.tokens <= kMaxTokens - member.table->length(), operation, ": ", member.tokens,
@@ -52,7 +56,7 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
   };
   require_side("k", keys, format.keys, layer.options.keys);
   require_side("v", values, format.values, layer.options.values);
-  return {keys, values, keys.device() || values.device() ? batch.cache.arm_fault_flag(layer) : nullptr};
+  return {keys, values, keys.device() || values.device() ? batch.cache.arm_fault_flag(layer) : nullptr, token_ids};
 }
 
 void validate_queries(std::string_view operation, const Layer& layer, const Tensor& queries,
@@ -86,6 +90,8 @@ std::vector<PageTable::Append> prepare_appends(const LayerBatch& batch, const La
   appends.reserve(plans.size());
   for (std::size_t i = 0; i < plans.size(); ++i) appends.push_back(batch.members[i].table->prepare(plans[i], writer));
   writer.write();
+  for (PageTable::Append& append : appends)
+    writer.write_with_bases(append.bases, layer.basis_rows, append.aged_token_ids);
   return appends;
 }
 
@@ -144,9 +150,10 @@ Attention run_attention(const LayerBatch& batch, const Layer& layer, const Tenso
 
 }  // namespace
 
-void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values) {
+void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values,
+            std::span<const std::int64_t> token_ids) {
   const Layer& layer = batch.cache.layer("append", batch.layer);
-  commit(batch, prepare_appends(batch, layer, validated_chunk("append", batch, layer, keys, values), false));
+  commit(batch, prepare_appends(batch, layer, validated_chunk("append", batch, layer, keys, values, token_ids), false));
 }
 
 Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOptions& options) {
@@ -171,10 +178,10 @@ Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOpt
 }
 
 Attention step(const LayerBatch& batch, const Tensor& queries, const Tensor& keys, const Tensor& values,
-               const ScoreOptions& options) {
+               const ScoreOptions& options, std::span<const std::int64_t> token_ids) {
   const Layer& layer = batch.cache.layer("step", batch.layer);
   validate_queries("step", layer, queries, options);
-  const Chunk chunk = validated_chunk("step", batch, layer, keys, values);
+  const Chunk chunk = validated_chunk("step", batch, layer, keys, values, token_ids);
   require(queries.shape()[0] == keys.shape()[0], "step: q has the shape ", queries.shape(), " and k ", keys.shape(),
           ", but each token needs one query");
   std::vector<PageTable::Append> appends = prepare_appends(batch, layer, chunk, true);

@@ -20,9 +20,9 @@ struct LayerBatch {
   std::span<const BatchMember> members;
 };
 
-void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values);
+void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values, std::span<const std::int64_t> token_ids);
 Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOptions& options);
 Attention step(const LayerBatch& batch, const Tensor& queries, const Tensor& keys, const Tensor& values,
-               const ScoreOptions& options);
+               const ScoreOptions& options, std::span<const std::int64_t> token_ids);
 
 }  // namespace longfold::core

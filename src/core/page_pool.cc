@@ -52,6 +52,12 @@ std::vector<Span> PagePool::take(std::size_t count) {
   return spans;
 }
 
+std::shared_ptr<Buffer> PagePool::take_bytes(std::size_t bytes) {
+  const std::shared_ptr<Buffer> buffer = backend_->allocate(bytes);
+  other_bytes_ += bytes;
+  return {buffer.get(), [pool = shared_from_this(), buffer, bytes](Buffer*) { pool->other_bytes_ -= bytes; }};
+}
+
 Span PagePool::take_one(std::size_t still_needed) {
   auto lease = std::allocate_shared<Lease>(std::pmr::polymorphic_allocator<>(lease_memory()));
   const std::scoped_lock lock(mutex_);
@@ -97,12 +103,12 @@ void PagePool::give_back(std::list<Slab>::iterator slab, std::size_t page) noexc
 
 std::size_t PagePool::used_bytes() const {
   const std::scoped_lock lock(mutex_);
-  return used_pages_ * page_bytes_;
+  return used_pages_ * page_bytes_ + other_bytes_;
 }
 
 std::size_t PagePool::reserved_bytes() const {
   const std::scoped_lock lock(mutex_);
-  return reserved_pages_ * page_bytes_;
+  return reserved_pages_ * page_bytes_ + other_bytes_;
 }
 
 }  // namespace longfold::core

@@ -1,6 +1,7 @@
 // Pages of one format, carved from a few large buffers.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <limits>
 #include <list>
@@ -27,6 +28,8 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
 
   /// Empty spans over `count` new pages. Throws `OutOfMemory`, and then takes none.
   std::vector<Span> take(std::size_t count);
+  /// A buffer of its own, which counts among the pool's bytes while it lives.
+  std::shared_ptr<Buffer> take_bytes(std::size_t bytes);
 
   Backend& backend() const { return *backend_; }
   const PageFormat& format() const { return format_; }
@@ -58,6 +61,7 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   std::list<Slab> slabs_;
   std::size_t used_pages_ = 0;
   std::size_t reserved_pages_ = 0;
+  std::atomic<std::size_t> other_bytes_ = 0;
 };
 
 }  // namespace longfold::core

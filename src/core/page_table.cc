@@ -34,15 +34,18 @@ std::int64_t PageTable::first_position() const {
   return length_;
 }
 
-std::vector<Run> PageTable::runs() const { return runs_of(prefix_, {}, hot_); }
+std::vector<Run> PageTable::runs() const { return runs_of(prefix_, {}, hot_, bases_); }
 
-std::vector<Run> PageTable::runs(const Append& append) const { return runs_of(append.prefix, append.aged, append.hot); }
+std::vector<Run> PageTable::runs(const Append& append) const {
+  return runs_of(append.prefix, append.aged, append.hot, append.bases);
+}
 
 std::vector<Run> PageTable::runs_of(const std::vector<Span>& prefix, std::span<const Span> aged,
-                                    const std::vector<Span>& hot) const {
+                                    const std::vector<Span>& hot, const Bases& bases) const {
   const PageFormat* exact = &layer_->exact->format();
   const PageFormat* cold = &layer_->cold->format();
-  std::vector<Run> runs{{exact, prefix}, {cold, cold_}, {cold, aged}, {exact, hot}};
+  const std::array rows{bases[0] ? bases[0]->view() : BasisRows(), bases[1] ? bases[1]->view() : BasisRows()};
+  std::vector<Run> runs{{exact, prefix}, {cold, cold_, rows}, {cold, aged, rows}, {exact, hot}};
   std::erase_if(runs, [](const Run& run) { return run.spans.empty(); });
   return runs;
 }
@@ -58,7 +61,7 @@ PageTable::Plan PageTable::plan(std::int64_t tokens, std::int64_t next_query) co
   };
   const auto whole_pages_until = [&](std::int64_t until) { return (until - position) / kPageTokens * kPageTokens; };
 
-  Plan plan;
+  Plan plan{.tokens = tokens, .pages = {}};
   plan.first_kept = next_query + 1 - layer_->window - layer_->rollback;
   plan.to_prefix = advance(layer_->exact_prefix - length_);
   plan.to_last_hot_page = advance(room_in(hot_));
@@ -78,9 +81,13 @@ PageTable::Plan PageTable::plan(std::int64_t tokens, std::int64_t next_query) co
 }
 
 PageTable::Append PageTable::prepare(const Plan& plan, PageWriter& writer) {
-  Append append{.prefix = prefix_, .aged = {}, .hot = hot_, .length = 0, .first_kept = plan.first_kept};
+  Append append{
+      .prefix = prefix_, .aged = {}, .hot = hot_, .length = 0, .first_kept = plan.first_kept, .bases = bases_};
   if (plan.copies_prefix) writer.unshare(append.prefix.back());
   if (plan.copies_hot) writer.unshare(append.hot.back());
+
+  std::vector<std::int64_t> token_ids = hot_token_ids_;
+  if (layer_->basis_rows > 0) writer.append_token_ids(plan.tokens, token_ids);
 
   writer.seek(length_);
   writer.fill(Tier::kExact, append.prefix, plan.to_prefix);
@@ -91,10 +98,22 @@ PageTable::Append PageTable::prepare(const Plan& plan, PageWriter& writer) {
   writer.fill(Tier::kCold, append.aged, plan.to_cold);
   writer.fill(Tier::kExact, append.hot, plan.to_new_hot_pages);
   append.length = writer.position();
+  if (layer_->basis_rows > 0) keep_token_ids(append, token_ids);
 
   const std::size_t cold_spans = cold_.size() + append.aged.size();
   if (cold_spans > cold_.capacity()) cold_.reserve(cold_spans + cold_spans / 2);  // So that commit cannot fail.
   return append;
+}
+
+void PageTable::keep_token_ids(Append& append, std::span<const std::int64_t> token_ids) {
+  const auto copy = [&](const std::vector<Span>& spans, std::vector<std::int64_t>& kept) {
+    for (const Span& span : spans) {
+      const auto first = token_ids.end() - (append.length - span.position);
+      kept.insert(kept.end(), first, first + span.count);
+    }
+  };
+  copy(append.aged, append.aged_token_ids);
+  copy(append.hot, append.hot_token_ids);
 }
 
 void PageTable::commit(Append append) noexcept {
@@ -102,6 +121,8 @@ void PageTable::commit(Append append) noexcept {
   std::ranges::move(append.aged, std::back_inserter(cold_));
   hot_ = std::move(append.hot);
   length_ = append.length;
+  bases_ = std::move(append.bases);
+  hot_token_ids_ = std::move(append.hot_token_ids);
   for (std::vector<Span>* spans : {&prefix_, &cold_, &hot_}) drop_before(*spans, append.first_kept);
 }
 
@@ -111,8 +132,11 @@ bool PageTable::serves(std::int64_t position) const {
 
 void PageTable::truncate(std::int64_t length) {
   hot_.reserve(1);
-  length_ = std::min(length_, length);
+  const std::int64_t dropped = std::max<std::int64_t>(length_ - length, 0);
+  length_ -= dropped;
+  hot_token_ids_.resize(std::max<std::int64_t>(std::ssize(hot_token_ids_) - dropped, 0));
   for (std::vector<Span>* spans : {&prefix_, &cold_, &hot_}) drop_from(*spans, length_);
+  if (cold_.empty()) bases_ = {};
   // An exact page that was cut can be filled again. A quantized one stays short.
   if (layer_->cold == layer_->exact && !cold_.empty() && cold_.back().count < kPageTokens) {
     hot_.push_back(std::move(cold_.back()));

@@ -17,6 +17,7 @@ class PageTable {
  public:
   /// Where the tokens of an append go, in this order, and the new pages that it takes.
   struct Plan {
+    std::int64_t tokens = 0;  ///< The sum of the next five.
     std::int64_t to_prefix = 0;
     std::int64_t to_last_hot_page = 0;
     std::int64_t skipped = 0;  ///< The window has passed them.
@@ -36,6 +37,11 @@ class PageTable {
     std::vector<Span> hot;     ///< Replaces the table's.
     std::int64_t length = 0;
     std::int64_t first_kept = 0;  ///< Pages that end here or earlier are dropped.
+
+    /// These are only for a layer with a basis.
+    Bases bases{};
+    std::vector<std::int64_t> aged_token_ids{};
+    std::vector<std::int64_t> hot_token_ids{};
   };
 
   explicit PageTable(const Layer& layer) : layer_(&layer) {}
@@ -58,14 +64,18 @@ class PageTable {
   void truncate(std::int64_t length);
 
  private:
-  std::vector<Run> runs_of(const std::vector<Span>& prefix, std::span<const Span> aged,
-                           const std::vector<Span>& hot) const;
+  std::vector<Run> runs_of(const std::vector<Span>& prefix, std::span<const Span> aged, const std::vector<Span>& hot,
+                           const Bases& bases) const;
+  /// Shares out `token_ids`, which end with the append's last token.
+  static void keep_token_ids(Append& append, std::span<const std::int64_t> token_ids);
 
   const Layer* layer_;
   std::vector<Span> prefix_;
   std::vector<Span> cold_;
   std::vector<Span> hot_;
   std::int64_t length_ = 0;
+  Bases bases_;
+  std::vector<std::int64_t> hot_token_ids_;
 };
 
 }  // namespace longfold::core

@@ -21,6 +21,11 @@ void PageWriter::skip(std::int64_t tokens) {
   position_ += tokens;
 }
 
+void PageWriter::append_token_ids(std::int64_t tokens, std::vector<std::int64_t>& ids) const {
+  ids.resize(ids.size() + tokens, kNoTokenId);
+  if (!chunk_.token_ids.empty()) std::ranges::copy(chunk_.token_ids.subspan(next_token_, tokens), ids.end() - tokens);
+}
+
 void PageWriter::fill(Tier tier, std::vector<Span>& spans, std::int64_t tokens) {
   auto& [key_jobs, value_jobs] = tier == Tier::kCold && &cold_ != &exact_ ? to_cold_ : to_exact_;
   while (tokens > 0) {
@@ -30,8 +35,8 @@ void PageWriter::fill(Tier tier, std::vector<Span>& spans, std::int64_t tokens) 
     }
     Span& span = spans.back();
     const auto count = static_cast<int>(std::min<std::int64_t>(kPageTokens - span.count, tokens));
-    key_jobs.push_back({span.keys, span.count, count, next_token_});
-    value_jobs.push_back({span.values, span.count, count, next_token_});
+    key_jobs.push_back({span.keys, span.count, count, next_token_, {}, position_});
+    value_jobs.push_back({span.values, span.count, count, next_token_, {}, position_});
     span.count += count;
     tokens -= count;
     skip(count);
@@ -51,8 +56,8 @@ Span PageWriter::age(const Span& span) {
   Span aged = new_page(Tier::kCold);
   aged.position = span.position;
   aged.count = span.count;
-  ageing_[0].push_back({.target = aged.keys, .count = kPageTokens, .source_page = span.keys});
-  ageing_[1].push_back({.target = aged.values, .count = kPageTokens, .source_page = span.values});
+  to_cold_[0].push_back({aged.keys, 0, kPageTokens, 0, span.keys, span.position});
+  to_cold_[1].push_back({aged.values, 0, kPageTokens, 0, span.values, span.position});
   aged_sources_.push_back(span);
   return aged;
 }
@@ -65,18 +70,35 @@ void PageWriter::write() {
   for (const int index : {0, 1}) {
     const auto side = index == 0 ? &PageFormat::keys : &PageFormat::values;
     const SideFormat& cold = cold_.format().*side;
-    const auto run = [&](const SideFormat& format, const Tensor* source, const Jobs& jobs) {
-      if (!jobs[index].empty()) backend.write({format, exact_.heads(), source, jobs[index], chunk_.fault_flag});
+    const auto run = [&](const SideFormat& format, const Tensor* source, std::span<const WriteJob> jobs) {
+      if (!jobs.empty()) backend.write({format, exact_.heads(), source, jobs, chunk_.fault_flag});
     };
     const Tensor* tensor = index == 0 ? &chunk_.keys : &chunk_.values;
-    run(exact_.format().*side, tensor, to_exact_);
-    run(cold, tensor, to_cold_);
+    run(exact_.format().*side, tensor, to_exact_[index]);
+    if (cold.basis) continue;
+    std::vector<WriteJob> ageing;
+    std::vector<WriteJob> from_chunk;
+    for (const WriteJob& job : to_cold_[index])
+      (job.source_page.buffer != nullptr ? ageing : from_chunk).push_back(job);
+    run(cold, tensor, from_chunk);
     if (cold.is_quantized()) {
-      run(cold, nullptr, ageing_);
+      run(cold, nullptr, ageing);
     } else {
-      for (const WriteJob& job : ageing_[index]) backend.copy(job.source_page, job.target, cold_.side_bytes(cold.side));
+      for (const WriteJob& job : ageing) backend.copy(job.source_page, job.target, cold_.side_bytes(cold.side));
     }
   }
+}
+
+void PageWriter::write_with_bases(Bases& bases, int most_rows, std::span<const std::int64_t> token_ids) {
+  const std::size_t count = token_ids.size() / kPageTokens;
+  for (const int index : {0, 1}) {
+    const SideFormat& cold = index == 0 ? cold_.format().keys : cold_.format().values;
+    if (!cold.basis || count == 0) continue;
+    const ColdPages pages{std::span(to_cold_[index]).subspan(cold_pages_written_, count), token_ids,
+                          index == 0 ? chunk_.keys : chunk_.values, chunk_.fault_flag};
+    bases[index] = encode_with_basis(cold_, cold.side, bases[index], most_rows, pages);
+  }
+  cold_pages_written_ += count;
 }
 
 }  // namespace longfold::core

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "core/page_pool.h"
+#include "core/basis.h"
 
 namespace longfold::core {
 
@@ -14,8 +14,11 @@ namespace longfold::core {
 struct Chunk {
   const Tensor& keys;
   const Tensor& values;
-  Buffer* fault_flag;  ///< Null if both are on the host.
+  Buffer* fault_flag;                       ///< Null if both are on the host.
+  std::span<const std::int64_t> token_ids;  ///< May be empty.
 };
+
+using Bases = std::array<std::shared_ptr<const Basis>, 2>;  ///< By side; null where there is none.
 
 enum class Tier : std::uint8_t { kExact, kCold };
 
@@ -33,6 +36,8 @@ class PageWriter {
   void seek(std::int64_t position) { position_ = position; }
   std::int64_t position() const { return position_; }
   void skip(std::int64_t tokens);
+  /// Of the next tokens; `kNoTokenId` if the chunk has none.
+  void append_token_ids(std::int64_t tokens, std::vector<std::int64_t>& ids) const;
   /// Gives the next tokens to the room left in the last of `spans`, and then to new pages.
   void fill(Tier tier, std::vector<Span>& spans, std::int64_t tokens);
   /// Moves an exact span to a copy of its page.
@@ -40,8 +45,10 @@ class PageWriter {
   /// The cold form of a full exact page.
   Span age(const Span& span);
 
-  /// Does all of the above.
+  /// Does all of the above, but for the cold pages of a side with a basis.
   void write();
+  /// After that, encodes those of the next sequence, which has 64 `token_ids` for each, and replaces its `bases`.
+  void write_with_bases(Bases& bases, int most_rows, std::span<const std::int64_t> token_ids);
 
  private:
   using Jobs = std::array<std::vector<WriteJob>, 2>;  ///< For the keys, and for the values.
@@ -60,8 +67,8 @@ class PageWriter {
 
   std::vector<std::pair<Location, Location>> page_copies_;
   Jobs to_exact_;
-  Jobs to_cold_;
-  Jobs ageing_;
+  Jobs to_cold_;  ///< From exact pages, or from the chunk.
+  std::size_t cold_pages_written_ = 0;
   std::vector<Span> aged_sources_;  ///< Held until they have been read.
 };
 

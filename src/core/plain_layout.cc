@@ -11,8 +11,6 @@ PlainLayout::PlainLayout(const SideFormat& format)
       row_bytes_(format.is_quantized() ? stage_offset(static_cast<int>(format.stages().size()))
                                        : format.dim * size_of(format.dtype)) {}
 
-std::size_t PlainLayout::head_bytes() const { return mean_offset() + (format_.is_centred() ? 2 * format_.dim : 0); }
-
 std::size_t PlainLayout::stage_offset(int stage) const {
   std::size_t offset = 0;
   for (const Stage& earlier : format_.stages().first(stage)) offset += format_.dim * earlier.grid.bits / 8 + 2;
@@ -57,7 +55,16 @@ void PlainLayout::decode(const std::byte* row, const std::byte* mean, std::span<
 }
 
 void PlainLayout::decode_token(const std::byte* head, int token, std::span<double> vector) const {
-  decode(head + token * row_bytes_, format_.is_centred() ? head + mean_offset() : nullptr, vector);
+  decode(head + token * row_bytes_, format_.is_centred() ? head + tail_offset() : nullptr, vector);
+}
+
+void PlainLayout::add_basis_row(const std::byte* head, int token, const std::byte* basis, std::int64_t position,
+                                std::span<double> vector) const {
+  if (!format_.basis) return;
+  const std::byte* stored = basis + 2 * format_.dim * static_cast<int>(head[tail_offset() + token]);
+  std::vector<double> row(format_.dim);
+  for (int j = 0; j < format_.dim; ++j) row[j] = load_element(DType::kBF16, stored + 2 * j);
+  std::ranges::transform(vector, format_.basis->turned(row, position), vector.begin(), std::plus());
 }
 
 }  // namespace longfold::core

@@ -25,8 +25,8 @@ QuadLayout::QuadLayout(const SideFormat& format)
     stages[stage].scales_offset = head_bytes;
     head_bytes += std::size_t{2} * kPageTokens;
   }
-  mean_offset = head_bytes;
-  if (format.is_centred()) head_bytes += std::size_t{2} * format.dim;
+  tail_offset = head_bytes;
+  head_bytes += format.tail_bytes();
 }
 
 void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain) {
@@ -50,7 +50,7 @@ void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* 
                      read_as<std::uint16_t>(head + scales_offset + 2 * token));
     }
   }
-  std::memcpy(plain + rows.mean_offset(), head + quads.mean_offset, quads.head_bytes - quads.mean_offset);
+  std::memcpy(plain + rows.tail_offset(), head + quads.tail_offset, format.tail_bytes());
 }
 
 }  // namespace longfold::core

@@ -17,7 +17,7 @@ namespace longfold::core {
 ///
 /// A row of `columns` words holds 8 / width slices, the first in the lowest bits of each byte, so that one shift and
 /// one mask yield the operand of an integer dot product. Three-bit codes take two planes of rows: their low two bits,
-/// and their high bit. After the codes come each stage's 64 bf16 scales, then the bf16 mean of a centred side.
+/// and their high bit. After the codes come each stage's 64 bf16 scales, then the tail of the format.
 struct QuadLayout {
   struct Plane {
     int width = 0;  ///< Bits of each code; zero for a plane that is not there.
@@ -40,7 +40,7 @@ struct QuadLayout {
   int slices;
   int columns;
   std::array<StageParts, kMaxStages> stages{};
-  std::size_t mean_offset = 0;
+  std::size_t tail_offset = 0;
   std::size_t head_bytes = 0;
 };
 

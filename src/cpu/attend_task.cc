@@ -201,7 +201,7 @@ class TaskRunner {
   /// score = q . mean + sum over stages of scale * (q . levels - centre * sum of q)
   template <int kRows>
   void score_quantized(int first, Slots slots, SideTile& keys) {
-    const hwy::bfloat16_t* mean = keys.bf16_at(keys.layout.mean_offset);
+    const hwy::bfloat16_t* mean = keys.bf16_at(keys.layout.tail_offset);
     Floats products[kRows];
     std::fill_n(products, kRows, hn::Zero(kFloats));
     for (int j = 0; j < key_dim_; j += kLanes) {

@@ -31,8 +31,10 @@ class CpuBackend final : public core::HostBackend {
   }
 
   void write(const core::WriteCall& call) override { cpu::write(call); }
+  void subtract_basis(const core::BasisCall&) override { throw DeviceError("no basis"); }
   void attend(const core::AttendCall& call) override { cpu::attend(call); }
   void merge(const core::MergeCall& call) override { cpu::merge(call); }
+  void expand(const core::ExpandCall&) override { throw DeviceError("no expand"); }
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
     cpu::delta_forward(call, outputs);
   }

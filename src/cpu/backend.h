@@ -24,8 +24,10 @@ struct ExactStrides {
 };
 
 void write(const core::WriteCall& call);
+void subtract_basis(const core::BasisCall& call);
 void attend(const core::AttendCall& call);
 void merge(const core::MergeCall& call);
+void expand(const core::ExpandCall& call);
 void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs);
 void delta_backward(const core::DeltaCall& call, const DeltaOutputs& upstream, const DeltaInputs& gradients);
 

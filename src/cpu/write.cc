@@ -161,7 +161,7 @@ class PageEncoder {
     }
     for (int j = 0; j < dim_; ++j) {
       const std::uint16_t mean = core::to_bf16(weighted_sum(j, weights) / kept);
-      core::write_as(page_ + layout_.mean_offset + 2 * j, mean);
+      core::write_as(page_ + layout_.tail_offset + 2 * j, mean);
       for (int s = 0; s < kStrips; ++s)
         store(hn::Sub(coordinate(s, j), splat(core::from_bf16(mean))), strip(s) + j * kLanes);
     }

@@ -41,7 +41,7 @@ void write_softmax(const std::vector<Term>& terms, int dim, DType dtype, std::by
   if (lse != nullptr) core::write_as(lse, static_cast<float>(top + std::log(total)));
 }
 
-Vector decode(const core::SideFormat& format, const core::Span& span, int kv_head, int token) {
+Vector decode(const core::Run& run, const core::SideFormat& format, const core::Span& span, int kv_head, int token) {
   const std::byte* page = span.side(format.side).host();
   Vector vector(format.dim);
   if (const std::optional<core::Strides>& strides = format.dense) {
@@ -51,7 +51,12 @@ Vector decode(const core::SideFormat& format, const core::Span& span, int kv_hea
     }
   } else {
     const core::PlainLayout layout(format);
-    layout.decode_token(page + kv_head * layout.head_bytes(), token, vector);
+    const std::byte* head = page + kv_head * layout.head_bytes();
+    layout.decode_token(head, token, vector);
+    if (format.basis) {
+      layout.add_basis_row(head, token, run.basis(format.side).head(kv_head, format.dim).host(), span.position + token,
+                           vector);
+    }
   }
   return vector;
 }
@@ -71,8 +76,8 @@ std::vector<Token> decode_tokens(const core::AttendItem& item, const core::Chann
       for (int t = 0; t < span.count; ++t) {
         tokens.push_back(
             {span.position + t,
-             adjusted(decode(run.format->keys, span, kv_head, t), kv_head, channels.key_scale, channels.key_bias),
-             adjusted(decode(run.format->values, span, kv_head, t), kv_head, channels.value_scale,
+             adjusted(decode(run, run.format->keys, span, kv_head, t), kv_head, channels.key_scale, channels.key_bias),
+             adjusted(decode(run, run.format->values, span, kv_head, t), kv_head, channels.value_scale,
                       channels.value_bias)});
       }
     }

@@ -4,6 +4,7 @@
 
 #include "core/host_backend.h"
 #include "core/plain_layout.h"
+#include "longfold/error.h"
 
 namespace longfold::reference {
 namespace {
@@ -20,8 +21,10 @@ class ReferenceBackend final : public core::HostBackend {
     std::memcpy(plain, head, head_bytes(format));
   }
   void write(const core::WriteCall& call) override { reference::write(call); }
+  void subtract_basis(const core::BasisCall& call) override { reference::subtract_basis(call); }
   void attend(const core::AttendCall& call) override { reference::attend(call); }
   void merge(const core::MergeCall& call) override { reference::merge(call); }
+  void expand(const core::ExpandCall&) override { throw DeviceError("no expand"); }
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
     reference::delta_forward(call, outputs);
   }

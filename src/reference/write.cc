@@ -76,7 +76,7 @@ void encode(const core::SideFormat& format, std::vector<Vector> tokens, std::byt
       const Vector mean = mean_without_outliers(tokens);
       for (int j = 0; j < format.dim; ++j) {
         const std::uint16_t stored = core::to_bf16(static_cast<float>(mean[j]));
-        core::write_as(head + layout.mean_offset() + 2 * j, stored);
+        core::write_as(head + layout.tail_offset() + 2 * j, stored);
         for (Vector& y : tokens) y[j] -= core::from_bf16(stored);
       }
     }

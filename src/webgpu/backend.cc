@@ -67,6 +67,8 @@ class WebGpuBackend final : public core::Backend {
     webgpu::write(*context_, call);
   }
 
+  void subtract_basis(const core::BasisCall&) override { throw DeviceError("no basis"); }
+
   void attend(const core::AttendCall& call) override {
     const auto lock = enter();
     webgpu::attend(*context_, call);
@@ -76,6 +78,8 @@ class WebGpuBackend final : public core::Backend {
     const auto lock = enter();
     webgpu::merge(*context_, call);
   }
+
+  void expand(const core::ExpandCall&) override { throw DeviceError("no expand"); }
 
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
     const auto lock = enter();

@@ -24,6 +24,7 @@ struct Context {
   Scratch exact_partials;
   std::array<Scratch, 6> results;
   Scratch delta_workspace;
+  Scratch basis_workspace;
   std::array<Scratch, 2> carried_states;
   /// These two fill bindings that a dispatch does not need.
   Scratch unused_input;
@@ -50,8 +51,10 @@ std::vector<WGPUBuffer> handles_of(const SlabList& list);
 std::size_t head_bytes(const core::SideFormat& format);
 
 void write(Context& context, const core::WriteCall& call);
+void subtract_basis(Context& context, const core::BasisCall& call);
 void attend(Context& context, const core::AttendCall& call);
 void merge(Context& context, const core::MergeCall& call);
+void expand(Context& context, const core::ExpandCall& call);
 void delta_forward(Context& context, const core::DeltaCall& call, const DeltaOutputs& outputs);
 void delta_backward(Context& context, const core::DeltaCall& call, const DeltaOutputs& upstream,
                     const DeltaInputs& gradients);

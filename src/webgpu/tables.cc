@@ -1,5 +1,8 @@
 #include "webgpu/tables.h"
 
+#include <bit>
+#include <cmath>
+
 #include "core/numbers.h"
 
 namespace longfold::webgpu {
@@ -29,6 +32,19 @@ RotationTables::RotationTables(Tables& tables, const core::SideFormat& format) {
   flips = tables.add_words(std::as_bytes(std::span(bits)));
   const std::span<const double> weights = format.stages()[0].rotation.hartley();
   hartley = tables.add_floats(std::vector<float>(weights.begin(), weights.end()));
+}
+
+RotaryTable::RotaryTable(Tables& tables, const core::Rotary* rotary) {
+  if (rotary == nullptr) return;
+  std::vector<TableEntry> entries(rotary->pairs());
+  for (int pair = 0; pair < rotary->pairs(); ++pair) {
+    const auto phase = [&](int position) { return (rotary->phase(pair, position) + (1U << 31)) >> 32; };
+    const auto angle = static_cast<float>(rotary->angle(pair, 1));
+    entries[pair] = to_entry(phase(1), phase(1024), std::bit_cast<std::uint32_t>(std::cos(angle)),
+                             std::bit_cast<std::uint32_t>(std::sin(angle)));
+  }
+  table = tables.add(entries);
+  split_pairs = rotary->split_pairs();
 }
 
 }  // namespace longfold::webgpu

@@ -48,4 +48,16 @@ struct RotationTables {
   std::uint32_t hartley = 0;
 };
 
+/// `Rotary` in lib/rope.wgsl.
+struct RotaryTable {
+  static constexpr std::size_t kMaxEntries = core::kMaxDim / 2;
+
+  /// Adds nothing if `rotary` is null.
+  RotaryTable(Tables& tables, const core::Rotary* rotary);
+
+  std::uint32_t table = 0;
+  std::uint32_t split_pairs = 0;
+  std::array<std::uint32_t, 2> unused{};
+};
+
 }  // namespace longfold::webgpu

@@ -3,6 +3,9 @@ add_executable(longfold_tests ${sources})
 target_include_directories(longfold_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(longfold_tests PRIVATE longfold hwy::hwy wgpu::native GTest::gtest GTest::gtest_main)
 
+# Optimising the tests further takes longer than it saves.
+target_compile_options(longfold_tests PRIVATE $<$<CONFIG:Release>:-O1>)
+
 # One process for each device, so that a shader is compiled once. A device that is missing fails its tests.
 add_test(NAME host COMMAND longfold_tests "--gtest_filter=-*/webgpu*")
 add_test(NAME webgpu COMMAND longfold_tests "--gtest_filter=*/webgpu*-*/webgpu_portable*")

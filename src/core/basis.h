@@ -1,0 +1,42 @@
+// The basis of one side of one layer of a sequence, and how it grows as pages turn cold.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/page_pool.h"
+
+namespace longfold::core {
+
+constexpr std::int64_t kNoTokenId = -1;
+
+/// It never changes, so forks share it. A larger one begins with the same rows, so no page is encoded again.
+struct Basis {
+  struct Row {
+    std::int64_t born;  ///< No page before this position refers to it.
+    std::int64_t token_id = kNoTokenId;
+  };
+
+  std::shared_ptr<Buffer> buffer;
+  std::vector<Row> rows;
+
+  BasisRows view() const { return {buffer.get(), static_cast<int>(rows.size())}; }
+};
+
+/// New cold pages of one side of one sequence, in order of position. Each comes from an exact page, or else from the
+/// tensor.
+struct ColdPages {
+  std::span<const WriteJob> jobs;
+  std::span<const std::int64_t> token_ids;  ///< 64 for each.
+  const Tensor& tensor;
+  Buffer* fault_flag;
+};
+
+/// Encodes `pages` of `pool` against `basis`, which may be null, after giving it one more row for each while it has
+/// fewer than `most_rows`. Returns the basis that they refer to.
+std::shared_ptr<const Basis> encode_with_basis(PagePool& pool, Side side, std::shared_ptr<const Basis> basis,
+                                               int most_rows, const ColdPages& pages);
+
+}  // namespace longfold::core
