@@ -156,28 +156,46 @@ def test_an_answer_streams_and_cannot_drive_the_terminal(model_folder, capsys):
 
 def test_eval(longfold, model_folder, document):
     command = ("eval", document, "--model", model_folder, "--scored-tokens", 16, "--formats", "f16,int8,int8/int4,tq2")
-    report = result_of(longfold(*command, "--json"))
+    report = result_of(longfold(*command, "--needles", 2, "--json"))
     rows = report["results"]
     assert (report["tokens"], report["scored_tokens"]) == (len(TEXT.encode()), 16)
+    assert (report["needles"], report["cold_share"]) == (2, 256 / 451)  # A fifth page is compressed at 452 tokens.
     assert [row["cache"] for row in rows] == ["transformers", "f16", "int8", "int8/int4", "tq2"]
     assert rows[0]["cache_bytes"] == report["tokens"] * 2 * 2 * 2 * 16 * 4  # Layers, K and V, heads, dim, f32.
     assert (rows[0]["kl_divergence"], rows[0]["top1_agreement"]) == (0, 1)
     for better, worse in itertools.pairwise(rows):
         assert better["kl_divergence"] < worse["kl_divergence"]
-        assert better["cache_bytes"] > worse["cache_bytes"]
-    assert all(row["decode_tokens_per_second"] > 0 for row in rows)
+        assert better["bytes_per_token"] > worse["bytes_per_token"]
+    assert all(row["decode_tokens_per_second"] > 0 and row["needle_retrieval"] == 0 for row in rows)
 
-    table = longfold(*command)[1]
-    assert all(f"{row['kl_divergence']:.2e}" in table for row in rows[1:])
+    table = longfold(*command, "--needles", 0)[1]  # Which changes no other figure.
+    assert all(f"{row['kl_divergence']:.2e}" in table and f"{row['perplexity']:,.3f}" in table for row in rows[1:])
+    assert " transformers " in table  # Not folded.
+    assert "At least 56% of each one's context is in the cold tier" in table
+
+
+def test_eval_plots_formats_and_peers(longfold, document, tmp_path):
+    folder, plot = save_checkpoint(tiny_model(head_dim=64), tmp_path / "model"), tmp_path / "curve.svg"
+    command = ("eval", document, "--model", folder, "--scored-tokens", 16, "--needles", 1, "--plot", plot, "--json")
+    rows = result_of(longfold(*command, "--formats", "tq2,tq2+int8@1", "--peer", "q4_0,q8_0"))["results"][1:]
+    assert [row["cache"] for row in rows] == ["tq2", "tq2+int8@1", "q4_0", "q8_0"]
+    assert all(row["kl_divergence"] > other["kl_divergence"] for row, other in (rows[:2], rows[2:]))
+    assert all(f"<!-- {row['cache']} -->" in plot.read_text() for row in rows)
+
+
+def test_a_plot_without_matplotlib_is_refused(longfold, model_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert_refused(longfold("eval", "--model", model_folder, "--plot", tmp_path / "a.png"), "longfold[plot]")
 
 
 def test_a_peer_that_is_not_installed_is_reported(longfold, model_folder, monkeypatch):
     monkeypatch.setattr(settings, "find_spec", lambda name: None)
-    command = ("eval", "--model", model_folder, "--scored-tokens", 2, "--formats", "int4", "--peer", "quanto,0,0,32")
-    report = result_of(longfold(*command, "--json"))
-    assert report["tokens"] == 1024
-    assert report["results"][-1] == {"cache": "quanto,0,0,32", "missing": "optimum-quanto"}
-    assert "pip install optimum-quanto" in longfold(*command)[1]
+    command = ("eval", "--model", model_folder, "--scored-tokens", 2, "--formats", "int4", "--peer", "all")
+    report = result_of(longfold(*command, "--peer", "quanto2:0:0:32", "--json"))
+    assert (report["tokens"], report["needles"]) == (1024, 8)
+    assert [row["cache"] for row in report["results"][2:-1]] == ["q8_0", "q4_0", "quanto4", "quanto2", "hqq4", "hqq2"]
+    assert report["results"][-1] == {"cache": "quanto2:0:0:32", "missing": "optimum-quanto"}
+    assert "pip install gguf optimum-quanto hqq" in longfold(*command)[1]
 
 
 @pytest.mark.parametrize(
@@ -199,12 +217,22 @@ def test_a_peer_that_is_not_installed_is_reported(longfold, model_folder, monkey
         ("eval long.txt", "pass --tokens 1024"),
         ("eval --tokens 1025", "1,024-token context"),
         ("eval notes.txt --tokens 1000", "notes.txt has 466"),
-        ("eval --tokens 323", "at least 324"),
+        ("eval --tokens 400", "only 40% of a scored token's context"),
+        ("eval --scored-tokens 5000", "only 0%"),
+        ("eval --needles 33", "at most 32"),
+        ("eval --needles 32", "no room for 32 needles"),
+        ("eval --formats int4+int8", "expected +FORMAT@LAYERS"),
+        ("eval --formats int4+int8@2", "layers are 0 to 1"),
+        ("eval --formats int4+int8@0+f16@1:0", "names a layer twice"),
+        ("eval --plot curve.txt", "must end in one of .png"),
+        ("eval --plot absent/curve.png", "cannot write absent/curve.png"),
+        ("eval --peer q4_0", "a multiple of 32, not 16"),
+        ("eval --peer q4_0:0:0:32", "has no settings"),
         ("eval --formats int4,q4_0", "unknown format 'q4_0'"),
         ("eval --peer gguf", "unknown peer 'gguf'"),
-        ("eval --peer hqq,0,-1,64", "the axes of hqq"),
-        ("eval --peer hqq,0,1", "KEY_AXIS,VALUE_AXIS,GROUP_SIZE"),
-        ("eval --peer hqq,0,1,48", "group size"),
+        ("eval --peer hqq4:0:-1:64", "the axes of hqq"),
+        ("eval --peer hqq4:0:1", "KEY_AXIS:VALUE_AXIS:GROUP_SIZE"),
+        ("eval --peer hqq4:0:1:48", "group size"),
     ],
 )
 def test_bad_input_is_refused_before_the_weights_load(longfold, model_folder, document, monkeypatch, command, message):
@@ -243,6 +271,7 @@ def test_a_model_that_cannot_be_used_is_refused(longfold, model_folder, document
 def test_a_terminal_sees_progress_and_ctrl_c_ends_cleanly(tmp_path):
     folder = save_checkpoint(tiny_model(max_position_embeddings=32768), tmp_path)
     command = ["-m", "longfold", "eval", "--model", folder, "--tokens", "32768", "--scored-tokens", "32000"]
+    command += ["--needles", "0"]
     screen, terminal = os.openpty()
     process = subprocess.Popen(
         [sys.executable, *command],
@@ -256,7 +285,7 @@ def test_a_terminal_sees_progress_and_ctrl_c_ends_cleanly(tmp_path):
     with process, contextlib.suppress(OSError):  # Linux reports the end of a terminal's output as an error.
         while output := os.read(screen, 4096):
             shown += output
-            if b"/32000" in shown and not interrupted:
+            if b"/32001" in shown and not interrupted:
                 process.send_signal(signal.SIGINT)
                 interrupted = True
     os.close(screen)

@@ -1,6 +1,8 @@
 """The measurements behind `longfold eval`, each against a slower and plainer way of taking it."""
 
+import itertools
 import os
+import re
 import sysconfig
 
 import numpy as np
@@ -11,13 +13,24 @@ from tiny_models import random_tokens, tiny_model
 import longfold as lf
 from longfold._evaluation.capture import Capture
 from longfold._evaluation.comparison import Comparison, kl_divergence
+from longfold._evaluation.needles import Haystack
 from longfold._evaluation.peer import PeerCache
-from longfold._evaluation.settings import Formats, Peer, Tiers
+from longfold._evaluation.plot import Point, draw
+from longfold._evaluation.reading import Reading
+from longfold._evaluation.settings import LayerFormats, Peer, Tiers
 from longfold.transformers import enable
 
 
 def ignore_progress(tokens):
     pass
+
+
+def encode(text):
+    return list(text.encode())
+
+
+def read(model, tokens, prompt_length):
+    return Reading(model, tokens[:prompt_length], tokens[prompt_length:], Tiers(), ignore_progress)
 
 
 def installed_peer(text):
@@ -50,48 +63,127 @@ def test_tiers_name_the_tokens_that_the_cache_compresses(tiers):
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2-sliding"])
 @torch.no_grad()
-def test_the_shared_prefill_scores_as_a_real_run_does(architecture):
-    model, tokens = tiny_model(architecture), random_tokens(1, 300)
-    comparison = Comparison(model, tokens[0, :250].tolist(), tokens[0, 250:].tolist(), Tiers(), ignore_progress)
-    comparison.score_transformers(ignore_progress)
-    score = comparison.score_longfold(Formats("tq3", "int4"), "cpu", ignore_progress)
+def test_one_prefill_and_runs_of_tokens_score_as_decoding_does(architecture):
+    model, tokens = tiny_model(architecture), random_tokens(1, 340)
+    reading, formats = read(model, tokens[0].tolist(), 230), LayerFormats.parse("tq4+tq2/int4@0")
+    comparison = Comparison(reading)
+    own = comparison.score_transformers(ignore_progress)
+    score = comparison.score_longfold(formats, "cpu", ignore_progress)
 
-    expected = model(tokens).logits[0, 250:]
-    cache = enable(model, keys="tq3", values="int4", dtype="f16", device="cpu")
-    model(tokens[:, :250], past_key_values=cache)
-    found = torch.cat([model(token, past_key_values=cache).logits[0] for token in tokens[:, 250:].split(1, dim=1)])
-    assert score.kl_divergence == pytest.approx(np.mean(list(map(kl_divergence, expected, found))), rel=0.05)
-    assert score.cache_bytes == cache.nbytes
+    expected = model(tokens).logits[0, 230:]
+    cache = enable(model, keys=["tq2", "tq4"], values=["int4", "tq4"], dtype="f16", device="cpu")
+    model(tokens[:, :230], past_key_values=cache)
+    found = torch.cat([model(token, past_key_values=cache).logits[0] for token in tokens[:, 230:].split(1, dim=1)])
+
+    def perplexity(logits):
+        return np.exp(-logits.double().log_softmax(dim=-1)[range(109), tokens[0, 231:]].mean().item())
+
+    divergence = np.mean(list(map(kl_divergence, expected[:-1], found[:-1])))
+    assert own.perplexity == pytest.approx(perplexity(expected), rel=1e-5)
+    assert score.perplexity == pytest.approx(perplexity(found), rel=1e-3)
+    assert score.kl_divergence == pytest.approx(divergence, rel=0.01)
+    assert (score.cache_bytes, score.bytes_per_token) == (cache.nbytes, cache.nbytes / 340)
+    in_runs = reading.predict(reading.longfold_cache(formats, "cpu"), ignore_progress).logits
+    assert max(map(kl_divergence, found, in_runs)) < 0.01 * divergence
 
 
-@pytest.mark.parametrize("settings", ["quanto", "quanto,0,-1,32", "hqq"])
-def test_the_peer_keeps_the_same_tokens_exact_and_counts_its_scales(settings):
+def test_needles_lie_at_every_depth_of_the_cold_tier_and_count_only_when_exact():
+    haystack = Haystack.plant(encode("~" * 2000), 8, Tiers(), encode)
+    prompt, questions = bytes(haystack.prompt).decode(), bytes(haystack.questions).decode()
+    cold, needles = Tiers().compressed(len(prompt)), list(re.finditer("[^~]+", prompt))
+    assert haystack == Haystack.plant(encode("~" * 2000), 8, Tiers(), encode)
+    assert len(prompt + questions) == 2000
+    for ends in zip(*((needle.start(), needle.end() - 1) for needle in needles), strict=True):
+        assert [8 * cold.index(end) // len(cold) for end in ends] == list(range(8))
+    assert sorted(needle[0].strip() for needle in needles) == sorted(questions.strip().splitlines())
+    assert [questions[answer] for answer in haystack.answers] == re.findall(r"\d{5}", questions)
+
+    predicted = [*haystack.questions[1:], 0]
+    assert haystack.retrieval(predicted) == 1
+    for wrong in (haystack.answers[0].start, haystack.answers[5].stop - 1, haystack.answers[6].stop):
+        predicted[wrong - 1] = 0
+    assert haystack.retrieval(predicted) == 6 / 8
+
+
+def test_needles_are_answered_through_the_cache_under_test():
+    model, tokens = tiny_model(), random_tokens(1, 400)
+    answered = model.generate(tokens, max_new_tokens=40, do_sample=False)[0].tolist()
+    haystack = Haystack(answered[:399], answered[399:], [slice(start, start + 5) for start in range(1, 41, 5)])
+    comparison = Comparison(read(model, tokens[0].tolist(), 390), (haystack, read(model, answered, 399)))
+    assert comparison.score_transformers(ignore_progress).needle_retrieval == 1
+    assert comparison.score_longfold(LayerFormats.parse("f16"), "cpu", ignore_progress).needle_retrieval == 1
+    assert comparison.score_longfold(LayerFormats.parse("tq2"), "cpu", ignore_progress).needle_retrieval < 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits", "error"),
+    [
+        ("q8_0", 8.5, 0.006),
+        ("q4_0", 4.5, 0.1),
+        ("quanto4", 4.5, 0.1),
+        ("quanto4:0:-1:32", 5, 0.1),
+        ("quanto2", 2.5, 0.5),
+        ("hqq4", 4.5, 0.1),
+        ("hqq2", 2.5, 0.5),
+    ],
+)
+def test_the_peer_keeps_the_same_tokens_exact_and_counts_its_scales(settings, bits, error):
     peer, config = installed_peer(settings), tiny_model().config
-    true = [tuple(torch.randn(2, 1, 2, 330, 16)) for _ in range(2)]
+    true = [tuple(torch.randn(2, 1, 2, 330, 64)) for _ in range(2)]
     cache = PeerCache(peer, Tiers(), config, [(k[:, :, :200], v[:, :, :200]) for k, v in true])
     for layer, (k, v) in enumerate(true):
-        cache.decoded.update(k[:, :, 200:], v[:, :, 200:], layer)
+        cache.update(k[:, :, 200:], v[:, :, 200:], layer)
     cache.compress_aged_tokens()
 
-    for layer, pair in zip(cache.decoded.layers, true, strict=True):
+    for layer, pair in zip(cache.layers, true, strict=True):
         for decoded, x in zip((layer.keys, layer.values), pair, strict=True):
-            assert (decoded != x).any(dim=(0, 1, 3)).nonzero().flatten().tolist() == list(range(4, 196))
-            assert (decoded - x).norm() < 0.1 * x.norm()
-    numbers_per_token = 2 * 2 * 2 * 16
-    assert cache.nbytes == numbers_per_token * (192 * (0.5 + 4 / peer.group_size) + 138 * 2)
+            assert (decoded != x.half()).any(dim=(0, 1, 3)).nonzero().flatten().tolist() == list(range(4, 196))
+            assert error / 2 < (decoded - x)[:, :, 4:196].norm() / x[:, :, 4:196].norm() < error
+    numbers_per_token = 2 * 2 * 2 * 64
+    assert cache.nbytes == numbers_per_token * (192 * bits / 8 + 138 * 2)
+
+
+@pytest.mark.parametrize(("head_dim", "sizes"), [(64, (64, 64)), (128, (128, 64)), (192, (64, 64)), (96, (1, 1))])
+def test_q4_0_is_rotated_as_in_llama_cpp(head_dim, sizes):
+    x = torch.randn(1, 2, 196, head_dim, generator=torch.Generator().manual_seed(0)).half().float()
+    layer = PeerCache(installed_peer("q4_0"), Tiers(), tiny_model().config, [(x, x)]).layers[0]
+    for decoded, size in zip((layer.keys, layer.values), sizes, strict=True):
+        hadamard = np.array([[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]) / np.sqrt(size)
+        true, found = ((y[:, :, 4:68].numpy().reshape(-1, size) @ hadamard).reshape(-1, 32) for y in (x, decoded))
+        scale = np.take_along_axis(true, abs(true).argmax(axis=1, keepdims=True), axis=1) / -8
+        expected = np.floor(true / scale + 0.5).clip(-8, 7) * scale.astype(np.float16)
+        assert np.isclose(found, expected, atol=1e-4).mean() > 0.995  # The rest are ties, settled in float32.
 
 
 @torch.no_grad()
 def test_the_peer_scores_in_runs_as_it_would_token_by_token():
-    model, tokens, peer = tiny_model(), random_tokens(1, 340), installed_peer("quanto")
-    comparison = Comparison(model, tokens[0, :250].tolist(), tokens[0, 250:].tolist(), Tiers(), ignore_progress)
+    model, tokens, peer = tiny_model(), random_tokens(1, 340), installed_peer("quanto4")
+    reading = read(model, tokens[0].tolist(), 250)
+    comparison = Comparison(reading)
     comparison.score_transformers(ignore_progress)
 
-    cache, divergences = PeerCache(peer, Tiers(), model.config, comparison._keys_and_values), []
-    for token, expected in zip(tokens[:, 250:].split(1, dim=1), model(tokens).logits[0, 250:], strict=True):
-        divergences.append(kl_divergence(expected, model(token, past_key_values=cache.decoded).logits[0, 0]))
+    cache, divergences = reading.peer_cache(peer), []
+    for token, expected in zip(tokens[:, 250:-1].split(1, dim=1), model(tokens).logits[0, 250:-1], strict=True):
+        divergences.append(kl_divergence(expected, model(token, past_key_values=cache).logits[0, 0]))
         cache.compress_aged_tokens()
     assert comparison.score_peer(peer, ignore_progress).kl_divergence == pytest.approx(np.mean(divergences), rel=0.02)
+
+
+def test_the_plot_keeps_twenty_labels_apart():
+    crowd = [Point(f"basis-tq4+int8@{n}", 6800 + 40 * (n % 4), 0.002 + 0.0003 * n, n % 3 == 0) for n in range(17)]
+    points = [*crowd, Point("f16", 23040, 1e-6, False), Point("q8_0", 12400, 3e-5, True), Point("tq2", 4000, 1, False)]
+    figure = draw([*points, Point("bf16", 23040, 0, False)], "a $ model $")
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    assert axes.get_yscale() == "log"
+    assert sorted(text.get_text() for text in axes.texts) == sorted(point.name for point in points)
+    assert "bf16" in figure.texts[0].get_text()
+
+    boxes = [artist.get_window_extent() for artist in (*axes.texts, axes.get_legend())]
+    centres = axes.transData.transform([(point.bytes_per_token, point.kl_divergence) for point in points])
+    assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
+    assert not any(box.count_contains(centres) for box in boxes)
+    assert all(axes.bbox.count_contains(box.get_points()) == 2 for box in boxes)
 
 
 def test_the_capture_is_small_and_whole():

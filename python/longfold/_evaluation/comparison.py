@@ -1,116 +1,82 @@
-"""Compare caches on a model's predictions.
+"""Score caches on a model's predictions, against those with Transformers' own cache.
 
-The model reads the prompt once, with Transformers' own attention, and each cache is filled with those keys and values.
-That is what `generate` would leave in it, since a chunk attends over itself exactly and the prompt is one chunk. The
-rest of the text is then fed a token at a time, so every scored prediction reads the prompt from the cache under test.
+Needles go into a second reading of the text, which all caches share too, so they cannot change the other figures.
 """
 
-import time
-from collections.abc import Iterator, Sequence
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from transformers import Cache, DynamicCache, PreTrainedModel
+from transformers import Cache
 
-import longfold.transformers
-from longfold._evaluation.peer import PeerCache
-from longfold._evaluation.settings import Formats, Peer, Tiers
-from longfold.transformers._calls import Advance, cache_arguments, read_prompt
+from longfold._evaluation.needles import Haystack
+from longfold._evaluation.peer import PeerCache, keys_and_values_of
+from longfold._evaluation.reading import Reading
+from longfold._evaluation.settings import LayerFormats, Peer
+from longfold.transformers import CompressedCache
+from longfold.transformers._calls import Advance
+
+_TIMED_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Score:
     cache_bytes: int
+    bytes_per_token: float
     decode_tokens_per_second: float | None
+    perplexity: float
     kl_divergence: float  # The mean of KL(Transformers' own ‖ this cache), in nats.
     top1_agreement: float
+    needle_retrieval: float | None
 
 
 class Comparison:
-    """Construct it, call `score_transformers` once, then score any number of other caches against that."""
+    """Call `score_transformers` once, then score any number of other caches against that.
 
-    def __init__(
-        self, model: PreTrainedModel, prompt: Sequence[int], scored: Sequence[int], tiers: Tiers, advance: Advance
-    ) -> None:
-        self._model = model
-        self._prompt_length = len(prompt)
-        self._scored = torch.tensor([scored])
-        self._tiers = tiers
-        self._reference: torch.Tensor | None = None  # Log-probabilities, [scored, vocabulary].
+    The scored tokens are the rest of `text` but the first, which the prompt's own pass would predict.
+    """
 
-        prefill = DynamicCache()  # Without a configuration it keeps every token, in sliding layers too.
-        read_prompt(model, prompt, prefill, advance)
-        self._keys_and_values = list(_keys_and_values(prefill))
+    def __init__(self, text: Reading, needles: tuple[Haystack, Reading] | None = None) -> None:
+        self._text = text
+        self._needles = needles
+        self._reference: torch.Tensor | None = None  # Logits, [scored, vocabulary].
+        self.tokens_fed = text.rest.shape[1] + (len(needles[0].questions) if needles else 0)  # To each cache.
 
-    @torch.inference_mode()
     def score_transformers(self, advance: Advance) -> Score:
-        cache = DynamicCache(config=self._model.config)
-        for layer, (keys, values) in enumerate(self._keys_and_values):
-            cache.update(keys, values, layer)
-        self._reference, speed = self._decode(cache, advance)
-        return self._score(self._reference, sum(k.nbytes + v.nbytes for k, v in _keys_and_values(cache)), speed)
+        return self._score(Reading.transformers_cache, advance, _TIMED_TOKENS, is_reference=True)
 
-    @torch.inference_mode()
-    def score_longfold(self, formats: Formats, device: str, advance: Advance) -> Score:
-        cache = self.longfold_cache(formats, device)
-        log_probabilities, speed = self._decode(cache, advance)
-        return self._score(log_probabilities, cache.nbytes, speed)
+    def score_longfold(self, formats: LayerFormats, device: str, advance: Advance) -> Score:
+        return self._score(lambda reading: reading.longfold_cache(formats, device), advance, _TIMED_TOKENS)
 
-    @torch.inference_mode()
     def score_peer(self, peer: Peer, advance: Advance) -> Score:
-        cache = PeerCache(peer, self._tiers, self._model.config, self._keys_and_values)
-        parts = []
-        for chunk in self._scored.split(self._runs_between_compressions(), dim=1):
-            parts.append(self._predict(chunk, cache.decoded))
-            cache.compress_aged_tokens()
-            advance(chunk.shape[1])
-        return self._score(torch.cat(parts), cache.nbytes, speed=None)
+        return self._score(lambda reading: reading.peer_cache(peer), advance, timed_tokens=0)
 
-    def longfold_cache(self, formats: Formats, device: str) -> longfold.transformers.CompressedCache:
-        """A new cache that holds the prompt."""
-        cache = longfold.transformers.enable(
-            self._model,
-            keys=formats.keys,
-            values=formats.values,
-            device=device,
-            hot_tokens=self._tiers.hot_tokens,
-            exact_prefix=self._tiers.exact_prefix,
-        )
-        cache._batch.append(self._keys_and_values)
-        return cache
+    def _score(
+        self, fill: Callable[[Reading], Cache], advance: Advance, timed_tokens: int, *, is_reference: bool = False
+    ) -> Score:
+        retrieval = None
+        if self._needles:
+            haystack, reading = self._needles
+            retrieval = haystack.retrieval(reading.predict(fill(reading), advance).logits.argmax(dim=-1).tolist())
 
-    def _runs_between_compressions(self) -> list[int]:
-        """Cut the scored tokens into runs whose tokens all find the same positions compressed."""
-        runs: dict[range, int] = {}
-        for length in range(self._prompt_length, self._prompt_length + self._scored.shape[1]):
-            compressed = self._tiers.compressed(length)
-            runs[compressed] = runs.get(compressed, 0) + 1
-        return list(runs.values())
-
-    def _decode(self, cache: Cache, advance: Advance) -> tuple[torch.Tensor, float]:
-        """Return the predictions after each scored token, and the tokens a second."""
-        rows, seconds = [], []
-        for token in self._scored.split(1, dim=1):
-            start = time.perf_counter()
-            rows.append(self._predict(token, cache))
-            seconds.append(time.perf_counter() - start)
-            advance(1)
-        warm = seconds[1:] or seconds  # The first step may compile kernels.
-        return torch.cat(rows), len(warm) / sum(warm)
-
-    def _predict(self, tokens: torch.Tensor, cache: Cache) -> torch.Tensor:
-        logits: torch.Tensor = self._model(tokens, **cache_arguments(self._model, cache)).logits[0]
-        return logits.float().log_softmax(dim=-1)
-
-    def _score(self, log_probabilities: torch.Tensor, cache_bytes: int, speed: float | None) -> Score:
+        cache = fill(self._text)
+        predictions = self._text.predict(cache, advance, timed_tokens=timed_tokens)
+        logits, scored = predictions.logits[:-1], self._text.rest[0, 1:]
+        if is_reference:
+            self._reference = logits
         if self._reference is None:
             raise RuntimeError("score_transformers must come first")
-        if log_probabilities.isnan().any():
-            raise ValueError(f"the model's logits are not finite in {self._model.dtype}; try a wider type")
-        divergences = [kl_divergence(p, q) for p, q in zip(self._reference, log_probabilities, strict=True)]
-        agreement = self._reference.argmax(dim=-1) == log_probabilities.argmax(dim=-1)
-        return Score(cache_bytes, speed, sum(divergences) / len(divergences), agreement.double().mean().item())
+        cache_bytes = _bytes_of(cache)
+        return Score(
+            cache_bytes=cache_bytes,
+            bytes_per_token=cache_bytes / cache.get_seq_length(),
+            decode_tokens_per_second=predictions.decode_tokens_per_second,
+            perplexity=torch.nn.functional.cross_entropy(logits.float(), scored).double().exp().item(),
+            kl_divergence=statistics.fmean(map(kl_divergence, self._reference, logits)),
+            top1_agreement=(self._reference.argmax(dim=-1) == logits.argmax(dim=-1)).double().mean().item(),
+            needle_retrieval=retrieval,
+        )
 
 
 def kl_divergence(reference_logits: torch.Tensor, logits: torch.Tensor) -> float:
@@ -119,5 +85,7 @@ def kl_divergence(reference_logits: torch.Tensor, logits: torch.Tensor) -> float
     return (p.exp() * (p - q)).sum().item()
 
 
-def _keys_and_values(cache: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    return ((layer.keys, layer.values) for layer in cache.layers)
+def _bytes_of(cache: Cache) -> int:
+    if isinstance(cache, CompressedCache | PeerCache):
+        return cache.nbytes
+    return sum(keys.nbytes + values.nbytes for keys, values in keys_and_values_of(cache))

@@ -1,8 +1,8 @@
-"""Transformers' 4-bit `QuantizedCache`, held to the same tiers as Longfold.
+"""Another library's quantizer, held to the same tiers as Longfold.
 
-As shipped, it quantizes the whole prompt, first tokens included, and quantizes its own output again whenever its
-exact tail fills. Here it gets just the tokens that Longfold compresses, each of them once, and in 16 bits so that its
-scales are no larger than they need be. The model then attends over a decoded copy, which is why no speed is reported.
+As shipped, llama.cpp quantizes every token, and `QuantizedCache` quantizes its own output again whenever its exact tail
+fills. Here each gets just the tokens that Longfold compresses, each of them once, and in 16 bits so that its scales are
+no larger than they need be. The model then attends over a decoded copy, which is why no speed is reported.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,9 @@ from transformers import DynamicCache, PreTrainedConfig, QuantizedCache
 from longfold._evaluation.settings import Peer, Tiers
 
 
-class PeerCache:
+class PeerCache(DynamicCache):
+    """Holds the decoded copy. Call `compress_aged_tokens` after each forward pass."""
+
     def __init__(
         self,
         peer: Peer,
@@ -22,44 +24,60 @@ class PeerCache:
         config: PreTrainedConfig,
         keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]],
     ) -> None:
+        super().__init__()
         self._peer = peer
         self._tiers = tiers
         self._config = config
+        self._dtype = torch.bfloat16 if keys_and_values[0][0].dtype == torch.bfloat16 else torch.float16
+        self._stored_tokens = 0
         self._compressed = tiers.compressed(0)
         self._compressed_bytes = 0
-        self.decoded: Any = DynamicCache()
         for layer, (keys, values) in enumerate(keys_and_values):
-            self.decoded.update(keys.clone(), values.clone(), layer)
+            self.update(keys.clone(), values.clone(), layer)
         self.compress_aged_tokens()
 
     @property
     def nbytes(self) -> int:
         """Codes, scales and zero points as the peer stores them, and the exact tokens in 16 bits."""
-        exact_tokens = self.decoded.get_seq_length() - len(self._compressed)
-        numbers_per_token = sum(x.keys[:, :, 0].numel() + x.values[:, :, 0].numel() for x in self.decoded.layers)
-        return int(self._compressed_bytes + 2 * exact_tokens * numbers_per_token)
+        numbers_per_token = sum(k[:, :, 0].numel() + v[:, :, 0].numel() for k, v in keys_and_values_of(self))
+        return self._compressed_bytes + 2 * (self._stored_tokens - len(self._compressed)) * numbers_per_token
 
     def compress_aged_tokens(self) -> None:
-        """Replace the tokens that have left the hot tier by what the peer makes of them."""
-        compressed = self._tiers.compressed(self.decoded.get_seq_length())
-        if compressed == self._compressed:
-            return
-        aged = slice(self._compressed.stop, compressed.stop)
+        """Round the new tokens to 16 bits, and replace those that have left the hot tier by what the peer makes."""
+        length = self.get_seq_length()
+        compressed = self._tiers.compressed(length)
+        new, aged = slice(self._stored_tokens, length), slice(self._compressed.stop, compressed.stop)
+        for keys, values in keys_and_values_of(self):
+            keys[:, :, new], values[:, :, new] = keys[:, :, new].to(self._dtype), values[:, :, new].to(self._dtype)
+            if compressed != self._compressed:
+                keys[:, :, aged], values[:, :, aged], nbytes = self._round_trip(keys[:, :, aged], values[:, :, aged])
+                self._compressed_bytes += nbytes
+        self._stored_tokens, self._compressed = length, compressed
+
+    def _round_trip(self, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, int]:
+        if self._peer.backend == "gguf":
+            from longfold._evaluation import llama_cpp
+
+            return llama_cpp.round_trip(self._peer.name, keys, values)
+
+        key_axis, value_axis, group_size = self._peer.grouping
         quantized = QuantizedCache(
             self._peer.backend,
             self._config,
-            nbits=4,
-            axis_key=self._peer.key_axis,
-            axis_value=self._peer.value_axis,
-            q_group_size=self._peer.group_size,
+            nbits=self._peer.bits,
+            axis_key=key_axis,
+            axis_value=value_axis,
+            q_group_size=group_size,
         )
-        for index, layer in enumerate(self.decoded.layers):
-            dtype = torch.bfloat16 if layer.keys.dtype == torch.bfloat16 else torch.float16
-            keys, values = layer.keys[:, :, aged].to(dtype), layer.values[:, :, aged].to(dtype)
-            quantized.update(keys, values, index)  # The first update quantizes; later ones return the decoded past.
-            self._compressed_bytes += _stored_bytes(vars(quantized.layers[index]))
-            layer.keys[:, :, aged], layer.values[:, :, aged] = quantized.update(keys[:, :, :0], values[:, :, :0], index)
-        self._compressed = compressed
+        keys, values = keys.to(self._dtype), values.to(self._dtype)
+        quantized.update(keys, values, 0)  # The first update quantizes; later ones return the decoded past.
+        nbytes = _stored_bytes(vars(quantized.layers[0]))
+        return *quantized.update(keys[:, :, :0], values[:, :, :0], 0), nbytes
+
+
+def keys_and_values_of(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Of each layer of a `DynamicCache`, as [1, kv_heads, tokens, dim]."""
+    return [(layer.keys, layer.values) for layer in cache.layers]
 
 
 def _stored_bytes(state: Any) -> int:

@@ -1,11 +1,13 @@
 """The caches that can be compared, as the command line names them. Needs no PyTorch."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import longfold as lf
 
 PAGE_TOKENS = 64
+_GGUF_BLOCK = 32
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,38 @@ class Formats:
 
 
 @dataclass(frozen=True)
+class LayerFormats:
+    """The formats of a whole model: a base, and others for chosen layers."""
+
+    base: Formats
+    exceptions: tuple[tuple[Formats, tuple[int, ...]], ...] = ()
+
+    @classmethod
+    def parse(cls, text: str) -> "LayerFormats":
+        """Read FORMATS, followed by any number of +FORMATS@LAYER:LAYER."""
+        base, *rest = text.strip().split("+")
+        exceptions = []
+        for part in rest:
+            if not (match := re.fullmatch(r"(.*)@([0-9]+(?::[0-9]+)*)", part)):
+                raise ValueError(f"expected +FORMAT@LAYERS, as in tq3+int8@0:17, not {'+' + part!r}")
+            exceptions.append((Formats.parse(match[1]), tuple(map(int, match[2].split(":")))))
+        named = [layer for _, layers in exceptions for layer in layers]
+        if len(set(named)) < len(named):
+            raise ValueError(f"{text!r} names a layer twice")
+        return cls(Formats.parse(base), tuple(exceptions))
+
+    def per_layer(self, count: int) -> list[Formats]:
+        chosen = {layer: formats for formats, layers in self.exceptions for layer in layers}
+        if max(chosen, default=0) >= count:
+            raise ValueError(f"{self} names layer {max(chosen)}, but the model's layers are 0 to {count - 1}")
+        return [chosen.get(layer, self.base) for layer in range(count)]
+
+    def __str__(self) -> str:
+        exceptions = (f"+{formats}@{':'.join(map(str, layers))}" for formats, layers in self.exceptions)
+        return f"{self.base}{''.join(exceptions)}"
+
+
+@dataclass(frozen=True)
 class Tiers:
     """Which tokens stay exact."""
 
@@ -39,46 +73,54 @@ class Tiers:
         pages = max(length - self.exact_prefix - self.hot_tokens, 0) // PAGE_TOKENS
         return range(self.exact_prefix, self.exact_prefix + pages * PAGE_TOKENS)
 
+    def least_cold_share(self, positions: range) -> float:
+        """Each token at `positions` finds at least this share of the tokens before it compressed."""
+        return min(len(self.compressed(position)) / position for position in positions)
+
 
 @dataclass(frozen=True)
 class _Backend:
     module: str
     package: str
-    axes: tuple[int, int]
-    best: tuple[int, int, int]  # Key axis, value axis, group size: the least KL at 4.5 bits (docs/quality.md).
+    axes: tuple[int, ...] = ()
 
 
 _BACKENDS = {
-    "quanto": _Backend("optimum.quanto", "optimum-quanto", axes=(0, -1), best=(-1, 0, 64)),
-    "hqq": _Backend("hqq", "hqq", axes=(0, 1), best=(0, 1, 64)),
+    "gguf": _Backend("gguf", "gguf"),
+    "quanto": _Backend("optimum.quanto", "optimum-quanto", axes=(0, -1)),
+    "hqq": _Backend("hqq", "hqq", axes=(0, 1)),
 }
 
 
 @dataclass(frozen=True)
 class Peer:
-    """Settings of Transformers' 4-bit `QuantizedCache`."""
+    """One of llama.cpp's block formats, or Transformers' `QuantizedCache` with one of its back ends."""
 
+    name: str
     backend: str
-    key_axis: int
-    value_axis: int
-    group_size: int
+    bits: int
+    grouping: tuple[int, ...] = ()  # Of `QuantizedCache`: the key axis, the value axis and the group size.
 
     @classmethod
     def parse(cls, text: str) -> "Peer":
-        """Read BACKEND or BACKEND,KEY_AXIS,VALUE_AXIS,GROUP_SIZE."""
-        name, *numbers = text.split(",")
-        if name not in _BACKENDS:
-            raise ValueError(f"unknown peer {name!r}; the peers are {', '.join(_BACKENDS)}")
-        backend = _BACKENDS[name]
+        """Read NAME or NAME:KEY_AXIS:VALUE_AXIS:GROUP_SIZE."""
+        name, *numbers = text.strip().split(":")
+        if name not in PEERS:
+            raise ValueError(f"unknown peer {name!r}; the peers are {', '.join(PEERS)}")
+        peer = PEERS[name]
+        if not numbers:
+            return peer
+        if not (axes := _BACKENDS[peer.backend].axes):
+            raise ValueError(f"the peer {name} has no settings")
         try:
-            key_axis, value_axis, group_size = map(int, numbers) if numbers else backend.best
+            key_axis, value_axis, group_size = map(int, numbers)
         except ValueError:
-            raise ValueError(f"expected {name} or {name},KEY_AXIS,VALUE_AXIS,GROUP_SIZE, not {text!r}") from None
-        if key_axis not in backend.axes or value_axis not in backend.axes:
-            raise ValueError(f"the axes of {name} are {backend.axes[0]} and {backend.axes[1]}")
+            raise ValueError(f"expected {name} or {name}:KEY_AXIS:VALUE_AXIS:GROUP_SIZE, not {text!r}") from None
+        if key_axis not in axes or value_axis not in axes:
+            raise ValueError(f"the axes of {name} are {axes[0]} and {axes[1]}")
         if group_size < 2 or PAGE_TOKENS % group_size:
             raise ValueError(f"a peer's group size must be a power of two from 2 to {PAGE_TOKENS}, not {group_size}")
-        return cls(name, key_axis, value_axis, group_size)
+        return replace(peer, grouping=(key_axis, value_axis, group_size))
 
     def missing_package(self) -> str | None:
         """The package to install before this peer can run, if any."""
@@ -88,5 +130,25 @@ class Peer:
         except ModuleNotFoundError:  # Raised when the module's parent is missing too.
             return backend.package
 
+    def check_model(self, head_dim: int, *, has_windows: bool) -> None:
+        if has_windows:
+            raise ValueError(f"the peer {self} is not measured on a model with sliding windows")
+        if self.backend == "gguf" and head_dim % _GGUF_BLOCK:
+            raise ValueError(f"the peer {self} needs a head size that is a multiple of {_GGUF_BLOCK}, not {head_dim}")
+
     def __str__(self) -> str:
-        return f"{self.backend},{self.key_axis},{self.value_axis},{self.group_size}"
+        return self.name if self == PEERS[self.name] else ":".join(map(str, (self.name, *self.grouping)))
+
+
+# Of the axes, these give the least KL divergence (docs/quality.md).
+PEERS = {
+    peer.name: peer
+    for peer in (
+        Peer("q8_0", "gguf", 8),
+        Peer("q4_0", "gguf", 4),
+        Peer("quanto4", "quanto", 4, (-1, 0, 64)),
+        Peer("quanto2", "quanto", 2, (-1, 0, 64)),
+        Peer("hqq4", "hqq", 4, (0, 1, 64)),
+        Peer("hqq2", "hqq", 2, (0, 1, 64)),
+    )
+}

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from longfold._evaluation.capture import Capture, score_capture
-from longfold._evaluation.settings import Formats, Tiers
+from longfold._evaluation.settings import Formats, LayerFormats, Tiers
 from longfold.cli.documents import python_reference
 from longfold.cli.models import Checkpoint, ModelUnavailableError
 from longfold.cli.options import DEFAULT_MODEL, add_device_argument, check_device
@@ -29,9 +29,15 @@ _MODELS = (DEFAULT_MODEL, "openai-community/gpt2")  # The first that can be had.
 _TOKENS = 4096
 _SCORED_TOKENS = 128
 _ANSWER_TOKENS = 64
-_ANSWER_FORMAT = Formats("int4", "int4")
+_ANSWER_FORMAT = LayerFormats(Formats("int4", "int4"))
 _QUESTION = 'What is the "while" statement used for?'
 _DTYPE = "float32"
+_COLUMNS = {
+    "cache_bytes": "Bytes",
+    "decode_tokens_per_second": "Decode tokens/s",
+    "kl_divergence": "KL divergence",
+    "top1_agreement": "Top-1 agreement",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -55,15 +61,16 @@ def run(args: argparse.Namespace) -> int:
 
 def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argparse.Namespace) -> None:
     from longfold._evaluation.comparison import Comparison
+    from longfold._evaluation.reading import Reading
     from longfold.cli.answers import generate_answer
 
     # One reading of the text serves twice: the question follows it for the answer, and more text for the table.
     before, after = checkpoint.frame_question(_QUESTION)
     token_ids = (before + checkpoint.encode(python_reference()))[: min(_TOKENS, checkpoint.context_length)]
-    prompt, scored = token_ids[:-_SCORED_TOKENS], token_ids[-_SCORED_TOKENS:]
+    prompt, rest = token_ids[: -_SCORED_TOKENS - 1], token_ids[-_SCORED_TOKENS - 1 :]
     note(f"{checkpoint.name} reads {len(prompt):,} tokens of Python's language reference.")
     with progress("Reading", len(prompt)) as advance:
-        comparison = Comparison(model, prompt, scored, Tiers(), advance)
+        reading = Reading(model, prompt, rest, Tiers(), advance)
 
     if not args.json:
         print(f"\nQuestion: {_QUESTION}\nAnswer, from the {_ANSWER_FORMAT} cache: ", end="", flush=True)
@@ -71,26 +78,27 @@ def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argpar
         model,
         checkpoint.tokenizer,
         prompt + after,
-        comparison.longfold_cache(_ANSWER_FORMAT, args.device),
+        reading.longfold_cache(_ANSWER_FORMAT, args.device),
         max_new_tokens=_ANSWER_TOKENS,
         stream=not args.json,
     )
     if not args.json:
         print("" if answer.finished else f"[stopped after {answer.tokens} tokens]\n", flush=True)
 
-    rows = score_caches(comparison, len(scored), parse_formats(DEFAULT_FORMATS), (), args.device)
+    rows = score_caches(Comparison(reading), parse_formats(DEFAULT_FORMATS), (), args.device)
+    setting = {"model": checkpoint.name, "dtype": _DTYPE, "tokens": len(token_ids), "scored_tokens": _SCORED_TOKENS}
+    setting["cold_share"] = Tiers().least_cold_share(range(len(prompt), len(token_ids) - 1))
     if args.json:
-        setting = {"model": checkpoint.name, "dtype": _DTYPE, "tokens": len(token_ids), "scored_tokens": len(scored)}
         print_json({"source": "model", **setting, "question": _QUESTION, "answer": answer.text, "results": rows})
     else:
-        print_scores(rows, model=checkpoint.name, dtype=_DTYPE, tokens=len(token_ids), scored_tokens=len(scored))
+        print_scores(rows, setting, _COLUMNS)
 
 
 def _run_on_capture(args: argparse.Namespace) -> None:
     capture = Capture.load()
     layers, tokens, _, _ = capture.k.shape
     note("No model can be had, so the formats are compared on recorded queries, keys and values instead.")
-    scores = {str(pair): score_capture(capture, pair, args.device) for pair in parse_formats(DEFAULT_FORMATS)}
+    scores = {str(each): score_capture(capture, each.base, args.device) for each in parse_formats(DEFAULT_FORMATS)}
     if args.json:
         rows = [{"cache": name, **asdict(score)} for name, score in scores.items()]
         print_json({"source": "capture", "model": capture.model, "layers": layers, "tokens": tokens, "results": rows})

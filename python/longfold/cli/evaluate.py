@@ -1,24 +1,39 @@
 """`longfold eval`."""
 
 import argparse
+import os
+from importlib.util import find_spec
 from pathlib import Path
 
-from longfold._evaluation.settings import PAGE_TOKENS, Peer, Tiers
+from longfold._evaluation.needles import MAX_NEEDLES, Haystack
+from longfold._evaluation.settings import PEERS, Peer, Tiers
 from longfold.cli.documents import python_reference, read_document
 from longfold.cli.models import Checkpoint
 from longfold.cli.options import add_model_arguments, at_least, check_device, parsed_by
 from longfold.cli.output import CommandError, print_json, progress
-from longfold.cli.scoreboard import DEFAULT_FORMATS, parse_formats, print_scores, score_caches
+from longfold.cli.scoreboard import DEFAULT_FORMATS, Row, describe, parse_formats, print_scores, score_caches
 
-HELP = "Measure what each format costs a model: bytes, speed, KL divergence and top-1 agreement."
+HELP = "Measure what each format costs a model: bytes, speed, perplexity, KL divergence, top-1 agreement and retrieval."
 
 EXAMPLES = """
 longfold eval
-longfold eval book.txt --tokens 8192 --formats int8,int8/int4,int4
-longfold eval --model openai-community/gpt2 --formats int4 --peer quanto --json
+longfold eval book.txt --tokens 8192 --formats int8,int8/int4,int4 --peer all --plot quality.svg
+longfold eval --formats tq3,tq3+int8@0:17    # int8 in layers 0 and 17
+longfold eval --model openai-community/gpt2 --formats int4 --peer q4_0,quanto4 --json
 """
 
 _DEFAULT_TOKENS = 4096
+_DEFAULT_NEEDLES = 16
+_TOKENS_A_NEEDLE = 128  # A shorter text gets fewer by default.
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_COLUMNS = {  # Short, to fit in 80 characters.
+    "bytes_per_token": "Bytes a\ntoken",
+    "decode_tokens_per_second": "Decode\ntokens/s",
+    "perplexity": "Perplexity",
+    "kl_divergence": "KL",
+    "top1_agreement": "Top-1",
+    "needle_retrieval": "Needles",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=parsed_by(parse_formats),
         default=DEFAULT_FORMATS,
         metavar="LIST",
-        help="each a format or KEYS/VALUES (default: %(default)s)",
+        help="each a format or KEYS/VALUES, then +FORMAT@LAYER:LAYER for layers that differ (default: %(default)s)",
     )
     parser.add_argument(
         "--tokens",
@@ -46,43 +61,113 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="score the last N of them (default: %(default)s)",
     )
     parser.add_argument(
+        "--needles",
+        type=at_least(0),
+        metavar="N",
+        help=f"plant N facts and ask for them, at most {MAX_NEEDLES} "
+        f"(default: one for each {_TOKENS_A_NEEDLE} tokens, up to {_DEFAULT_NEEDLES})",
+    )
+    parser.add_argument(
         "--peer",
-        type=parsed_by(Peer.parse),
-        action="append",
+        type=parsed_by(_parse_peers),
+        action="extend",
         default=[],
-        help="also score Transformers' 4-bit QuantizedCache: quanto, hqq, or BACKEND,KEY_AXIS,VALUE_AXIS,GROUP_SIZE; "
-        "may be repeated",
+        metavar="LIST",
+        help=f"also score these, or all: {', '.join(PEERS)}; quanto and hqq take NAME:KEY_AXIS:VALUE_AXIS:GROUP_SIZE",
+    )
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help=f"draw KL divergence against bytes a token ({', '.join(_PLOT_SUFFIXES)})",
     )
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     text = read_document(args.file, args.encoding) if args.file else python_reference()
+    if args.plot:
+        _check_plot(args.plot)
     check_device(args.device)
     tiers = Tiers(args.hot_tokens, args.exact_prefix)
     checkpoint = Checkpoint(args.model)
+    _check_caches(args, checkpoint)
     token_ids = _choose_tokens(args, checkpoint, text)
-    prompt, scored = token_ids[: -args.scored_tokens], token_ids[-args.scored_tokens :]
-    if not tiers.compressed(len(prompt)):
-        fewest = tiers.exact_prefix + PAGE_TOKENS + tiers.hot_tokens + args.scored_tokens
+    prompt, rest = token_ids[: -args.scored_tokens - 1], token_ids[-args.scored_tokens - 1 :]
+    cold_share = tiers.least_cold_share(range(len(prompt), len(token_ids) - 1)) if prompt else 0
+    if cold_share <= 0.5:
         raise CommandError(
-            f"with {len(token_ids):,} tokens, some scored tokens would read nothing compressed; "
-            f"give at least {fewest:,}, or lower --scored-tokens or --hot-tokens"
+            f"with {len(token_ids):,} tokens, only {cold_share:.0%} of a scored token's context would be compressed, "
+            "and most of it must be; give more tokens, or lower --scored-tokens or --hot-tokens"
         )
+    needles = min(len(token_ids) // _TOKENS_A_NEEDLE, _DEFAULT_NEEDLES) if args.needles is None else args.needles
+    haystack = Haystack.plant(token_ids, needles, tiers, checkpoint.encode) if needles else None
 
     from longfold._evaluation.comparison import Comparison
+    from longfold._evaluation.reading import Reading
 
     model = checkpoint.load(args.dtype)
-    with progress("Reading the text", len(prompt)) as advance:
-        comparison = Comparison(model, prompt, scored, tiers, advance)
-    rows = score_caches(comparison, len(scored), args.formats, args.peer, args.device)
 
-    setting = {"model": args.model, "dtype": args.dtype, "tokens": len(token_ids), "scored_tokens": len(scored)}
+    def read(description: str, prompt: list[int], rest: list[int]) -> Reading:
+        with progress(description, len(prompt)) as advance:
+            return Reading(model, prompt, rest, tiers, advance)
+
+    comparison = Comparison(
+        read("Reading the text", prompt, rest),
+        (haystack, read("Reading it with needles", haystack.prompt, haystack.questions)) if haystack else None,
+    )
+    rows = score_caches(comparison, args.formats, args.peer, args.device)
+
+    setting = {"model": args.model, "dtype": args.dtype, "tokens": len(token_ids), "scored_tokens": args.scored_tokens}
+    setting |= {"cold_share": cold_share, "needles": needles, "device": args.device, **vars(tiers)}
     if args.json:
-        print_json({**setting, "device": args.device, **vars(tiers), "results": rows})
+        print_json({**setting, "results": rows})
     else:
-        print_scores(rows, **setting)
+        print_scores(rows, setting, _COLUMNS)
+    if args.plot:
+        _plot(args, rows[1:], describe(setting))
     return 0
+
+
+def _parse_peers(text: str) -> list[Peer]:
+    return list(PEERS.values()) if text == "all" else [Peer.parse(name) for name in text.split(",")]
+
+
+def _check_caches(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
+    from longfold.transformers._geometry import Geometry
+
+    geometry = Geometry.of(checkpoint._config)
+    for formats in args.formats:
+        formats.per_layer(geometry.layers)
+    for peer in args.peer:
+        if not peer.missing_package():
+            peer.check_model(geometry.head_dim, has_windows=any(geometry.windows))
+
+
+def _check_plot(path: Path) -> None:
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise CommandError(f"cannot draw {path}: its name must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if find_spec("matplotlib") is None:
+        raise CommandError("--plot needs matplotlib: pip install 'longfold[plot]'")
+    existed = os.path.lexists(path)
+    try:
+        path.open("ab").close()
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None
+    if not existed:
+        path.unlink()
+
+
+def _plot(args: argparse.Namespace, rows: list[Row], title: str) -> None:
+    from longfold._evaluation.plot import Point, draw
+
+    peers = set(map(str, args.peer))
+    points = [
+        Point(row["cache"], row["bytes_per_token"], row["kl_divergence"], is_peer=row["cache"] in peers)
+        for row in rows
+        if "missing" not in row
+    ]
+    draw(points, title).savefig(args.plot)
 
 
 def _choose_tokens(args: argparse.Namespace, checkpoint: Checkpoint, text: str) -> list[int]:

@@ -1,10 +1,10 @@
 """The table of caches that `longfold eval` and the demo print."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from longfold._evaluation.settings import Formats, Peer
+from longfold._evaluation.settings import LayerFormats, Peer
 from longfold.cli.output import CommandError, format_bytes, print_table, progress
 
 if TYPE_CHECKING:
@@ -14,24 +14,34 @@ DEFAULT_FORMATS = "f16,int8,int4,tq4,tq3"
 
 Row = dict[str, Any]  # As --json prints it.
 
+_SHOW: dict[str, Callable[[Any], str]] = {
+    "cache_bytes": format_bytes,
+    "bytes_per_token": "{:,.0f}".format,
+    "decode_tokens_per_second": "{:.1f}".format,
+    "perplexity": "{:,.3f}".format,
+    "kl_divergence": lambda nats: f"{nats:.2e}" if nats else "0",
+    "top1_agreement": "{:.1%}".format,
+    "needle_retrieval": "{:.0%}".format,
+}
 
-def parse_formats(text: str) -> list[Formats]:
-    return [Formats.parse(name) for name in text.split(",")]
+
+def parse_formats(text: str) -> list[LayerFormats]:
+    return [LayerFormats.parse(name) for name in text.split(",")]
 
 
 def score_caches(
-    comparison: "Comparison", scored_tokens: int, formats: Sequence[Formats], peers: Sequence[Peer], device: str
+    comparison: "Comparison", formats: Sequence[LayerFormats], peers: Sequence[Peer], device: str
 ) -> list[Row]:
-    with progress("Scoring Transformers' cache", scored_tokens) as advance:
+    with progress("Scoring Transformers' cache", comparison.tokens_fed) as advance:
         rows = [{"cache": "transformers", **asdict(comparison.score_transformers(advance))}]
-    for pair in formats:
-        with progress(f"Scoring {pair}", scored_tokens) as advance:
-            rows.append({"cache": str(pair), **asdict(comparison.score_longfold(pair, device, advance))})
+    for each in formats:
+        with progress(f"Scoring {each}", comparison.tokens_fed) as advance:
+            rows.append({"cache": str(each), **asdict(comparison.score_longfold(each, device, advance))})
     for peer in peers:
         if package := peer.missing_package():
             rows.append({"cache": str(peer), "missing": package})
             continue
-        with progress(f"Scoring {peer}", scored_tokens) as advance:
+        with progress(f"Scoring {peer}", comparison.tokens_fed) as advance:
             try:
                 rows.append({"cache": str(peer), **asdict(comparison.score_peer(peer, advance))})
             except (ImportError, RuntimeError, ValueError) as error:  # quanto, for one, compiles C++ as it starts.
@@ -40,25 +50,28 @@ def score_caches(
     return rows
 
 
-def print_scores(rows: Sequence[Row], *, model: str, dtype: str, tokens: int, scored_tokens: int) -> None:
-    missing = dict.fromkeys(row["missing"] for row in rows if "missing" in row)
+def describe(setting: Mapping[str, Any]) -> str:
+    return "{model} in {dtype}, {tokens:,} tokens".format_map(setting)
+
+
+def print_scores(rows: Sequence[Row], setting: Mapping[str, Any], columns: Mapping[str, str]) -> None:
+    """`columns` maps fields to their headings."""
+    caption = [
+        f"The last {setting['scored_tokens']:,} tokens are scored, against Transformers' own cache.",
+        f"At least {int(100 * setting['cold_share'])}% of each one's context is in the cold tier.",
+    ]
+    if needles := setting.get("needles"):
+        caption.append(f"Needles: of {needles} facts planted in the cold tier, the share retrieved exactly.")
+    if missing := dict.fromkeys(row["missing"] for row in rows if "missing" in row):
+        caption.append(f"For the missing peers: pip install {' '.join(missing)}")
     print_table(
-        ("Cache", "Bytes", "Decode tokens/s", "KL divergence", "Top-1 agreement"),
-        map(_cells, rows),
-        title=f"{model} in {dtype}, {tokens:,} tokens",
-        caption=f"The last {scored_tokens:,} tokens are scored, against Transformers' own cache."
-        + (f"\nFor the missing peers: pip install {' '.join(missing)}" if missing else ""),
+        ("Cache", *columns.values()),
+        [_cells(row, columns) for row in rows],
+        title=describe(setting),
+        caption="\n".join(caption),
     )
 
 
-def _cells(row: Row) -> tuple[str, ...]:
-    if "missing" in row:
-        return row["cache"], "missing", "-", "-", "-"
-    speed = row["decode_tokens_per_second"]
-    return (
-        row["cache"],
-        format_bytes(row["cache_bytes"]),
-        "-" if speed is None else f"{speed:.1f}",
-        f"{row['kl_divergence']:.2e}" if row["kl_divergence"] else "0",
-        f"{row['top1_agreement']:.1%}",
-    )
+def _cells(row: Row, fields: Iterable[str]) -> list[str]:
+    cells = ["-" if row.get(field) is None else _SHOW[field](row[field]) for field in fields]
+    return [row["cache"], "missing" if "missing" in row else cells[0], *cells[1:]]
