@@ -9,7 +9,7 @@
 namespace longfold::core {
 namespace {
 
-/// Of the residuals of one call to the back end.
+/// Of the residuals of one call to the back end, whose own workspace is somewhat larger.
 constexpr std::size_t kBlockBytes = std::size_t{32} << 20;
 
 /// The ids that are frequent enough among `token_ids` to repay a row and have none yet, most frequent first.
@@ -58,8 +58,8 @@ class BasisEncoder {
  private:
   void encode_blocks() {
     const std::size_t page_bytes = sizeof(float) * kPageTokens * pool_.heads() * format_.dim;
-    const std::size_t most = std::clamp<std::size_t>(std::min(kBlockBytes, backend_.max_buffer_bytes()) / page_bytes, 1,
-                                                     BasisCall::kMaxPages);
+    const std::size_t most = std::clamp<std::size_t>(
+        std::min(kBlockBytes, backend_.max_buffer_bytes() / 2) / page_bytes, 1, BasisCall::kMaxPages);
     const std::size_t count = pages_.jobs.size();
     const std::size_t blocks = ceil_div(count, most);
     const std::size_t largest = ceil_div(count, blocks);

@@ -125,12 +125,13 @@ class BatchRunner {
     struct Params {
       OutputParams output;
       TableEntry keys, values;
+      RotaryTable rotary;
       std::array<std::uint32_t, 3> mask_strides;
       float softcap;
       std::array<std::uint32_t, 3> source_strides;
       std::uint32_t source_dtype, source_dim;
       float scale;
-      std::uint32_t items, spans, kv_heads, group, query_stride, window, reach;
+      std::uint32_t items, spans, kv_heads, group, query_stride, window, reach, key_rows, value_rows;
     };
     const core::PageFormat& format = *set.format;
     const core::AttendItem& first = call_.items[0];
@@ -149,10 +150,12 @@ class BatchRunner {
                                first.mask ? mask_.at(tile.piece, tile.query) : 0,
                                tile.first_head | tile.rows << 16 | (item.continues ? 1 << 24 : 0)));
     }
-    Tables tables = stream_.begin_dispatch(items.size() + set.spans.size() + output_entries(), set.work);
+    Tables tables =
+        stream_.begin_dispatch(items.size() + set.spans.size() + output_entries() + RotaryTable::kMaxEntries, set.work);
     const Params params{merges ? OutputParams() : output_params(tables),
                         side_params(format.keys),
                         side_params(format.values),
+                        {tables, format.keys.basis.get()},
                         mask_.three_strides(),
                         call_.softcap * kLog2E,
                         source_.three_strides(),
@@ -165,11 +168,18 @@ class BatchRunner {
                         word(call_.group()),
                         word(planner_.query_stride()),
                         word(call_.window),
-                        word(call_.causal ? 0 : core::AttendCall::kUnbounded)};
+                        word(call_.causal ? 0 : core::AttendCall::kUnbounded),
+                        word(set.bases[0].rows),
+                        word(set.bases[1].rows)};
     Dispatch dispatch{pipeline,
                       {needs_prepare() ? queries_ : source_.buffer, first.mask ? mask_.buffer : queries_},
                       {word(call_.kv_heads), set.items.size()},
                       {handles_of(set.keys), handles_of(set.values)}};
+    if (format.keys.basis || format.values.basis) {
+      for (const core::BasisRows& basis : set.bases) {
+        dispatch.buffers.push_back(basis.buffer != nullptr ? handle_of(basis.buffer) : queries_);
+      }
+    }
     if (merges) {
       dispatch.buffers.push_back(format.is_quantized() ? cold_partials_ : exact_partials_);
     } else {
@@ -186,7 +196,7 @@ class BatchRunner {
     };
     const Tiling tiling = planner_.tiling();
     const Pipeline& pipeline =
-        merge_pipeline(context_, call_.value_dim(), cold_.values.stages().size(), tiling, call_.items[0].out.dtype());
+        merge_pipeline(context_, call_.value_dim(), cold_.values, tiling, call_.items[0].out.dtype());
     const std::size_t tiles = batch_.tiles.size();
     Tables tables = stream_.begin_dispatch(output_entries() + RotationTables::kMaxEntries);
     const Params params{

@@ -42,17 +42,18 @@ class SetBuilder {
  public:
   SetBuilder(std::size_t most_slabs, std::size_t most_spans) : most_slabs_(most_slabs), most_spans_(most_spans) {}
 
-  void add(const core::PageFormat& format, const core::Span& span, std::size_t piece) {
+  void add(const core::Run& run, const core::Span& span, std::size_t piece) {
+    const core::PageFormat& format = *run.format;
     const auto suits = [&](const PageSet& set) {
-      return set.spans.size() < most_spans_ && *set.format == format && set.keys.can_take(span.keys.buffer) &&
-             set.values.can_take(span.values.buffer);
+      return set.spans.size() < most_spans_ && *set.format == format && set.bases == run.bases &&
+             set.keys.can_take(span.keys.buffer) && set.values.can_take(span.values.buffer);
     };
-    const bool is_like_last =
-        &format == last_format_ && span.keys.buffer == last_keys_ && span.values.buffer == last_values_;
+    const bool is_like_last = &format == last_format_ && run.bases == sets[current_].bases &&
+                              span.keys.buffer == last_keys_ && span.values.buffer == last_values_;
     if (!is_like_last || sets[current_].spans.size() == most_spans_) {
       current_ = std::ranges::find_if(sets, suits) - sets.begin();
       if (current_ == sets.size()) {
-        sets.push_back({&format, SlabList(most_slabs_), SlabList(most_slabs_)});
+        sets.push_back({&format, run.bases, SlabList(most_slabs_), SlabList(most_slabs_)});
         first_spans.emplace_back();
       }
       slabs_ = sets[current_].keys.take(span.keys.buffer) << 8 | sets[current_].values.take(span.values.buffer) << 16;
@@ -122,8 +123,9 @@ int AttendPlanner::query_stride() const {
 }
 
 int AttendPlanner::partial_stride(bool is_cold) const {
-  const int stages = is_cold && cold_format_ != nullptr ? static_cast<int>(cold_format_->values.stages().size()) : 0;
-  return 1 + std::max(stages, 1) * padded(call_.value_dim()) / 4;
+  const bool has_second_sum =
+      is_cold && cold_format_ != nullptr && (cold_format_->values.stages().size() > 1 || cold_format_->values.basis);
+  return 1 + (has_second_sum ? 2 : 1) * padded(call_.value_dim()) / 4;
 }
 
 std::size_t AttendPlanner::bytes_per_tile() const {
@@ -177,7 +179,7 @@ Batch AttendPlanner::next_batch() {
     const auto& [item, first, count] = batch.pieces[index];
     const core::KeyRange visible = call_.visible(item->position + first, item->position + first + count - 1);
     for (const core::Run& run : item->runs) {
-      for (const core::Span& span : core::overlapping(run.spans, visible)) builder.add(*run.format, span, index);
+      for (const core::Span& span : core::overlapping(run.spans, visible)) builder.add(run, span, index);
     }
   }
   // The few exact pages of a quantized cache come last, and run beside the tail of the rest.

@@ -47,9 +47,10 @@ struct WorkItem {
   bool continues;  ///< An earlier dispatch has filled the slot.
 };
 
-/// What one dispatch reads: pages of one format, in as many slabs as it can bind.
+/// What one dispatch reads: pages of one format and one pair of bases, in as many slabs as it can bind.
 struct PageSet {
   const core::PageFormat* format;
+  std::array<core::BasisRows, 2> bases;
   SlabList keys;
   SlabList values;
   std::vector<TableEntry> spans{};

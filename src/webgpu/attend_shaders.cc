@@ -15,7 +15,7 @@ constexpr int kMaxStagedItems = (16384 - 8192 - 2048 - 512) / 16;
 void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
   const bool is_keys = side.side == core::Side::kKeys;
   const std::string prefix = is_keys ? "KEY_" : "VALUE_";
-  shader.define(prefix + "DIM", padded(side.dim));
+  shader.define(prefix + "DIM", padded(side.dim)).define(prefix + "BASIS", side.basis != nullptr);
   if (side.is_quantized()) {
     shader.include(is_keys ? "codecs/keys_quantized.wgsl" : "codecs/values_quantized.wgsl")
         .include("lib/digits.wgsl")
@@ -26,11 +26,11 @@ void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
   const std::string_view paged = is_keys ? "codecs/keys_exact.wgsl" : "codecs/values_exact.wgsl";
   shader.include(is_keys ? "codecs/keys_float.wgsl" : "codecs/values_float.wgsl")
       .include(side.dense ? "codecs/dense.wgsl" : paged)
-      .include("lib/float_products.wgsl")
       .define(prefix + "DTYPE", side.dtype)
       .define(prefix + "ALIGNED", is_aligned)
       .define(prefix + "STAGES", 1)
-      .define(prefix + "CENTRED", false);
+      .define(prefix + "CENTRED", false)
+      .define(prefix + "TAIL", 0);
 }
 
 Shader compose_attend(const AttendVariant& variant, int staged_first, int staged_items, const Capabilities& device) {
@@ -38,12 +38,18 @@ Shader compose_attend(const AttendVariant& variant, int staged_first, int staged
   const auto [row_blocks, pages] = variant.tiling;
   // As many teams as have a thread for every column, and at least half a page each.
   const unsigned threads_per_column = std::max(16 * pages / (padded(values.dim) / 4), 1);
-  Shader shader("ops/attend.wgsl", 2, variant.output ? 2 : 1);
+  const bool has_basis = keys.basis || values.basis;
+  const int reads = has_basis ? 4 : 2;
+  Shader shader("ops/attend.wgsl", reads, variant.output ? 2 : 1);
   shader.bind_slabs(device.slabs_per_dispatch, false)
       .include("lib/query_layout.wgsl")
       .include("lib/score_rules.wgsl")
+      .include("lib/float_products.wgsl")
+      .include("lib/rope.wgsl")
+      .include(has_basis ? "codecs/basis.wgsl" : "codecs/no_basis.wgsl")
       .include(device.has_subgroups ? "lib/reduce_subgroup.wgsl" : "lib/reduce_portable.wgsl")
       .include(variant.output ? "results/to_output.wgsl" : "results/to_partials.wgsl")
+      .define("PARTIALS_BINDING", 2 + reads)
       .define("PAGES", pages)
       .define("ROW_BLOCKS", row_blocks)
       .define("TEAMS", std::min<unsigned>(std::bit_floor(threads_per_column), 2 * pages))
@@ -89,16 +95,19 @@ const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant) 
   return context.pipelines.get(key, [&] { return compose_attend(variant, first, items, device); });
 }
 
-const Pipeline& merge_pipeline(Context& context, int dim, std::size_t stages, Tiling tiling, DType output) {
+const Pipeline& merge_pipeline(Context& context, int dim, const core::SideFormat& cold, Tiling tiling, DType output) {
+  const std::size_t stages = cold.stages().size();
+  const bool has_basis = cold.basis != nullptr;
   // Few rows have many slots each, and many rows few.
   const int threads = tiling.pages == 1 ? 32 : 256;
   const int teams = std::clamp(threads / (padded(dim) / 4), 1, 16);
-  return context.pipelines.get(ShaderKey("merge", padded(dim), stages, teams, output), [&] {
+  return context.pipelines.get(ShaderKey("merge", padded(dim), stages, has_basis, teams, output), [&] {
     return Shader("ops/merge.wgsl", 2, 2)
         .include("lib/output.wgsl")
         .include("lib/rotation.wgsl")
         .define("DIM", padded(dim))
         .define("STAGES", stages)
+        .define("HAS_BASIS", has_basis)
         .define("TEAMS", teams)
         .define("OUTPUT_DTYPE", output);
   });

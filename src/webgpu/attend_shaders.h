@@ -24,6 +24,6 @@ bool can_stage(int items, Tiling tiling);
 
 const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant);
 
-const Pipeline& merge_pipeline(Context& context, int dim, std::size_t stages, Tiling tiling, DType output);
+const Pipeline& merge_pipeline(Context& context, int dim, const core::SideFormat& cold, Tiling tiling, DType output);
 
 }  // namespace longfold::webgpu

@@ -13,7 +13,7 @@ Place place_of(core::Location location) {
   return {handle_of(location.buffer), static_cast<std::size_t>(location.offset)};
 }
 
-/// As `exact_index` in lib/page_writing.wgsl.
+/// As `exact_index` in lib/exact_page.wgsl.
 int exact_index(const core::SideFormat& format, int token, int j) {
   const int n = format.dtype == DType::kF32 ? 1 : 2;
   if (format.side == core::Side::kKeys) return (j / n * core::kPageTokens + token) * n + j % n;
@@ -67,7 +67,10 @@ class WebGpuBackend final : public core::Backend {
     webgpu::write(*context_, call);
   }
 
-  void subtract_basis(const core::BasisCall&) override { throw DeviceError("no basis"); }
+  void subtract_basis(const core::BasisCall& call) override {
+    const auto lock = enter();
+    webgpu::subtract_basis(*context_, call);
+  }
 
   void attend(const core::AttendCall& call) override {
     const auto lock = enter();

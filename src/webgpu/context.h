@@ -47,7 +47,7 @@ inline WGPUBuffer handle_of(const core::Buffer* buffer) { return static_cast<con
 
 std::vector<WGPUBuffer> handles_of(const SlabList& list);
 
-/// A quantized head is in `core::QuadLayout`; an exact one in the order of `exact_index` in lib/page_writing.wgsl.
+/// A quantized head is in `core::QuadLayout`; an exact one in the order of `exact_index` in lib/exact_page.wgsl.
 std::size_t head_bytes(const core::SideFormat& format);
 
 void write(Context& context, const core::WriteCall& call);

@@ -34,6 +34,7 @@ void ShaderKey::add(const core::SideFormat& format) {
   const int padded_dim = core::round_up(format.dim, 8);
   for (const int number : {static_cast<int>(format.side), padded_dim, static_cast<int>(format.dtype)}) add(number);
   add(format.dense.has_value());
+  add(format.basis != nullptr);
   add(format.stages().size());
   if (!format.is_quantized()) return;
   add(format.stages()[0].grid.bits);

@@ -79,6 +79,11 @@ void Stream::record(std::span<const std::byte> params, const Dispatch& dispatch)
 
 WGPUBuffer Stream::reserve(Scratch& scratch, std::size_t bytes) {
   if (!scratch.buffer || bytes > scratch.bytes) {
+    if (bytes > gpu_.capabilities().max_buffer_bytes) {
+      throw OutOfMemory(core::text("the call needs ", bytes,
+                                   " bytes of working memory at once, but a buffer holds at most ",
+                                   gpu_.capabilities().max_buffer_bytes));
+    }
     const std::size_t size = std::max(
         bytes, std::min(std::bit_ceil(std::max<std::size_t>(bytes, 256)), gpu_.capabilities().max_buffer_bytes));
     Handle<WGPUBuffer> larger = gpu_.create_buffer(size, &scratch == &readback_ ? kReadbackUsage : kStorageUsage);

@@ -27,6 +27,7 @@ Shader compose(const core::SideFormat& format, DType source_dtype, bool source_i
   Shader shader(format.is_quantized() ? "ops/encode.wgsl" : "ops/store.wgsl", 0, 1);
   shader.bind_slabs(slabs, true)
       .include("lib/page_writing.wgsl")
+      .include("lib/exact_page.wgsl")
       .define("DIM", format.dim)
       .define("DTYPE", format.dtype)
       .define("IS_KEYS", format.side == core::Side::kKeys)
@@ -110,7 +111,9 @@ void write(Context& context, const core::WriteCall& call) {
     }
     Tables tables = context.stream.begin_dispatch(entries.size() + RotationTables::kMaxEntries,
                                                   set.tokens * token_elements * kWorkPerElement);
-    const Params params{source.three_strides(), format.range(), tables.add(entries), {tables, format}};
+    // A residual is the difference of two vectors within the range, either of which RoPE may have turned.
+    const float range = format.range() * (format.basis ? 4.0F : 1.0F);
+    const Params params{source.three_strides(), range, tables.add(entries), {tables, format}};
     context.stream.dispatch(
         params, {pipeline,
                  {flag},

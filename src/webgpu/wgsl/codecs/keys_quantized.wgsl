@@ -17,7 +17,7 @@ fn add_mean_pair(sum: vec4f, query: u32, j: u32, word: u32) -> vec4f {
 fn key_mean_share(page: Page, quad: u32, query: u32) -> vec4f {
     var sum = vec4f();
     for (var piece = quad; piece < KEY_DIM / 8u; piece += 16u) {
-        let words = key_piece(page.slab, page.at + KEY_MEAN + piece);
+        let words = key_piece(page.slab, page.at + KEY_TAIL + piece);
         sum = add_mean_pair(sum, query, 8u * piece, words.x);
         sum = add_mean_pair(sum, query, 8u * piece + 2u, words.y);
         sum = add_mean_pair(sum, query, 8u * piece + 4u, words.z);

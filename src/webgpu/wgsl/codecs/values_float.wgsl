@@ -7,10 +7,7 @@ fn value_scales(page: Page, quad: u32) -> mat2x4f {
 }
 
 fn publish_weights(thread: u32, stage: u32, weights: mat4x4f) -> vec4f {
-    exchange[thread] = bitcast<vec4u>(weights[0]);
-    exchange[thread + THREADS] = bitcast<vec4u>(weights[1]);
-    exchange[thread + 2u * THREADS] = bitcast<vec4u>(weights[2]);
-    exchange[thread + 3u * THREADS] = bitcast<vec4u>(weights[3]);
+    share_columns(thread, weights);
     return vec4f();
 }
 

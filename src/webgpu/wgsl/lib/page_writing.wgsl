@@ -1,4 +1,4 @@
-// What `store` and `encode` share: their jobs, their source, and the order of an exact page.
+// What `store` and `encode` share: their jobs and their source.
 
 struct Params {
     // Of a source tensor, in elements: between tokens, heads and dimensions.
@@ -27,14 +27,8 @@ fn read_job(index: u32) -> Job {
     return Job(entry.x, entry.y, entry.z & 0xffu, entry.z >> 8u, entry.w & 0xffu, entry.w >> 8u);
 }
 
-// In elements. Either way, one 16-byte load gives a thread a piece of its four columns: a word of each of four
-// tokens' keys, or four dimensions of as many values as a word has elements.
-fn exact_index(token: u32, j: u32) -> u32 {
-    let n = elements_per_word(DTYPE);
-    if IS_KEYS {
-        return (j / n * PAGE_TOKENS + token) * n + j % n;
-    }
-    return (token / n * DIM + j / 4u * 4u) * n + token % n * 4u + j % 4u;
+fn exact_place(head: u32, token: u32, j: u32) -> u32 {
+    return head * PAGE_TOKENS * DIM + exact_index(ExactPage(DTYPE, IS_KEYS, DIM), token, j);
 }
 
 // The bits of a magnitude. It is checked once, at the end: a branch after each load would keep the loads apart.
@@ -50,7 +44,7 @@ fn report_fault() {
 fn source_element(job: Job, head: u32, token: u32, j: u32) -> f32 {
     var index = job.source + dot(vec3(token, head, j), params.strides);
     if SOURCE_IS_PAGES {
-        index = job.source + head * PAGE_TOKENS * DIM + exact_index(token, j);
+        index = job.source + exact_place(head, token, j);
     }
     let given = unpack_element(SOURCE_DTYPE, source_word(job.source_slab, index / elements_per_word(SOURCE_DTYPE)), index);
     let magnitude = bitcast<u32>(given) & 0x7fffffffu;

@@ -11,6 +11,8 @@ struct Params {
     // The stride between heads, in the unit of a page's address; then, for dense.wgsl, `DenseSide.strides`.
     keys: vec4u,
     values: vec4u,
+    // For a basis: how its keys turn.
+    rotary: Rotary,
     // Between queries, heads and keys.
     mask_strides: vec3u,
     softcap: f32,
@@ -31,6 +33,9 @@ struct Params {
     // A query sees the keys from `window` - 1 before it to `reach` after it.
     window: i32,
     reach: i32,
+    // Of each head of a basis.
+    key_rows: u32,
+    value_rows: u32,
 }
 
 // The records of `prepare`. Decode over exact pages needs little of that dispatch, and reads the queries itself.
@@ -41,7 +46,9 @@ const THREADS = BLOCK_THREADS * ROW_BLOCKS;
 const VALUE_COLUMNS = VALUE_DIM / 4u;
 const TEAM_THREADS = BLOCK_THREADS / TEAMS;
 const COLUMNS_PER_THREAD = (VALUE_COLUMNS + TEAM_THREADS - 1u) / TEAM_THREADS;
-const SUMS_PER_THREAD = COLUMNS_PER_THREAD * VALUE_STAGES;
+// There is a second sum of values for a second stage, or for the rows of a basis.
+const VALUE_SUMS = VALUE_STAGES + u32(VALUE_BASIS);
+const SUMS_PER_THREAD = COLUMNS_PER_THREAD * VALUE_SUMS;
 
 // The weights of a step, from the threads that own tokens to those that own dimensions. At the end, the teams' sums.
 var<workgroup> exchange: array<vec4u, 4u * THREADS>;
@@ -109,11 +116,10 @@ fn source_item(rows: vec4u, j: u32) -> vec4u {
 }
 
 // Returns what `query_item` takes.
-fn stage_query(thread: u32, item: Item, source_rows: vec4u) -> u32 {
+fn stage_query(thread: u32, record: u32, source_rows: vec4u) -> u32 {
     let block = thread / BLOCK_THREADS;
-    let record = ((item.tile * ROW_BLOCKS + block) * params.kv_heads + item.head) * params.query_stride;
     for (var i = thread % BLOCK_THREADS; i < STAGED_ITEMS; i += BLOCK_THREADS) {
-        if !KEY_CENTRED && params.source_dtype != NONE {
+        if STAGED_FIRST == 0u && params.source_dtype != NONE {
             staged_queries[block * STAGED_ITEMS + i] = source_item(source_rows, i);
         } else {
             staged_queries[block * STAGED_ITEMS + i] = queries[record + STAGED_FIRST + i];
@@ -153,6 +159,13 @@ fn add_to_columns(matrix: mat4x4f, rows: vec4f) -> mat4x4f {
     return matrix + mat4x4(rows, rows, rows, rows);
 }
 
+fn share_columns(thread: u32, matrix: mat4x4f) {
+    exchange[thread] = bitcast<vec4u>(matrix[0]);
+    exchange[thread + THREADS] = bitcast<vec4u>(matrix[1]);
+    exchange[thread + 2u * THREADS] = bitcast<vec4u>(matrix[2]);
+    exchange[thread + 3u * THREADS] = bitcast<vec4u>(matrix[3]);
+}
+
 fn pick_row(rows: vec4f, row: u32) -> f32 {
     return bitcast<f32>(pick(bitcast<vec4u>(rows), row));
 }
@@ -169,11 +182,8 @@ fn finish(workgroup: Workgroup, thread: u32, item: Item, softmax: ptr<function, 
     for (var i = 0u; i < SUMS_PER_THREAD; i++) {
         let stage = i / COLUMNS_PER_THREAD;
         let centre = block_sum(workgroup, thread, select((*softmax).centres[0], (*softmax).centres[1], stage == 1u));
-        let by_row = transpose(scale_rows(add_to_columns((*softmax).sums[i], -centre / f32(TEAMS)), own_gain));
-        exchange[thread] = bitcast<vec4u>(by_row[0]);
-        exchange[thread + THREADS] = bitcast<vec4u>(by_row[1]);
-        exchange[thread + 2u * THREADS] = bitcast<vec4u>(by_row[2]);
-        exchange[thread + 3u * THREADS] = bitcast<vec4u>(by_row[3]);
+        let sums = add_to_columns((*softmax).sums[i], -centre / f32(TEAMS));
+        share_columns(thread, transpose(scale_rows(sums, own_gain)));
         workgroupBarrier();
         let column = thread % TEAM_THREADS + i % COLUMNS_PER_THREAD * TEAM_THREADS;
         for (var r = thread % BLOCK_THREADS / TEAM_THREADS; r < 4u && column < VALUE_COLUMNS; r += TEAMS) {
@@ -210,7 +220,8 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 
     load_key_levels(thread);
     load_value_levels(thread);
-    let query = stage_query(thread, item, source_rows);
+    let record = ((item.tile * ROW_BLOCKS + block) * params.kv_heads + head) * params.query_stride;
+    let query = stage_query(thread, record, source_rows);
     workgroupBarrier();
 
     var softmax = Softmax();
@@ -222,10 +233,16 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let keys = key_page(span, head);
         let tokens = select(0u, keys.tokens, first + page_index < span_count);
         let scales = value_scales(value_page(span, head), quad);
-        let mean_share = key_mean_share(keys, quad, query);
+        var mean_share = vec4f();
+        if KEY_CENTRED {
+            mean_share = key_mean_share(keys, quad, query);
+        }
         var scores = mat4x4f();
         if 4u * quad < tokens {
             scores = key_scores(keys, quad, query);
+            if KEY_BASIS {
+                add_basis_scores(&scores, keys, quad, head, record, span.z + 4u * quad);
+            }
         }
         if KEY_CENTRED {
             scores = add_to_columns(scores, sum_of_16(workgroup, thread, mean_share));
@@ -247,15 +264,28 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let gain = exp2(step_top - top);
         softmax.top = top;
         softmax.total = softmax.total * keep + gain * (weights[0] + weights[1] + weights[2] + weights[3]);
+
+        let half_pages = 2u * PAGES / TEAMS;
+        let share = ValueShare(spans, head, team * half_pages, min((team + 1u) * half_pages, 2u * (span_count - first)),
+                               block * BLOCK_THREADS);
+        if VALUE_BASIS {
+            share_columns(thread, weights);
+            workgroupBarrier();
+            for (var i = 0u; i < COLUMNS_PER_THREAD; i++) {
+                let column = thread % TEAM_THREADS + i * TEAM_THREADS;
+                let s = SUMS_PER_THREAD - COLUMNS_PER_THREAD + i;
+                if column < VALUE_COLUMNS {
+                    softmax.sums[s] = scale_rows(softmax.sums[s], keep) + scale_rows(sum_basis_rows(share, column), gain);
+                }
+            }
+            workgroupBarrier();
+        }
         softmax.centres[0] = softmax.centres[0] * keep + gain * publish_weights(thread, 0u, scale_columns(weights, scales[0]));
         if VALUE_STAGES == 2u {
             softmax.centres[1] = softmax.centres[1] * keep + gain * publish_weights(thread, 1u, scale_columns(weights, scales[1]));
         }
         workgroupBarrier();
 
-        let half_pages = 2u * PAGES / TEAMS;
-        let share = ValueShare(spans, head, team * half_pages, min((team + 1u) * half_pages, 2u * (span_count - first)),
-                               block * BLOCK_THREADS);
         for (var i = 0u; i < COLUMNS_PER_THREAD; i++) {
             let column = thread % TEAM_THREADS + i * TEAM_THREADS;
             if column < VALUE_COLUMNS {

@@ -83,7 +83,7 @@ fn find_mean(thread: u32, job: Job, head: u32, page: u32) {
     rotate(thread, 1u, 0u);
     for (var i = thread; i < DIM / 2u; i += THREADS) {
         let word = pack_pair(BF16, vec2(work[2u * i].x, work[2u * i + 1u].x));
-        set_page_word(job.page_slab, page + MEAN + i, word);
+        set_page_word(job.page_slab, page + TAIL + i, word);
         mean[2u * i] = unpack_pair(BF16, word).x;
         mean[2u * i + 1u] = unpack_pair(BF16, word).y;
     }

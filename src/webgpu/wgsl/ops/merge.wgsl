@@ -1,5 +1,6 @@
 // Joins the partial results of one row into its output. A thread owns four dimensions, and teams divide the slots.
-// Sums of quantized values are joined in their rotated space, and rotated back once.
+// Sums of quantized values are joined in their rotated space, and rotated back once. Sums of the rows of
+// a basis are not rotated.
 
 struct Params {
     // The first entry of a tile ends in its cold slots + 2^16 * its exact slots.
@@ -35,7 +36,7 @@ struct Slots {
 fn partial(slots: Slots, slot: u32, at: u32) -> vec4f {
     let record = slots.first + min(slot, slots.count - 1u) * slots.stride;
     if slots.is_cold {
-        return cold_partials[record * (1u + max(STAGES, 1u) * COLUMNS) + at];
+        return cold_partials[record * (1u + (max(STAGES, 1u) + u32(HAS_BASIS)) * COLUMNS) + at];
     }
     return exact_partials[record * (1u + COLUMNS) + at];
 }
@@ -111,7 +112,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     if STAGES > 0u {
         rotate_back(thread, 1u, 0u);
     }
-    add_to_work(thread, exact.values * exp2(exact.top - top));
+    var unrotated = exact.values * exp2(exact.top - top);
+    if HAS_BASIS {
+        unrotated += gather(cold_slots, team, COLUMNS + column).values * exp2(cold.top - top);
+    }
+    add_to_work(thread, unrotated);
 
     if team == 0u {
         let values = vec4(work[4u * column], work[4u * column + 1u], work[4u * column + 2u], work[4u * column + 3u]);

@@ -15,7 +15,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         if DTYPE != F32 {
             word = pack_pair(DTYPE, vec2(x, source_element(job, head, token, j + 1u)));
         }
-        set_page_word(job.page_slab, job.page + (head * PAGE_TOKENS * DIM + exact_index(job.slot + token, j)) / n, word);
+        set_page_word(job.page_slab, job.page + exact_place(head, job.slot + token, j) / n, word);
     }
     report_fault();
 }

@@ -5,10 +5,10 @@ struct Output {
     unused: array<vec4u, 3>,
 }
 
-// [slot][kv head][row]: (top, total, 0, 0), and then each stage's sum of values, under weights 2^(score - top).
-@group(0) @binding(4) var<storage, read_write> partials: array<vec4f>;
+// [slot][kv head][row]: (top, total, 0, 0), and then each of the sums of values, under weights 2^(score - top).
+@group(0) @binding(PARTIALS_BINDING) var<storage, read_write> partials: array<vec4f>;
 
-const PARTIAL_STRIDE = 1u + VALUE_STAGES * VALUE_COLUMNS;
+const PARTIAL_STRIDE = 1u + VALUE_SUMS * VALUE_COLUMNS;
 
 fn partial_at(item: Item, row: u32) -> u32 {
     return ((item.slot * params.kv_heads + item.head) * 4u * ROW_BLOCKS + row) * PARTIAL_STRIDE;
@@ -23,7 +23,7 @@ fn earlier_result(item: Item, row: u32) -> mat2x4f {
                             partials[partial_at(item, row + 2u)].xy, partials[partial_at(item, row + 3u)].xy));
 }
 
-// The columns of a second stage follow those of the first.
+// The columns of a second sum follow those of the first.
 fn write_result(item: Item, row: u32, column: u32, top: f32, total: f32, values: vec4f, earlier_gain: f32) {
     let at = partial_at(item, row);
     var sum = values;
