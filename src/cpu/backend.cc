@@ -2,10 +2,12 @@
 
 #include <cstring>
 
+#include "core/expand_call.h"
 #include "core/host_backend.h"
 #include "core/quad_layout.h"
 #include "core/text.h"
 #include "cpu/attend_task.h"
+#include "cpu/parallel.h"
 
 namespace longfold::cpu {
 namespace {
@@ -34,7 +36,10 @@ class CpuBackend final : public core::HostBackend {
   void subtract_basis(const core::BasisCall&) override { throw DeviceError("no basis"); }
   void attend(const core::AttendCall& call) override { cpu::attend(call); }
   void merge(const core::MergeCall& call) override { cpu::merge(call); }
-  void expand(const core::ExpandCall&) override { throw DeviceError("no expand"); }
+  void expand(const core::ExpandCall& call) override {
+    const auto tokens = std::ssize(call.tokens);
+    parallel_for(tokens, tokens * call.out.strides()[0], [&](std::int64_t i) { core::expand_on_host(call, i); });
+  }
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
     cpu::delta_forward(call, outputs);
   }

@@ -73,7 +73,7 @@ void merge_rows(const core::MergeCall& call, std::int64_t begin, std::int64_t en
     for (const Attention& part : call.parts) {
       if (lse_of(part) == -INFINITY) continue;
       const float weight = std::exp(lse_of(part) - top);
-      read_row(out.dtype(), core::row_of(part.out, row), core::byte_stride(part.out, 1), dim, term);
+      read_row(part.out.dtype(), core::row_of(part.out, row), core::byte_stride(part.out, 1), dim, term);
       accumulate(sum, false, weight, term, dim);
       total += weight;
     }

@@ -138,7 +138,7 @@ void merge(const core::MergeCall& call) {
     std::vector<Term> terms;
     for (const Attention& part : call.parts) {
       Vector& value = values[terms.size()];
-      for (int j = 0; j < dim; ++j) value[j] = core::load_element(out.dtype(), core::row_of(part.out, row, j));
+      for (int j = 0; j < dim; ++j) value[j] = core::load_element(part.out.dtype(), core::row_of(part.out, row, j));
       terms.push_back({core::read_as<float>(core::row_of(part.lse, row)), &value});
     }
     write_softmax(terms, dim, out.dtype(), core::row_of(out, row), core::row_of(call.result.lse, row));

@@ -2,9 +2,9 @@
 
 #include <cstring>
 
+#include "core/expand_call.h"
 #include "core/host_backend.h"
 #include "core/plain_layout.h"
-#include "longfold/error.h"
 
 namespace longfold::reference {
 namespace {
@@ -24,7 +24,9 @@ class ReferenceBackend final : public core::HostBackend {
   void subtract_basis(const core::BasisCall& call) override { reference::subtract_basis(call); }
   void attend(const core::AttendCall& call) override { reference::attend(call); }
   void merge(const core::MergeCall& call) override { reference::merge(call); }
-  void expand(const core::ExpandCall&) override { throw DeviceError("no expand"); }
+  void expand(const core::ExpandCall& call) override {
+    for (std::int64_t token = 0; token < std::ssize(call.tokens); ++token) core::expand_on_host(call, token);
+  }
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
     reference::delta_forward(call, outputs);
   }

@@ -82,7 +82,10 @@ class WebGpuBackend final : public core::Backend {
     webgpu::merge(*context_, call);
   }
 
-  void expand(const core::ExpandCall&) override { throw DeviceError("no expand"); }
+  void expand(const core::ExpandCall& call) override {
+    const auto lock = enter();
+    webgpu::expand(*context_, call);
+  }
 
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
     const auto lock = enter();

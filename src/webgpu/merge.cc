@@ -30,7 +30,7 @@ void merge_rows(Context& context, const Pipeline& pipeline, const core::MergeCal
                          .strides = {results.out().strides[0], 0},
                          .lse_strides = {results.lse().strides[0], 0},
                          .dim = word(part.out.shape()[1])},
-                        to_entry(out.starts[0], out.strides[0], out.strides[1], 0),
+                        to_entry(out.starts[0], out.strides[0], out.strides[1], static_cast<int>(part.out.dtype())),
                         {lse.starts[0], lse.strides[0]},
                         word(&part == &call.parts.front()),
                         word(&part == &call.parts.back())};

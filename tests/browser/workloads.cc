@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "delta_problem.h"
+#include "longfold/basis_attention.h"
 #include "longfold/cache.h"
 #include "support.h"
 
@@ -107,6 +108,23 @@ auto merging(DType dtype) {
   };
 }
 
+std::vector<Tensor> over_own_basis(const Device& device) {
+  constexpr int kTokens = 150;
+  constexpr int kDim = 64;
+  const Tensor residuals =
+      repeating<std::int8_t>({-128, 5, 127, -40, 0, 77, -3}, DType::kI8, {kTokens, kKvHeads, kDim});
+  const BasisVectors keys{Array::normal(9, kKvHeads, kDim, 1).tensor(DType::kF16), residuals,
+                          repeating<float>({0.02F, 0.005F, 0.01F}, DType::kF32, {kTokens, kKvHeads})};
+  const BasisVectors values{Array::normal(9, kKvHeads, kDim, 2).tensor(), residuals};
+  std::vector<BasisToken> index(kTokens);
+  for (int i = 0; i < kTokens; ++i) index[i] = {i % 9, i * 7 % kTokens, std::int64_t{i * 11 % kTokens} * 20'011};
+  BasisAttentionOptions options{{.return_lse = true}, Rope{.rotary_dim = 48, .attention_factor = 1.2}};
+  options.device = device;
+  const Tensor queries = Array::normal(1, kKvHeads * kGroup, kDim, 3).tensor();
+  const Attention result = basis_attention(queries, keys, values, index, options);
+  return {result.out, result.lse};
+}
+
 auto delta_rule(const test::DeltaSpec& spec) {
   return [spec](const Device& device) {
     std::vector<Tensor> results;
@@ -145,6 +163,7 @@ std::vector<Workload> workloads() {
       {"merge_f32", merging(DType::kF32), kF32Tolerance},
       {"merge_f16", merging(DType::kF16)},
       {"merge_bf16", merging(DType::kBF16)},
+      {"basis_attention", over_own_basis, kF32Tolerance},
       {"delta_rule", delta_rule({.tokens = 70}), kF32Tolerance},
       {"delta_rule_step", delta_rule({.tokens = 1}), kF32Tolerance},
       {"delta_rule_dim256", delta_rule({.tokens = 2, .key_dim = 256, .value_dim = 256})},

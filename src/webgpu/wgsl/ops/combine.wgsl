@@ -4,8 +4,9 @@
 struct Params {
     // One tile, whose queries are the rows.
     output: Output,
-    // Where the part's output begins, and its strides between rows and dimensions; then the same of its log-sum-exp.
+    // Where the part's output begins, its strides between rows and dimensions, and its type.
     part: vec4u,
+    // Where its log-sum-exp begins, and its stride.
     part_lse: vec2u,
     is_first: u32,
     is_last: u32,
@@ -21,7 +22,7 @@ const THREADS = 32u;
 
 fn part_element(row: u32, j: u32) -> f32 {
     let index = params.part.x + row * params.part.y + min(j, params.output.dim - 1u) * params.part.z;
-    return unpack_element(OUTPUT_DTYPE, part[index / elements_per_word(OUTPUT_DTYPE)], index);
+    return unpack_element(params.part.w, part[index / elements_per_word(params.part.w)], index);
 }
 
 @compute @workgroup_size(THREADS)
