@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numbers>
 #include <numeric>
+#include <optional>
 
 #include "core/strided.h"
 #include "cpu/backend.h"
@@ -17,6 +18,8 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
+#include "cpu/basis_sums-inl.h"
+#include "cpu/rope-inl.h"
 #include "cpu/rotation-inl.h"
 #include "cpu/side_tile-inl.h"
 
@@ -27,7 +30,6 @@ namespace {
 using core::kMaxStages;
 using core::kPageTokens;
 
-constexpr int kBlockRows = 4;
 constexpr float kLog2E = std::numbers::log2e_v<float>;
 
 struct Workspace {
@@ -37,6 +39,9 @@ struct Workspace {
   Scratch<float> strip;
   Scratch<std::int8_t> query_digits;
   Scratch<std::byte> tiles;
+  Scratch<float> rope_table;
+  Scratch<float> turned_rows;
+  Scratch<float> basis_sums;
 };
 
 /// The slots [begin, end) of a page.
@@ -67,11 +72,15 @@ class TaskRunner {
     const core::PageFormat* quantized = nullptr;
     for (const core::Run& run : task_.item->runs) {
       if (!run.format->is_quantized() || own_spans(run).empty()) continue;
-      if (quantized == nullptr) enter_rotated_space(*run.format);
+      if (quantized == nullptr) {
+        enter_rotated_space(*run.format);
+        open_bases(run);
+      }
       quantized = run.format;
       attend_run(run);
     }
     if (quantized != nullptr) leave_rotated_space(quantized->values);
+    if (basis_sums_) basis_sums_->add_to(state_.sums);
     for (const core::Run& run : task_.item->runs) {
       if (!run.format->is_quantized()) attend_run(run);
     }
@@ -127,6 +136,16 @@ class TaskRunner {
     }
   }
 
+  void open_bases(const core::Run& run) {
+    if (run.format->keys.basis) {
+      rope_.emplace(*run.format->keys.basis, workspace_.rope_table.get(StripRope::table_floats(key_dim_)));
+      turned_rows_ = workspace_.turned_rows.get(key_dim_ * kPageTokens);
+    }
+    if (run.format->values.basis) {
+      basis_sums_.emplace(run.basis(core::Side::kValues), task_, value_dim_, workspace_.basis_sums);
+    }
+  }
+
   std::int8_t* digits_of(int stage, int row) const {
     return query_digits_ + (stage * task_.rows + row) * 2 * key_stride_;
   }
@@ -152,11 +171,16 @@ class TaskRunner {
       const core::Span* next = &span == &spans.back() ? nullptr : &span + 1;
       keys.open(span, next, task_.kv_head);
       values.open(span, next, task_.kv_head);
+      if (keys.format.basis) {
+        rope_->turn_rows(run.basis(core::Side::kKeys).head(task_.kv_head, key_dim_).host(), keys.basis_rows(),
+                         span.position, turned_rows_);
+      }
       int row = 0;
       for (; row + kBlockRows <= task_.rows; row += kBlockRows) attend_block<kBlockRows>(row, span, keys, values);
       if (task_.rows - row == 3) attend_block<3>(row, span, keys, values);
       if (task_.rows - row == 2) attend_block<2>(row, span, keys, values);
       if (task_.rows - row == 1) attend_block<1>(row, span, keys, values);
+      if (values.format.basis) basis_sums_->end_page();
     }
   }
 
@@ -174,7 +198,12 @@ class TaskRunner {
     if (keys.stages.empty()) {
       score_exact<kRows>(first, slots, keys);
     } else {
-      score_quantized<kRows>(first, slots, keys);
+      if (keys.format.basis) {
+        score_basis<kRows>(first, slots, keys);
+      } else {
+        score_mean<kRows>(first, keys);
+      }
+      add_code_scores<kRows>(first, slots, keys);
     }
     float keep[kRows];
     for (int r = 0; r < kRows; ++r) keep[r] = to_weights(first + r, span, scores_[r]);
@@ -184,6 +213,7 @@ class TaskRunner {
       sum_exact<kRows>(first, slots, keep, values);
     } else {
       sum_quantized<kRows>(first, keep, values);
+      if (values.format.basis) basis_sums_->add(first, kRows, keep, scores_[0], values.basis_rows());
     }
   }
 
@@ -198,9 +228,15 @@ class TaskRunner {
     });
   }
 
-  /// score = q . mean + sum over stages of scale * (q . levels - centre * sum of q)
   template <int kRows>
-  void score_quantized(int first, Slots slots, SideTile& keys) {
+  HWY_NOINLINE void score_basis(int first, Slots slots, SideTile& keys) {
+    multiply_floats<kRows>({queries_ + first * key_stride_, key_stride_}, Rows<float>{turned_rows_, kPageTokens},
+                           key_dim_, slots.begin / kLanes * kLanes, slots.end, keys.ahead,
+                           [this](int r, int slot, Floats score) HWY_ATTR { store(score, scores_[r] + slot); });
+  }
+
+  template <int kRows>
+  void score_mean(int first, const SideTile& keys) {
     const hwy::bfloat16_t* mean = keys.bf16_at(keys.layout.tail_offset);
     Floats products[kRows];
     std::fill_n(products, kRows, hn::Zero(kFloats));
@@ -214,6 +250,11 @@ class TaskRunner {
       const Floats offset = hn::SumOfLanes(kFloats, products[r]);
       for (int slot = 0; slot < kPageTokens; slot += kLanes) store(offset, scores_[r] + slot);
     }
+  }
+
+  /// The sum over stages of scale * (q . levels - centre * sum of q).
+  template <int kRows>
+  void add_code_scores(int first, Slots slots, SideTile& keys) {
     for (int stage = 0; stage < std::ssize(keys.stages); ++stage) {
       const Digits* query = query_steps_[stage] + first;
       const hwy::bfloat16_t* scales = keys.scales(stage);
@@ -352,6 +393,10 @@ class TaskRunner {
   float* strip_ = nullptr;
   std::int8_t* query_digits_ = nullptr;  ///< [stage][rows][high, low][key_stride]
   Digits query_steps_[kMaxStages][AttendTask::kMaxRows] = {};
+
+  std::optional<StripRope> rope_;
+  float* turned_rows_ = nullptr;  ///< [key_dim][token]: the basis's share of the current page's keys.
+  std::optional<BasisSums> basis_sums_;
 };
 
 void attend_task(const core::AttendCall& call, const AttendTask& task, float* partial) {

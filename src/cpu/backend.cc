@@ -33,7 +33,7 @@ class CpuBackend final : public core::HostBackend {
   }
 
   void write(const core::WriteCall& call) override { cpu::write(call); }
-  void subtract_basis(const core::BasisCall&) override { throw DeviceError("no basis"); }
+  void subtract_basis(const core::BasisCall& call) override { cpu::subtract_basis(call); }
   void attend(const core::AttendCall& call) override { cpu::attend(call); }
   void merge(const core::MergeCall& call) override { cpu::merge(call); }
   void expand(const core::ExpandCall& call) override {

@@ -50,10 +50,11 @@ inline const std::uint8_t* unpack_levels(const core::QuadLayout& layout, int sta
   return tile;
 }
 
-/// kLanes by kLanes floats, by as many perfect shuffles as kLanes has factors of two.
-HWY_INLINE void transpose_block(const float* from, int from_stride, float* to, int to_stride) {
+/// kLanes by kLanes floats, by as many perfect shuffles as kLanes has factors of two. row(i) loads one.
+template <typename Row>
+HWY_INLINE void transpose_block(const Row& row, float* to, int to_stride) {
   Floats rows[kLanes];
-  for (int i = 0; i < kLanes; ++i) rows[i] = load(from + i * from_stride);
+  for (int i = 0; i < kLanes; ++i) rows[i] = row(i);
 #pragma GCC unroll 4
   for (int width = 1; width < kLanes; width *= 2) {
     Floats mixed[kLanes];
@@ -121,7 +122,8 @@ struct SideTile {
     for (int first = 0; first < span.count; first += kLanes) {
       for (int i = 0; i < kLanes; ++i) read_token(std::min(first + i, span.count - 1), rows + i * row_stride);
       for (int j = 0; j < row_stride; j += kLanes) {
-        transpose_block(rows + j, row_stride, tile + j * core::kPageTokens + first, core::kPageTokens);
+        const auto row = [&](int i) HWY_ATTR { return load(rows + i * row_stride + j); };
+        transpose_block(row, tile + j * core::kPageTokens + first, core::kPageTokens);
       }
     }
   }
@@ -130,6 +132,7 @@ struct SideTile {
     return reinterpret_cast<const hwy::bfloat16_t*>(head + offset);
   }
   const hwy::bfloat16_t* scales(int stage) const { return bf16_at(layout.stages[stage].scales_offset); }
+  const std::uint8_t* basis_rows() const { return reinterpret_cast<const std::uint8_t*>(head + layout.tail_offset); }
   Rows<std::uint8_t> level_rows(int stage) const { return {levels[stage], static_cast<int>(layout.row_bytes())}; }
 
   const core::SideFormat& format;

@@ -1,0 +1,108 @@
+// The basis's share of a sum of values, which is the sum over its rows of each row times the weight of its tokens.
+#if defined(LONGFOLD_CPU_BASIS_SUMS_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LONGFOLD_CPU_BASIS_SUMS_INL_H
+#undef LONGFOLD_CPU_BASIS_SUMS_INL_H
+#else
+#define LONGFOLD_CPU_BASIS_SUMS_INL_H
+#endif
+
+#include <algorithm>
+
+#include "core/backend.h"
+#include "cpu/attend_task.h"
+#include "cpu/products-inl.h"
+#include "cpu/scratch.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace longfold::cpu::HWY_NAMESPACE {
+
+/// The rows of a task are served in blocks of this many.
+constexpr int kBlockRows = 4;
+
+/// A token adds its weights to the bin of its row of the basis, which has one for each row of a block.
+class BasisSums {
+ public:
+  BasisSums(const core::BasisRows& basis, const AttendTask& task, int dim, Scratch<float>& scratch)
+      : basis_(reinterpret_cast<const hwy::bfloat16_t*>(basis.head(task.kv_head, dim).host())),
+        basis_rows_(basis.rows),
+        bin_stride_(core::round_up(basis.rows, 16)),
+        rows_(task.rows),
+        dim_(dim),
+        stride_(Partial::stride(dim)) {
+    const int rows = core::round_up(rows_, kBlockRows);
+    bins_ = scratch.get(rows * (bin_stride_ + stride_));
+    sums_ = bins_ + rows * bin_stride_;
+    std::fill_n(bins_, rows * (bin_stride_ + stride_), 0.0F);
+    std::fill_n(keep_, rows, 1.0F);
+  }
+
+  /// For the `count` rows from `first`: shrinks what came before by `keep`, and adds [kBlockRows][token] weights.
+  HWY_NOINLINE void add(int first, int count, const float* keep, const float* weights, const std::uint8_t* tail) {
+    float* bins = bins_ + first * bin_stride_;
+    if (std::any_of(keep, keep + count, [](float factor) { return factor != 1; })) {
+      HWY_ALIGN float factors[kBlockRows] = {};
+      std::copy_n(keep, count, factors);
+      for (int r = 0; r < count; ++r) keep_[first + r] *= keep[r];
+      const Floats factor = hn::LoadDup128(kFloats, factors);
+      for (int i = 0; i < kBlockRows * bin_stride_; i += kLanes) store(hn::Mul(load(bins + i), factor), bins + i);
+    }
+    HWY_ALIGN float by_token[core::kPageTokens][kBlockRows];
+    for (int slot = 0; slot < core::kPageTokens; slot += kLanes) {
+      const auto row = [&](int r) HWY_ATTR { return load(weights + r * core::kPageTokens + slot); };
+      hn::StoreInterleaved4(row(0), row(1), row(2), row(3), kFloats, by_token[slot]);
+    }
+    const hn::FixedTag<float, kBlockRows> block;
+    for (int slot = 0; slot < core::kPageTokens; ++slot) {
+      float* bin = bins + kBlockRows * tail[slot];
+      hn::Store(hn::Add(hn::Load(block, bin), hn::Load(block, by_token[slot])), block, bin);
+    }
+  }
+
+  void end_page() {
+    if (++pages_ % kPagesPerBin == 0) empty_bins();
+  }
+
+  /// `sums` is [rows][stride].
+  void add_to(float* sums) {
+    empty_bins();
+    for (int i = 0; i < rows_ * stride_; i += kLanes) store(hn::Add(load(sums + i), load(sums_ + i)), sums + i);
+  }
+
+ private:
+  /// A bin that took many more tokens would round their weights away.
+  static constexpr int kPagesPerBin = 64;
+
+  HWY_NOINLINE void empty_bins() {
+    for (int first = 0; first < rows_; first += kBlockRows) {
+      float* bins = bins_ + first * bin_stride_;
+      HWY_ALIGN float weights[kBlockRows][core::kMaxBasisRows];
+      for (int row = 0; row < basis_rows_; ++row) {
+        for (int r = 0; r < kBlockRows; ++r) weights[r][row] = bins[kBlockRows * row + r];
+      }
+      Lookahead nothing;
+      multiply_floats<kBlockRows>({weights[0], core::kMaxBasisRows}, Rows<hwy::bfloat16_t>{basis_, dim_}, basis_rows_,
+                                  0, dim_, nothing, [this, first](int r, int j, Floats sum) HWY_ATTR {
+                                    float* at = sums_ + (first + r) * stride_ + j;
+                                    store(hn::MulAdd(load(at), splat(keep_[first + r]), sum), at);
+                                  });
+      std::fill_n(bins, kBlockRows * bin_stride_, 0.0F);
+      std::fill_n(keep_ + first, kBlockRows, 1.0F);
+    }
+  }
+
+  const hwy::bfloat16_t* basis_;
+  int basis_rows_;
+  int bin_stride_;
+  int rows_;
+  int dim_;
+  int stride_;
+  int pages_ = 0;
+  float* bins_;                            ///< [block][bin_stride][kBlockRows]
+  float* sums_;                            ///< [rows][stride], of the bins that have been emptied.
+  float keep_[AttendTask::kMaxRows] = {};  ///< By how much those have to shrink.
+};
+
+}  // namespace longfold::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
