@@ -6,6 +6,7 @@ from longfold._codec import Codec
 from longfold._core import FORMATS, DeviceError
 from longfold._delta_rule import gated_delta_rule, gated_delta_rule_backward
 from longfold._device import Device, devices
+from longfold._rope import Rope
 
 __all__ = [
     "FORMATS",
@@ -13,6 +14,7 @@ __all__ = [
     "Codec",
     "Device",
     "DeviceError",
+    "Rope",
     "Sequence",
     "attention",
     "devices",

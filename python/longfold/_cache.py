@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from longfold import _core, _options
 from longfold._arrays import Array, results_like, to_native
 from longfold._device import Device, describe, open_device
+from longfold._rope import Rope, native_rope
 
 _MAX_LAYERS = 4096
 
@@ -27,9 +28,13 @@ class Sequence:
     def __init__(self, native: _core.Sequence) -> None:
         self._native = native
 
-    def append(self, layer: int, k: Array, v: Array) -> None:
-        """Adds tokens, and compresses those that leave the hot tier."""
-        self._native.append(_options.integer("layer", layer), to_native("k", k), to_native("v", v))
+    def append(self, layer: int, k: Array, v: Array, *, token_ids: Iterable[int] | None = None) -> None:
+        """Adds tokens, and compresses those that leave the hot tier.
+
+        `token_ids` has an integer for each token. A basis format gives frequent ids rows of their own.
+        """
+        arrays = to_native("k", k), to_native("v", v)
+        self._native.append(_options.integer("layer", layer), *arrays, _options.token_ids(token_ids, k))
 
     def attend(
         self,
@@ -63,6 +68,7 @@ class Sequence:
         k: Array,
         v: Array,
         *,
+        token_ids: Iterable[int] | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         sink_logits: Array | None = None,
@@ -75,6 +81,7 @@ class Sequence:
             to_native("k", k),
             to_native("v", v),
             _options.scores(scale, softcap, sink_logits, return_lse),
+            _options.token_ids(token_ids, k),
         )
         return results_like(q, result, return_lse)
 
@@ -99,7 +106,8 @@ class Sequence:
 class Cache:
     """The formats and the memory that its sequences share.
 
-    `keys` and `values` are names from `FORMATS`. They, `window` and `device` may be lists with an entry for each layer.
+    `keys` and `values` are names from `FORMATS`. They, `window`, `rope` and `device` may be lists with an entry for
+    each layer. `rope` is what has turned the keys, each by its position in the sequence; a basis format undoes it.
     A quantized format keeps the first `exact_prefix` tokens and at least the newest `hot_tokens` exact, in `dtype`.
     """
 
@@ -116,6 +124,7 @@ class Cache:
         hot_tokens: int = 128,
         exact_prefix: int = 4,
         window: _PerLayer[int | None] = None,
+        rope: _PerLayer[Rope | None] = None,
         seed: int = 0,
         device: _PerLayer[Device | str] = "auto",
     ) -> None:
@@ -127,6 +136,7 @@ class Cache:
             [_options.text("values", name) for name in _options.per_layer("values", values, layers)],
             [_options.optional_integer("window", size, 64) for size in _options.per_layer("window", window, layers)],
             [open_device(name) for name in _options.per_layer("device", device, layers)],
+            [native_rope(each) for each in _options.per_layer("rope", rope, layers)],
             strict=True,
         )
         self._native = _core.Cache(
@@ -145,10 +155,18 @@ class Cache:
         return Sequence(self._native.sequence())
 
     def append(
-        self, layer: int, sequences: Iterable[Sequence], k: Array, v: Array, *, counts: Iterable[int] | None = None
+        self,
+        layer: int,
+        sequences: Iterable[Sequence],
+        k: Array,
+        v: Array,
+        *,
+        counts: Iterable[int] | None = None,
+        token_ids: Iterable[int] | None = None,
     ) -> None:
         """`Sequence.append` for a ragged batch: sequence i takes the next `counts[i]` rows, by default one."""
-        self._native.append(*_batch(layer, sequences, counts), to_native("k", k), to_native("v", v))
+        arrays = to_native("k", k), to_native("v", v)
+        self._native.append(*_batch(layer, sequences, counts), *arrays, _options.token_ids(token_ids, k))
 
     def attend(
         self,
@@ -177,6 +195,7 @@ class Cache:
         v: Array,
         *,
         counts: Iterable[int] | None = None,
+        token_ids: Iterable[int] | None = None,
         scale: float | None = None,
         softcap: float | None = None,
         sink_logits: Array | None = None,
@@ -185,11 +204,12 @@ class Cache:
         """`Sequence.step` for a ragged batch, whose rows are divided as in `append`."""
         scores = _options.scores(scale, softcap, sink_logits, return_lse)
         arrays = to_native("q", q), to_native("k", k), to_native("v", v)
-        return results_like(q, self._native.step(*_batch(layer, sequences, counts), *arrays, scores), return_lse)
+        result = self._native.step(*_batch(layer, sequences, counts), *arrays, scores, _options.token_ids(token_ids, k))
+        return results_like(q, result, return_lse)
 
     @property
     def nbytes(self) -> int:
-        """The bytes of every page in use: codes, scales, means and exact tokens."""
+        """The bytes in use: codes, scales, means, bases and exact tokens."""
         return self._native.nbytes
 
     @property

@@ -9,7 +9,7 @@ from longfold._arrays import Array
 
 
 class Codec:
-    """Encodes vectors as a cache does its values. `name` is one of `FORMATS`."""
+    """Encodes each vector on its own, with the least-squares scale. `name` is one of `FORMATS` that has no basis."""
 
     def __init__(self, name: str, head_dim: int, *, seed: int = 0) -> None:
         self._head_dim = _options.integer("head_dim", head_dim)

@@ -10,12 +10,12 @@ _DTYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 def integer(name: str, value: Any, bits: int = 32) -> int:
     try:
-        number = operator.index(value)
+        found = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-    if number.bit_length() >= bits:
-        raise ValueError(f"{name} is {number}, far beyond its range")
-    return number
+    if found.bit_length() >= bits:
+        raise ValueError(f"{name} is {found}, far beyond its range")
+    return found
 
 
 def optional_integer(name: str, value: Any, bits: int = 32) -> int | None:
@@ -23,18 +23,20 @@ def optional_integer(name: str, value: Any, bits: int = 32) -> int | None:
 
 
 def seed(value: Any) -> int:
-    number = integer("seed", value, 65)
-    if number < 0:
-        raise ValueError(f"seed must not be negative, but is {number}")
-    return number
+    found = integer("seed", value, 65)
+    if found < 0:
+        raise ValueError(f"seed must not be negative, but is {found}")
+    return found
 
 
-def optional_number(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
+def number(name: str, value: Any) -> float:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name} must be a number, not {type(value).__name__}")
     return float(value)
+
+
+def optional_number(name: str, value: Any) -> float | None:
+    return None if value is None else number(name, value)
 
 
 def numbers(name: str, values: Any) -> list[float]:
@@ -56,6 +58,14 @@ def integers(name: str, values: Any) -> list[int]:
     except TypeError:
         raise TypeError(f"{name} must be a sequence of integers, not {type(values).__name__}") from None
     return [integer(f"each of {name}", entry, 64) for entry in entries]
+
+
+def token_ids(values: Any, k: Any) -> list[int]:
+    """The library takes an empty list for no ids, so one that was given for tokens is refused here."""
+    ids = [] if values is None else integers("token_ids", values)
+    if values is not None and not ids and any(getattr(k, "shape", ())[:1]):
+        raise ValueError(f"token_ids has 0 entries for {k.shape[0]} tokens")
+    return ids
 
 
 def scores(

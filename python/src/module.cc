@@ -60,10 +60,11 @@ class SharedSequence {
   Sequence sequence_;
 };
 
-using LayerTuple = std::tuple<std::string, std::string, std::optional<std::int64_t>, Device>;
+using LayerTuple = std::tuple<std::string, std::string, std::optional<std::int64_t>, Device, std::optional<Rope>>;
 
 using Members = std::vector<SharedSequence*>;
 using Counts = std::vector<std::int64_t>;
+using TokenIds = std::vector<std::int64_t>;
 using ScoreTuple = std::tuple<std::optional<float>, std::optional<float>, std::vector<float>, bool>;
 
 ScoreOptions to_options(const ScoreTuple& scores) { return std::make_from_tuple<ScoreOptions>(scores); }
@@ -117,10 +118,10 @@ void bind_codec(nb::module_& module) {
 void bind_sequence(nb::module_& module) {
   nb::class_<SharedSequence>(module, "Sequence")
       .def("append",
-           [](SharedSequence& self, int layer, nb::handle k, nb::handle v) {
+           [](SharedSequence& self, int layer, nb::handle k, nb::handle v, const TokenIds& ids) {
              const Argument keys("k", k);
              const Argument values("v", v);
-             self.with([&](Sequence& sequence) { sequence.append(layer, *keys, *values); });
+             self.with([&](Sequence& sequence) { sequence.append(layer, *keys, *values, ids); });
            })
       .def("attend",
            [](SharedSequence& self, int layer, nb::handle q, bool causal, std::optional<std::int64_t> position,
@@ -130,12 +131,13 @@ void bind_sequence(nb::module_& module) {
              return to_tuple(self.with([&](Sequence& sequence) { return sequence.attend(layer, *queries, options); }));
            })
       .def("step",
-           [](SharedSequence& self, int layer, nb::handle q, nb::handle k, nb::handle v, const ScoreTuple& scores) {
+           [](SharedSequence& self, int layer, nb::handle q, nb::handle k, nb::handle v, const ScoreTuple& scores,
+              const TokenIds& ids) {
              const Argument queries("q", q);
              const Argument keys("k", k);
              const Argument values("v", v);
              return to_tuple(self.with([&](Sequence& sequence) {
-               return sequence.step(layer, *queries, *keys, *values, to_options(scores));
+               return sequence.step(layer, *queries, *keys, *values, to_options(scores), ids);
              }));
            })
       .def("read",
@@ -155,6 +157,7 @@ void bind_sequence(nb::module_& module) {
 }
 
 void bind_cache(nb::module_& module) {
+  nb::class_<Rope>(module, "Rope").def(nb::init<double, std::optional<int>, bool, std::vector<double>, double>());
   nb::class_<Cache>(module, "Cache")
       .def("__init__",
            [](Cache* self, const std::vector<LayerTuple>& layers, int kv_heads, int head_dim,
@@ -162,18 +165,19 @@ void bind_cache(nb::module_& module) {
               std::uint64_t seed) {
              CacheOptions options{{},         kv_heads,     head_dim, value_dim, parse_dtype(dtype),
                                   hot_tokens, exact_prefix, seed};
-             for (const auto& [keys, values, window, device] : layers) {
-               options.layers.push_back({parse_format(keys), parse_format(values), window, device});
+             for (const auto& [keys, values, window, device, rope] : layers) {
+               options.layers.push_back({parse_format(keys), parse_format(values), window, device, rope});
              }
              new (self) Cache(options);
            })
       .def("sequence", [](const Cache& cache) { return std::make_unique<SharedSequence>(cache.sequence()); })
       .def("append",
-           [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle k, nb::handle v) {
+           [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle k, nb::handle v,
+              const TokenIds& ids) {
              const Argument keys("k", k);
              const Argument values("v", v);
              SharedSequence::with_all(members, counts,
-                                      [&](const auto& batch) { cache.append(layer, batch, *keys, *values); });
+                                      [&](const auto& batch) { cache.append(layer, batch, *keys, *values, ids); });
            })
       .def("attend",
            [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle q, bool causal,
@@ -185,12 +189,12 @@ void bind_cache(nb::module_& module) {
            })
       .def("step",
            [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle q, nb::handle k,
-              nb::handle v, const ScoreTuple& scores) {
+              nb::handle v, const ScoreTuple& scores, const TokenIds& ids) {
              const Argument queries("q", q);
              const Argument keys("k", k);
              const Argument values("v", v);
              return to_tuple(SharedSequence::with_all(members, counts, [&](const auto& batch) {
-               return cache.step(layer, batch, *queries, *keys, *values, to_options(scores));
+               return cache.step(layer, batch, *queries, *keys, *values, to_options(scores), ids);
              }));
            })
       .def_prop_ro("nbytes", &Cache::nbytes)
