@@ -11,8 +11,8 @@ _PLACES = (
     *("Mumbai", "Warsaw", "Athens", "Seoul", "Geneva", "Boston", "Madrid", "Jakarta", "Prague", "Denver", "Naples"),
     *("Manila", "Helsinki", "Baghdad", "Glasgow", "Shanghai", "Munich", "Istanbul", "Houston", "Bangkok", "Moscow"),
 )
-# A code starts with its place, as in Lisbon40260. After a bare "is", a small model misses most first digits.
-_QUESTION = "\nThe secret code of {0} is {0}"
+# The digits follow at once, as in Lisbon40260. After a word that all needles share, a small model misses the first.
+_QUESTION = "\nThe flight number is {}"
 
 MAX_NEEDLES = len(_PLACES)
 

@@ -38,7 +38,7 @@ def draw(points: Sequence[Point], title: str) -> Figure:
     axes = figure.add_axes((0.08, 0.1, 0.89, 0.84), xscale="log", yscale="log")
     axes.set_title(title, parse_math=False)
     axes.set(xlabel="Bytes a token, every overhead counted", ylabel="KL divergence from Transformers' own cache (nats)")
-    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 6, 8)))
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 6, 7, 8)))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.xaxis.set_minor_formatter(NullFormatter())
     axes.grid(color="0.92")
