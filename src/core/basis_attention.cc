@@ -59,7 +59,7 @@ void validate_sizes(const Shape& q, const Shape& k, const Shape& v) {
   demand(q[0] <= kPositions / 2, "there may be at most ", kPositions / 2, " queries");
 }
 
-/// In order of position.
+/// In order of position, and then of rows, so that the order given changes no bit of the result.
 std::vector<BasisToken> validated_index(Tokens index, const BasisVectors& keys, const BasisVectors& values) {
   for (std::size_t i = 0; i < index.size(); ++i) {
     const auto check = [&](std::string_view kind, std::int64_t row, std::string_view name, const Tensor& tensor) {
@@ -74,7 +74,8 @@ std::vector<BasisToken> validated_index(Tokens index, const BasisVectors& keys, 
             index[i].position, ", but positions are from 0 to ", kPositions - 1);
   }
   std::vector sorted(index.begin(), index.end());
-  std::ranges::stable_sort(sorted, {}, &BasisToken::position);
+  std::ranges::sort(sorted, {},
+                    [](const BasisToken& t) { return std::array{t.position, t.residual_row, t.basis_row}; });
   return sorted;
 }
 

@@ -206,6 +206,13 @@ TEST_P(BasisAttention, SixteenBitResultsAreRoundedOnce) {
   }
 }
 
+TEST_P(BasisAttention, TheOrderOfTheIndexChangesNoBit) {
+  Problem problem({.name = ""});
+  const Attention before = problem.run(device());
+  std::ranges::reverse(problem.index);
+  EXPECT_TRUE(have_same_bits(problem.run(device()).out, before.out));
+}
+
 TEST_P(BasisAttention, TensorsMayLieOnEitherSide) {
   const Problem problem({.name = ""});
   BasisVectors keys = problem.keys.tensors(problem.c);
