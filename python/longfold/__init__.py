@@ -1,6 +1,7 @@
 """Long-context attention over compressed KV caches, and the gated delta rule, on CPUs and GPUs."""
 
 from longfold._attention import attention, merge
+from longfold._basis_attention import basis_attention
 from longfold._cache import Cache, Sequence
 from longfold._codec import Codec
 from longfold._core import FORMATS, DeviceError
@@ -17,6 +18,7 @@ __all__ = [
     "Rope",
     "Sequence",
     "attention",
+    "basis_attention",
     "devices",
     "gated_delta_rule",
     "gated_delta_rule_backward",

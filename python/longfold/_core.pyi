@@ -114,6 +114,17 @@ def attention(
     /,
 ) -> tuple[Tensor, Tensor]: ...
 def merge(parts: list[tuple[object, object]], device: Device | None, /) -> tuple[Tensor, Tensor]: ...
+def basis_attention(
+    arrays: dict[str, object],
+    index: object,
+    scores: _Scores,
+    rope: Rope | None,
+    query_position: int | None,
+    causal: bool,
+    window: int | None,
+    device: Device | None,
+    /,
+) -> tuple[Tensor, Tensor]: ...
 def gated_delta_rule(arrays: dict[str, object], options: _DeltaOptions, /) -> tuple[Tensor, Tensor | None]: ...
 def gated_delta_rule_backward(
     arrays: dict[str, object], options: _DeltaOptions, /

@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "arrays.h"
+#include "basis_attention.h"
 #include "delta_rule.h"
 #include "longfold/cache.h"
 #include "longfold/error.h"
@@ -262,5 +263,6 @@ NB_MODULE(_core, module) {
   longfold::bind_sequence(module);
   longfold::bind_cache(module);
   longfold::bind_attention(module);
+  longfold::python::bind_basis_attention(module);
   longfold::python::bind_delta_rule(module);
 }
