@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "basis_support.h"
 #include "simd_targets.h"
 
 namespace longfold::test {
@@ -25,14 +26,60 @@ struct Case {
   int chunk = 0;  ///< Tokens in each append; all at once if zero.
   bool steps = false;
   AttendOptions options{};
+  std::optional<Rope> rope{};
+  bool on_gpus = true;  ///< Each pair of formats, head size and tiling is another shader to compile.
 };
 
 std::ostream& operator<<(std::ostream& stream, const Case& c) { return stream << c.name; }
 
+std::vector<Case> basis_cases(const AttendOptions& capped, const AttendOptions& sinks) {
+  using enum Format;
+  const Rope given{.frequencies = {0.7, -2, 0, 7, 1e-3}, .attention_factor = 1.3};
+  std::vector<Case> list{
+      {.name = "decode", .tokens = 1400},
+      {.name = "prefill", .queries = 300, .kv_heads = 1, .group = 3},
+      {.name = "in_chunks", .tokens = 600, .chunk = 50},
+      {.name = "many_splits", .tokens = 2500, .kv_heads = 1},
+      {.name = "group_of_1", .group = 1},
+      {.name = "group_of_40", .queries = 2, .kv_heads = 1, .group = 40},
+      {.name = "f16_arguments", .dtype = DType::kF16},
+      {.name = "window_decode", .tokens = 900, .window = 333, .chunk = 100},
+      {.name = "window_prefill", .tokens = 600, .queries = 280, .kv_heads = 1, .window = 201},
+      {.name = "softcap", .options = capped},
+      {.name = "sink_logits", .options = sinks},
+      {.name = "earlier_queries", .queries = 20, .options = {{}, true, 60}},
+      {.name = "step_that_ages", .tokens = 324, .steps = true},
+      {.name = "step_prefill", .tokens = 500, .queries = 200, .kv_heads = 1, .steps = true},
+      {.name = "interleaved", .rope = Rope{.interleaved = true}},
+      {.name = "partial", .rope = Rope{.rotary_dim = 42}},
+      {.name = "partial_interleaved_prefill", .queries = 9, .rope = Rope{.rotary_dim = 42, .interleaved = true}},
+      {.name = "given_frequencies", .rope = given},
+      {.name = "given_frequencies_prefill", .queries = 9, .rope = given},
+      {.name = "keys_only", .keys = kBasisTq4, .values = kInt4},
+      {.name = "values_only", .keys = kF16, .values = kBasisTq4, .chunk = 50},
+      {.name = "tq2", .keys = kBasisTq2},
+      {.name = "tq3_dim80", .keys = kBasisTq3, .queries = 9, .dim = 80, .rope = Rope{.rotary_dim = 20}},
+      {.name = "int8_dim24", .keys = kBasisInt8, .dim = 24},
+      {.name = "int8_prefill", .keys = kBasisInt8, .queries = 40, .on_gpus = false},
+      {.name = "group_of_7", .group = 7, .on_gpus = false},
+      {.name = "dim8", .dim = 8, .on_gpus = false},
+      {.name = "dim576", .kv_heads = 1, .dim = 576, .rope = Rope{.rotary_dim = 64}, .on_gpus = false},
+      {.name = "narrow_values", .values = kBasisTq2, .queries = 9, .value_dim = 64, .on_gpus = false},
+      {.name = "bf16", .dtype = DType::kBF16, .exact_dtype = DType::kBF16, .on_gpus = false},
+  };
+  for (Case& c : list) {
+    c.name = "basis_" + c.name;
+    if (c.keys == Case().keys) c.keys = kBasisTq4;
+    if (!c.rope) c.rope.emplace();
+  }
+  list.push_back({.name = "basis_without_rope", .keys = kBasisTq4});
+  return list;
+}
+
 std::vector<Case> cases() {
   using enum Format;
   std::vector<Case> list;
-  for (const Format format : formats()) {
+  for (const Format format : without_a_basis(formats())) {
     std::string name(name_of(format));
     std::ranges::replace(name, '-', '_');
     list.push_back({.name = name + "_decode", .keys = format, .tokens = 1400});
@@ -108,12 +155,13 @@ std::vector<Case> cases() {
                    .steps = true,
                    .options = {{.scale = 0.2F, .softcap = 3.0F, .sink_logits = sinks.sink_logits}}},
               });
+  std::ranges::move(basis_cases(capped, sinks), std::back_inserter(list));
   return list;
 }
 
 void check(const Case& c, const Device& device) {
   const Format values = c.values.value_or(c.keys);
-  const Cache cache({.layers = {{c.keys, values, c.window, device}},
+  const Cache cache({.layers = {{c.keys, values, c.window, device, c.rope}},
                      .kv_heads = c.kv_heads,
                      .head_dim = c.dim,
                      .value_dim = c.value_dim,
@@ -121,14 +169,21 @@ void check(const Case& c, const Device& device) {
                      .hot_tokens = c.hot_tokens,
                      .exact_prefix = c.exact_prefix});
   const Array q = Array::normal(c.queries, c.kv_heads * c.group, c.dim, 1).rounded(c.dtype);
-  const Array k = Array::normal(c.tokens, c.kv_heads, c.dim, 2).rounded(c.dtype);
-  const Array v = Array::normal(c.tokens, c.kv_heads, c.value_dim.value_or(c.dim), 3).rounded(c.dtype);
+  // A basis gets clusters, so that its rows are as large as the residuals.
+  const std::vector<std::int64_t> ids = mixed_ids(c.tokens, 3);
+  const auto tokens_for = [&](Format format, int dim, unsigned seed) {
+    return has_basis(format) ? embedded(Array::normal(3, c.kv_heads, dim, seed + 2), ids, 1, seed)
+                             : Array::normal(c.tokens, c.kv_heads, dim, seed);
+  };
+  const Array k = with_rope(tokens_for(c.keys, c.dim, 2), c.rope).rounded(c.dtype);
+  const Array v = tokens_for(values, c.value_dim.value_or(c.dim), 3).rounded(c.dtype);
 
   Sequence sequence = cache.sequence();
   const int appended = c.steps ? c.tokens - c.queries : c.tokens;
   for (int first = 0, count = 0; first < appended; first += count) {
     count = std::min(c.chunk == 0 ? appended : c.chunk, appended - first);
-    sequence.append(0, k.slice(first, count).tensor(c.dtype), v.slice(first, count).tensor(c.dtype));
+    sequence.append(0, k.slice(first, count).tensor(c.dtype), v.slice(first, count).tensor(c.dtype),
+                    std::span(ids).subspan(first, count));
   }
   const KeysAndValues stored = sequence.read(0);
   const Array last_k = k.slice(appended, c.tokens - appended);
@@ -168,11 +223,19 @@ TEST_P(AttentionCase, MatchesFloat64) {
   on_each_target(std::get<0>(GetParam()), [](const Device& device) { check(std::get<1>(GetParam()), device); });
 }
 
-INSTANTIATE_TEST_SUITE_P(, AttentionCase,
-                         ::testing::Combine(::testing::ValuesIn(device_names()), ::testing::ValuesIn(cases())),
-                         [](const auto& entry) {
-                           return std::get<0>(entry.param) + "_" + std::get<1>(entry.param).name;
-                         });
+std::vector<AttentionCase::ParamType> cases_on_devices() {
+  std::vector<AttentionCase::ParamType> pairs;
+  for (const std::string& device : device_names()) {
+    for (const Case& c : cases()) {
+      if (c.on_gpus || !device.starts_with("webgpu")) pairs.emplace_back(device, c);
+    }
+  }
+  return pairs;
+}
+
+INSTANTIATE_TEST_SUITE_P(, AttentionCase, ::testing::ValuesIn(cases_on_devices()), [](const auto& entry) {
+  return std::get<0>(entry.param) + "_" + std::get<1>(entry.param).name;
+});
 
 }  // namespace
 }  // namespace longfold::test

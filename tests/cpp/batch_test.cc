@@ -1,6 +1,7 @@
 // A call on a ragged batch does what a call on each of its sequences does, and does all of it or nothing.
 #include <numeric>
 
+#include "basis_support.h"
 #include "tokens.h"
 
 namespace longfold::test {
@@ -41,9 +42,12 @@ class Twins {
 
   void append(const Counts& counts) {
     const Tokens chunk = Tokens::normal(sum_of(counts), kHeads, kDim, ++seed_);
-    cache_.append(0, batch_of(batched_, counts), placed(chunk.k), placed(chunk.v));
-    for_each_share(counts,
-                   [&](std::size_t i, std::int64_t first) { chunk.slice(first, counts[i]).append_to(separate_[i]); });
+    const Counts ids = mixed_ids(chunk.count(), 3);
+    cache_.append(0, batch_of(batched_, counts), placed(chunk.k), placed(chunk.v), ids);
+    for_each_share(counts, [&](std::size_t i, std::int64_t first) {
+      const Tokens own = chunk.slice(first, counts[i]);
+      separate_[i].append(0, own.k.tensor(), own.v.tensor(), std::span(ids).subspan(first, counts[i]));
+    });
     expect_same_tokens();
   }
 
@@ -59,13 +63,14 @@ class Twins {
   void step(const Counts& counts) {
     const Tokens chunk = Tokens::normal(sum_of(counts), kHeads, kDim, ++seed_);
     const Array q = Array::normal(sum_of(counts), kQueryHeads, kDim, ++seed_).rounded(dtype_);
-    const Attention got =
-        cache_.step(0, batch_of(batched_, counts), placed(q), placed(chunk.k), placed(chunk.v), {.return_lse = true});
+    const Counts ids = mixed_ids(chunk.count(), 3);
+    const Attention got = cache_.step(0, batch_of(batched_, counts), placed(q), placed(chunk.k), placed(chunk.v),
+                                      {.return_lse = true}, ids);
     for_each_share(counts, [&](std::size_t i, std::int64_t first) {
       const Array own_q = q.slice(first, counts[i]);
       const Tokens own = chunk.slice(first, counts[i]);
       const Tokens seen = Tokens::read(separate_[i]).followed_by(own);
-      separate_[i].step(0, placed(own_q), placed(own.k), placed(own.v));
+      separate_[i].step(0, placed(own_q), placed(own.k), placed(own.v), {}, std::span(ids).subspan(first, counts[i]));
       expect_share(got, first, own_q, seen, separate_[i].length(), {});
     });
     expect_same_tokens();
@@ -113,13 +118,15 @@ class Twins {
 
 class RaggedBatch : public OnEachDevice {
  protected:
-  /// With and without quantizing, a window, and arguments that lie on the device in the type of the exact tokens.
+  /// With and without quantizing, a basis, a window, and arguments that lie on the device in the type of the exact
+  /// tokens.
   static void in_each_setting(const std::function<void(Twins&)>& use) {
-    for (const Format format : {kF16, kInt4}) {
+    for (const Format format : {kF16, kInt4, kBasisTq4}) {
       for (const bool has_window : {false, true}) {
         SCOPED_TRACE(std::string(name_of(format)) + (has_window ? " with a window" : ""));
         CacheOptions options = one_layer(format, kHeads, kDim);
         options.hot_tokens = 16;
+        options.layers[0].rope.emplace();
         if (has_window) options.layers[0].window = 150;
         const bool on_device = has_window == (format == kF16);
         Twins twins(options, on_device ? std::optional(device()) : std::nullopt, on_device ? DType::kF16 : DType::kF32);

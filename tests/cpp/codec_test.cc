@@ -5,6 +5,7 @@
 #include <cmath>
 #include <map>
 
+#include "basis_support.h"
 #include "tokens.h"
 
 namespace longfold::test {
@@ -52,7 +53,9 @@ double bias_in_standard_errors(const Array& got, const Array& x) {
   return std::abs(mean) / std::sqrt(variance / static_cast<double>(x.tokens));
 }
 
-void expect_target_distortion(Format format, const Array& got, const Array& x) {
+enum class Scale : std::uint8_t { kLeastSquares, kKeepsNorm, kUnbiased };
+
+void expect_target_distortion(Format format, Scale scale, const Array& got, const Array& x) {
   struct Target {
     double error;
     double last_digit;
@@ -71,8 +74,9 @@ void expect_target_distortion(Format format, const Array& got, const Array& x) {
     return;
   }
   EXPECT_LE(squared_error_at_best_scale(got, x), target);
-  // These formats keep the norm, so at the same angle their error is the chord and not the sine.
-  EXPECT_LE(squared_error(got, x), 2 - 2 * std::sqrt(1 - target));
+  // At the same angle, the three scales make the error its sine, its chord and its tangent.
+  const std::array errors{target, 2 - 2 * std::sqrt(1 - target), target / (1 - target)};
+  EXPECT_LE(squared_error(got, x), errors.at(static_cast<std::size_t>(scale)));
 }
 
 /// Vectors with `ones` equal coordinates, at every offset and at a few distances, in whole pages.
@@ -96,12 +100,14 @@ void expect_sparse_as_good_as_dense(int dim, const std::function<Array(const Arr
 
 TEST(CodecAlone, ReachesTheTargetDistortion) {
   const Array x = Array::normal(kVectors, 1, kDim, 1);
-  for (const Format format : quantized_formats()) expect_target_distortion(format, round_trip({format, kDim}, x), x);
+  for (const Format format : without_a_basis(quantized_formats())) {
+    expect_target_distortion(format, Scale::kLeastSquares, round_trip({format, kDim}, x), x);
+  }
 }
 
 TEST(CodecAlone, LosesTheSameAtEveryMagnitude) {
   const Array x = Array::normal(64, 1, kDim, 1);
-  for (const Format format : quantized_formats()) {
+  for (const Format format : without_a_basis(quantized_formats())) {
     const Codec codec(format, kDim);
     for (const float factor : {0x1p-40F, 0x1p40F}) {
       Array scaled = x;
@@ -133,7 +139,7 @@ TEST(CodecAlone, QjlAveragesToTheVectorOverSeeds) {
 
 TEST(CodecAlone, SparseVectorsDoAsWellAsDenseOnes) {
   for (const int dim : {24, 64, 72, 80, 96, 128, 248, 256}) {
-    for (const Format format : quantized_formats()) {
+    for (const Format format : without_a_basis(quantized_formats())) {
       SCOPED_TRACE(name_of(format));
       const Codec codec(format, dim);
       expect_sparse_as_good_as_dense(dim, [&](const Array& x) { return round_trip(codec, x); });
@@ -149,7 +155,7 @@ TEST(CodecAlone, PacksTightlyAtEverySize) {
   };
   const std::vector<Packing> packings{{kF16, 16, 0}, {kBF16, 16, 0}, {kInt8, 8, 2},   {kInt4, 4, 2},   {kTq4, 4, 2},
                                       {kTq3, 3, 2},  {kTq2, 2, 2},   {kTq4Qjl, 4, 4}, {kTq3Qjl, 3, 4}, {kTq2Qjl, 2, 4}};
-  ASSERT_EQ(packings.size(), formats().size());
+  ASSERT_EQ(packings.size(), without_a_basis(formats()).size());
   for (const auto& [format, bits, scale_bytes] : packings) {
     for (int dim = 8; dim <= 576; dim += 8) {
       const Codec codec(format, dim);
@@ -163,7 +169,7 @@ TEST(CodecAlone, PacksTightlyAtEverySize) {
 
 TEST(CodecAlone, TheSeedMattersAndRepeats) {
   const Array x = Array::normal(8, 1, kDim, 1);
-  for (const Format format : quantized_formats()) {
+  for (const Format format : without_a_basis(quantized_formats())) {
     const auto with_seed = [&](std::uint64_t seed) { return round_trip({format, kDim, seed}, x); };
     EXPECT_TRUE(with_seed(7) == with_seed(7)) << name_of(format);
     EXPECT_FALSE(with_seed(7) == with_seed(8)) << name_of(format);
@@ -199,21 +205,25 @@ class Encoder : public OnEachDevice {
 
 TEST_P(Encoder, ReachesTheTargetDistortion) {
   const Tokens tokens = Tokens::normal(kVectors, 1, kDim, 1);
-  for (const Format format : quantized_formats()) {
+  for (const Format format : without_a_basis(quantized_formats())) {
     const Tokens got = encoded(tokens, format);
-    expect_target_distortion(format, got.k, tokens.k);
-    expect_target_distortion(format, got.v, tokens.v);
+    expect_target_distortion(format, Scale::kKeepsNorm, got.k, tokens.k);
+    expect_target_distortion(format, Scale::kUnbiased, got.v, tokens.v);
   }
 }
 
-TEST_P(Encoder, OnlyTheQjlFormsAreUnbiased) {
+TEST_P(Encoder, ValuesAndTheQjlFormsAreUnbiased) {
   const Tokens tokens = Tokens::normal(kVectors, 1, kDim, 2);
   for (const Format format : kQjlFormats) {
     const Tokens got = encoded(tokens, format);
     EXPECT_LT(bias_in_standard_errors(got.k, tokens.k), 4) << name_of(format);
     EXPECT_LT(bias_in_standard_errors(got.v, tokens.v), 4) << name_of(format);
   }
-  EXPECT_GT(bias_in_standard_errors(encoded(tokens, kTq4).v, tokens.v), 4);
+  for (const Format format : {kInt4, kTq4, kTq3, kTq2}) {
+    const Tokens got = encoded(tokens, format);
+    EXPECT_GT(bias_in_standard_errors(got.k, tokens.k), 4) << name_of(format);
+    EXPECT_LT(bias_in_standard_errors(got.v, tokens.v), 4) << name_of(format);
+  }
 }
 
 TEST_P(Encoder, SparseVectorsDoAsWellAsDenseOnes) {
@@ -225,7 +235,7 @@ TEST_P(Encoder, SparseVectorsDoAsWellAsDenseOnes) {
 
 TEST_P(Encoder, KeepsZerosExactly) {
   const Tokens zeros{Array(64, 1, kDim), Array(64, 1, kDim)};
-  for (const Format format : formats()) EXPECT_EQ(encoded(zeros, format), zeros) << name_of(format);
+  for (const Format format : with_one_basis(formats())) EXPECT_EQ(encoded(zeros, format), zeros) << name_of(format);
 }
 
 TEST_P(Encoder, TheSeedMattersAndRepeats) {
@@ -245,13 +255,18 @@ TEST_P(Encoder, AgreesWithTheReferenceAndCodecNearlyEverywhere) {
     return mean_over_vectors(want, [&](auto t) { return relative_error(got.slice(t, 1), want.slice(t, 1)) < 2e-4; });
   };
   const Tokens tokens = Tokens::normal(512, 1, kDim, 4);
-  for (const Format format : quantized_formats()) {
+  for (const Format format : without_a_basis(quantized_formats())) {
     SCOPED_TRACE(name_of(format));
     const Tokens got = encoded(tokens, format);
     const Tokens want = encoded(tokens, format, Device("reference"));
     EXPECT_GE(share_that_agrees(got.k, want.k), 0.98);
     EXPECT_GE(share_that_agrees(got.v, want.v), 0.98);
-    EXPECT_GE(share_that_agrees(got.v, round_trip({format, kDim}, tokens.v)), 0.98);
+    // A `Codec` has the same codes under another scale.
+    const Array alone = round_trip({format, kDim}, tokens.v);
+    const auto is_parallel = [&](std::int64_t t) {
+      return squared_error_at_best_scale(got.v.slice(t, 1), alone.slice(t, 1)) < 2e-4 * 2e-4;
+    };
+    EXPECT_GE(mean_over_vectors(alone, is_parallel), 0.98);
   }
 }
 

@@ -35,6 +35,20 @@ TEST(WrongOptions, OfACache) {
   expect_refused([](auto& o) { o.exact_prefix = -1; }, "exact_prefix must not be negative");
   expect_refused([](auto& o) { o.layers[0].window = 0; }, "window must be positive");
   expect_refused([](auto& o) { o.layers[0].device = Device("cpu", {.max_buffer_bytes = 1000}); }, "holds at most 1000");
+
+  const std::vector<std::pair<Rope, std::string>> ropes{
+      {{.rotary_dim = 0}, "the RoPE must turn an even number of dimensions, from 2 to the head size of 128, not 0"},
+      {{.rotary_dim = 7}, "head size of 128, not 7"},
+      {{.rotary_dim = 130}, "head size of 128, not 130"},
+      {{.frequencies = std::vector<double>(65)}, "head size of 128, not 130"},
+      {{.rotary_dim = 8, .frequencies = {1, 2}}, "the RoPE has 2 frequencies, but its rotary_dim of 8 needs 4"},
+      {{.frequencies = {1, INFINITY}}, "the RoPE's frequency 1 is inf"},
+      {{.theta = 0}, "theta must be positive and finite"},
+      {{.theta = NAN}, "theta must be positive and finite"},
+      {{.attention_factor = -1}, "attention_factor must be positive and finite"},
+      {{.attention_factor = INFINITY}, "attention_factor must be positive and finite"},
+  };
+  for (const auto& wrong : ropes) expect_refused([&](auto& o) { o.layers[0].rope = wrong.first; }, wrong.second);
 }
 
 TEST(WrongOptions, UnknownNamesListTheKnownOnes) {
@@ -59,6 +73,7 @@ TEST(WrongOptions, OfATensor) {
 
 TEST(WrongOptions, OfACodec) {
   expect_invalid([] { const Codec codec(kInt4, 12); }, "head_dim must be a multiple of 8");
+  expect_invalid([] { const Codec codec(kBasisTq4, 8); }, "basis-tq4 learns its basis from a sequence");
   const Codec codec(kInt4, 8);
   std::vector<float> x(16);
   expect_invalid([&] { codec.encode(Tensor::view(x.data(), DType::kF32, {1, 16})); }, "x has the shape [1, 16]");
@@ -188,6 +203,14 @@ TEST_P(Refusal, OfWrongShapes) {
   expect_refused([&] { sequence().step(0, zeros(3), zeros(3), zeros(2)); }, "step: v has the shape [2, 2, 128]");
 }
 
+TEST_P(Refusal, OfWrongTokenIds) {
+  for (const auto& wrong : {std::pair{Shape{5, 6}, std::string("token_ids has 2 entries for 3 tokens")},
+                            {{5, -1, 6}, "token_ids holds -1"}}) {
+    expect_refused([&] { sequence().append(0, zeros(3), zeros(3), wrong.first); }, "append: " + wrong.second);
+    expect_refused([&] { sequence().step(0, zeros(3), zeros(3), zeros(3), {}, wrong.first); }, "step: " + wrong.second);
+  }
+}
+
 TEST_P(Refusal, OfWrongLayersAndPositions) {
   for (const int layer : {-1, 1}) {
     const std::string cause = ": layer " + std::to_string(layer) + " is not in a cache of 1";
@@ -278,10 +301,10 @@ class FullDevice : public OnEachDevice {
  protected:
   /// Tries `call` with a little more room each time until it succeeds, so that each of its allocations fails in turn.
   /// The sequence is a fork, whose last page must be copied, and the call needs both exact and cold pages.
-  static void sweep(const std::function<Array(Sequence&)>& call) {
+  static void sweep(Format format, const std::function<Array(Sequence&)>& call) {
     const Device limited = own_device(GetParam(), {.memory_limit = std::size_t{2} << 20});
     const Tokens prompt = Tokens::normal(300, 1, kDim, 1);
-    const Cache cache({.layers = {{.device = limited}}, .kv_heads = 1, .head_dim = kDim});
+    const Cache cache({.layers = {{format, format, std::nullopt, limited}}, .kv_heads = 1, .head_dim = kDim});
     const Sequence parent = prompt.stored_in(cache);
     Sequence sequence = parent.fork();
     const Tokens before = Tokens::read(sequence);
@@ -304,8 +327,8 @@ class FullDevice : public OnEachDevice {
     }
     EXPECT_GE(failed_allocations.size(), 2U);
 
-    Sequence with_room = prompt.stored_in(Cache(one_layer(kInt4, 1, kDim)));
-    EXPECT_LE(relative_error(*result, call(with_room)), kernel_bound(kInt4));
+    Sequence with_room = prompt.stored_in(Cache(one_layer(format, 1, kDim)));
+    EXPECT_LE(relative_error(*result, call(with_room)), kernel_bound(format));
     EXPECT_EQ(Tokens::read(sequence), Tokens::read(with_room));
     EXPECT_EQ(Tokens::read(parent), before);
   }
@@ -326,16 +349,19 @@ class FullDevice : public OnEachDevice {
 
 TEST_P(FullDevice, AnAppendThatFailsChangesNothing) {
   const Tokens chunk = Tokens::normal(600, 1, kDim, 2);
-  sweep([&](Sequence& sequence) {
-    chunk.append_to(sequence);
-    return Tokens::read(sequence).v;
-  });
+  for (const Format format : {kInt4, kBasisTq4}) {
+    SCOPED_TRACE(name_of(format));
+    sweep(format, [&](Sequence& sequence) {
+      chunk.append_to(sequence);
+      return Tokens::read(sequence).v;
+    });
+  }
 }
 
 TEST_P(FullDevice, AStepThatFailsChangesNothing) {
   const Tokens chunk = Tokens::normal(600, 1, kDim, 2);
   const Tensor q = Array::normal(600, 3, kDim, 1).tensor();
-  sweep([&](Sequence& sequence) { return Array(sequence.step(0, q, chunk.k.tensor(), chunk.v.tensor()).out); });
+  sweep(kInt4, [&](Sequence& sequence) { return Array(sequence.step(0, q, chunk.k.tensor(), chunk.v.tensor()).out); });
 }
 
 LONGFOLD_RUN_ON_EACH_DEVICE(FullDevice);

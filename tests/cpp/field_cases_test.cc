@@ -2,6 +2,7 @@
 #include <array>
 #include <cmath>
 
+#include "basis_support.h"
 #include "tokens.h"
 
 namespace longfold::test {
@@ -20,22 +21,6 @@ double mean_of(const Array& x) {
   return sum / static_cast<double>(x.values.size());
 }
 
-/// Rotate-half RoPE with a base of 1e6, where token t has position t.
-Array with_rope(Array k) {
-  for (std::int64_t t = 0; t < k.tokens; ++t) {
-    for (int head = 0; head < k.heads; ++head) {
-      for (int j = 0; j < kDim / 2; ++j) {
-        const double angle = static_cast<double>(t) * std::pow(1e6, -2.0 * j / kDim);
-        const double low = k.at(t, head, j);
-        const double high = k.at(t, head, j + kDim / 2);
-        k.at(t, head, j) = static_cast<float>(low * std::cos(angle) - high * std::sin(angle));
-        k.at(t, head, j + kDim / 2) = static_cast<float>(high * std::cos(angle) + low * std::sin(angle));
-      }
-    }
-  }
-  return k;
-}
-
 /// Appends tokens whose keys are 0 and whose values are 1, from one vector of each.
 void append_haystack(Sequence& sequence, std::int64_t tokens, int heads) {
   const Tensor key = Array(1, 1, kDim, 0).tensor(DType::kF16);
@@ -49,34 +34,47 @@ constexpr float kNeedleKey = 4;
 
 class FieldCase : public OnEachDevice {};
 
+/// How far attention over the stored keys is from that over the given ones, with a RoPE applied to them first.
+double key_loss(CacheOptions options, const Array& keys, const std::optional<Rope>& rope, int chunk = 512) {
+  options.layers[0].rope = rope;
+  const Tokens given{with_rope(keys, rope).rounded(DType::kF16), Tokens::normal(512, kHeads, kDim, 1).v};
+  Sequence sequence = Cache(all_cold(options)).sequence();
+  given.append_in_chunks(sequence, chunk);
+  EXPECT_LE(kernel_error(sequence, some_query()), kernel_bound(options.layers[0].keys));
+  const Array q = Array::normal(16, 4 * kHeads, kDim, 2);
+  const auto attention = [&](const Array& k) { return attention_in_float64(q, k, given.v, {512 - 16}).out; };
+  return relative_error(attention(Tokens::read(sequence).k), attention(given.k));
+}
+
 TEST_P(FieldCase, AKeyBiasDoesNotWreckLowBitKeys) {
-  const Tokens plain = Tokens::normal(512, kHeads, kDim, 1);
-  Array biased = plain.k;
-  for (std::int64_t t = 0; t < biased.tokens; ++t) {
-    for (int head = 0; head < kHeads; ++head) {
-      for (const int channel : {60, 61, 124, 125}) biased.at(t, head, channel) += 200;
+  const Array plain = Tokens::normal(512, kHeads, kDim, 1).k;
+  const Array biased = with_bias(plain, {60, 61, 124, 125}, 200);
+  for (const Format format : with_one_basis(quantized_formats())) {
+    SCOPED_TRACE(name_of(format));
+    const CacheOptions options = one_layer(format, kHeads, kDim);
+    for (const std::optional<Rope>& rope : {std::optional<Rope>(), {{.theta = 1e6}}}) {
+      EXPECT_LE(key_loss(options, biased, rope), 1.2 * key_loss(options, plain, rope));
     }
   }
-  const Array q = Array::normal(16, 4 * kHeads, kDim, 2);
-  const auto attention = [&](const Array& k) { return attention_in_float64(q, k, plain.v, {512 - 16}).out; };
-  for (const Format format : quantized_formats()) {
-    SCOPED_TRACE(name_of(format));
-    const Cache cache(all_cold(one_layer(format, kHeads, kDim)));
-    const auto loss_with = [&](const Array& keys) {
-      const Tokens given{keys.rounded(DType::kF16), plain.v};
-      const Sequence sequence = given.stored_in(cache);
-      EXPECT_LE(kernel_error(sequence, some_query()), kernel_bound(format));
-      return relative_error(attention(Tokens::read(sequence).k), attention(given.k));
-    };
-    EXPECT_LE(loss_with(biased), 1.2 * loss_with(plain.k));
-    EXPECT_LE(loss_with(with_rope(biased)), 1.2 * loss_with(with_rope(plain.k)));
+}
+
+TEST_P(FieldCase, AKeyBiasInFastChannelsDoesNotWreckABasisFormat) {
+  const Array plain = Tokens::normal(512, kHeads, kDim, 1).k;
+  const CacheOptions options = one_layer(kBasisTq4, kHeads, kDim);
+  const Rope rope{.theta = 1e6};
+  for (const int chunk : {512, 1}) {
+    const double unbiased = key_loss(options, plain, rope, chunk);
+    for (const float bias : {20.0F, 200.0F}) {
+      EXPECT_LE(key_loss(options, with_bias(plain, {0, 1, 64, 65}, bias), rope, chunk), 1.2 * unbiased)
+          << bias << " in chunks of " << chunk;
+    }
   }
 }
 
 TEST_P(FieldCase, ProductsBeyondF16DoNotOverflow) {
   const Tokens tokens{Array(128, kHeads, kDim, 40), Tokens::normal(128, kHeads, kDim, 1).v};
   const Array q(1, 4 * kHeads, kDim, 40);
-  for (const Format format : formats()) {
+  for (const Format format : with_one_basis(formats())) {
     // One tier at a time, so that all scores are equal: at 18,102, f32 resolves a difference only to 0.002.
     for (const CacheOptions& options : {one_layer(format, kHeads, kDim), all_cold(one_layer(format, kHeads, kDim))}) {
       SCOPED_TRACE(std::string(name_of(format)) + " with " + std::to_string(options.hot_tokens) + " hot tokens");
@@ -108,7 +106,7 @@ TEST_P(FieldCase, AHugeKeyAndAZeroKeyDoNotSpoilTheirPage) {
   mixed.fill_token(0, 1e5);
   mixed.fill_token(1, 0);
   mixed = mixed.rounded(DType::kBF16);
-  for (const Format format : formats()) {
+  for (const Format format : with_one_basis(formats())) {
     if (format == kF16) continue;
     SCOPED_TRACE(name_of(format));
     CacheOptions options = all_cold(one_layer(format, kHeads, kDim));

@@ -6,8 +6,8 @@
 #include <numeric>
 #include <random>
 
+#include "basis_support.h"
 #include "longfold/codec.h"
-#include "support.h"
 
 namespace longfold::test {
 namespace {
@@ -154,7 +154,7 @@ void expect_same_decoding(Format format, int dim, std::uint64_t seed) {
 }
 
 TEST(RowLayout, IsAsDocumented) {
-  for (const Format format : formats()) {
+  for (const Format format : without_a_basis(formats())) {
     expect_same_decoding(format, 128, 0);
     expect_same_decoding(format, 80, 12345);
     expect_same_decoding(format, 24, ~std::uint64_t{0});
