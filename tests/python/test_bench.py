@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+import longfold as lf
 from longfold import _core
-from longfold._bench import memory, timing, workload
+from longfold._bench import memory, ours, timing, workload
 from longfold.cli import main
 
 TINY = ["bench", "--tokens", "700", "--heads", "8", "--kv-heads", "2", "--formats", "f16,int4"]
@@ -23,6 +24,19 @@ def test_each_format_is_checked_and_sized(device, capsys):
     assert (f16["name"], int4["name"], report["peers"]) == ("f16", "int4", [])
     assert int4["bytes"] < 700 * 2 * 128 * 4 <= f16["bytes"]
     assert max(f16["error"], int4["error"]) <= 2e-3
+
+
+def test_a_basis_format_is_timed_with_a_rope(monkeypatch):
+    ropes = []
+
+    def recording_cache(*geometry, **options):
+        ropes.append(options["rope"])
+        return lf.Cache(*geometry, **options)
+
+    monkeypatch.setattr(ours, "Cache", recording_cache)
+    monkeypatch.setattr(workload, "_MAX_COPIES", 2)
+    assert main([*TINY, "--formats", "basis-tq4", "--device", "cpu", "--no-peers"]) == 0
+    assert set(ropes) == {lf.Rope()}
 
 
 def test_the_table_has_a_row_for_each_format_and_for_pytorch(capsys):

@@ -185,12 +185,16 @@ def test_the_gil_is_released(call):
     assert ran_during_a_call
 
 
-@pytest.mark.parametrize("name", lf.FORMATS)
-@pytest.mark.parametrize("device", ["cpu", "webgpu"])
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [("cpu", name) for name in lf.FORMATS]
+    + [("webgpu", name) for name in lf.FORMATS if name == "basis-tq4" or not name.startswith("basis-")],
+)
 def test_kernel_error_on_a_real_model(device, name):
     capture = Capture.load()
     layers, _, kv_heads, head_dim = capture.k.shape
-    sequence = lf.Cache(layers, kv_heads, head_dim, keys=name, values=name, device=device).sequence()
+    rope = lf.Rope(theta=1e5)  # SmolLM2's.
+    sequence = lf.Cache(layers, kv_heads, head_dim, keys=name, values=name, rope=rope, device=device).sequence()
     bound = KERNEL_BOUNDS["float32"] if name in ("f16", "bf16") else QUANTIZED_KERNEL_BOUND
     for layer, q in enumerate(capture.q.astype(np.float32)):
         sequence.append(layer, capture.k[layer], capture.v[layer])

@@ -12,16 +12,16 @@ DOCUMENTED = {
     "bf16": (256, 2.8e-6),
     "int8": (130, 4.4e-5),
     "int4": (66, 0.0100),
-    "tq4": (66, 0.0080),
-    "tq3": (50, 0.0320),
-    "tq2": (34, 0.118),
+    "tq4": (66, 0.0079),
+    "tq3": (50, 0.0317),
+    "tq2": (34, 0.114),
     "tq4-qjl": (68, 0.0180),
     "tq3-qjl": (52, 0.0648),
     "tq2-qjl": (36, 0.204),
 }
 
 
-@pytest.mark.parametrize("name", lf.FORMATS)
+@pytest.mark.parametrize("name", [name for name in lf.FORMATS if not name.startswith("basis-")])
 def test_size_and_error_are_as_documented(name):
     size, squared_error = DOCUMENTED[name]
     x = np.random.default_rng(0).standard_normal((20_000, 128), np.float32)
@@ -72,6 +72,7 @@ def test_the_seed_matters_and_repeats():
     ("call", "error", "message"),
     [
         (lambda _: lf.Codec("int5", 8), ValueError, "unknown format 'int5'"),
+        (lambda _: lf.Codec("basis-tq4", 8), ValueError, "only a Cache can use it"),
         (lambda _: lf.Codec(4, 8), TypeError, "format must be a string"),
         (lambda _: lf.Codec("int4", 12), ValueError, "head_dim must be a multiple of 8"),
         (lambda _: lf.Codec("int4", 8.0), TypeError, "head_dim must be an integer"),

@@ -4,7 +4,7 @@ import math
 import statistics
 import time
 
-from longfold import Cache, Device, Sequence, _core
+from longfold import Cache, Device, Rope, Sequence, _core
 from longfold._bench.timing import Timing, median_seconds
 from longfold._bench.workload import Workload, checked_error, copies_to_rotate
 from longfold._device import open_device
@@ -44,7 +44,8 @@ def time_decode(inputs: Workload, format_name: str, device: Device, chunk: int, 
 
 def _fill(inputs: Workload, format_name: str, device: Device, chunk: int, layers: int) -> tuple[Cache, Sequence]:
     tokens, kv_heads, head_dim = inputs.k.shape
-    cache = Cache(layers, kv_heads, head_dim, keys=format_name, values=format_name, device=device)
+    # Without a RoPE, the kernel of a basis format would skip its angles.
+    cache = Cache(layers, kv_heads, head_dim, keys=format_name, values=format_name, rope=Rope(), device=device)
     sequence = cache.sequence()
     for first in range(0, tokens, chunk):
         for layer in range(layers):

@@ -19,6 +19,7 @@ from longfold import _options
 from longfold.transformers import _linear, _routing
 from longfold.transformers._cache import CompressedCache
 from longfold.transformers._geometry import Geometry
+from longfold.transformers._rope import layer_rope
 
 __all__ = ["CompressedCache", "disable", "enable"]
 
@@ -64,12 +65,19 @@ def enable(
     if dtype is None:
         dtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
 
+    decoder = _decoder(model)
+    key_formats = _options.per_layer("keys", format if keys is None else keys, geometry.layers)
+    ropes = [
+        layer_rope(decoder, layer) if str(name).startswith("basis-") and layer not in geometry.linear_layers else None
+        for layer, name in enumerate(key_formats)
+    ]
     pages = lf.Cache(
         layers=geometry.layers,
         kv_heads=geometry.kv_heads,
         head_dim=geometry.head_dim,
         window=list(geometry.windows),
-        keys=format if keys is None else keys,
+        rope=ropes,
+        keys=key_formats,
         values=format if values is None else values,
         device=device,
         dtype=dtype,
@@ -77,7 +85,6 @@ def enable(
         exact_prefix=exact_prefix,
         seed=seed,
     )
-    decoder = _decoder(model)
     devices = _options.per_layer("device", device, geometry.layers)
     linear_forwards = _linear.prepare(decoder, devices, len(geometry.linear_layers))
     _routing.install(decoder, geometry)

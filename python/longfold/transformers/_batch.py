@@ -17,9 +17,12 @@ class Batch:
         self.length = 0  # In columns, as Transformers counts: padding included.
         self.states = LinearStates()
         self.next_rotary_position = 0  # At least this, in a multimodal model: an image has more tokens than positions.
+        self._new_ids: list[list[int]] | None = None  # Of each row's new columns, inside `extending`.
 
     @contextmanager
-    def extending(self, rows: int, tokens: int, mask: torch.Tensor | None) -> Iterator[None]:
+    def extending(
+        self, rows: int, tokens: int, mask: torch.Tensor | None, token_ids: torch.Tensor | None
+    ) -> Iterator[None]:
         """Add `tokens` columns, which the block gives to each layer. If it raises, the batch is left without them."""
         if self.length and rows != len(self.rows):
             raise ValueError(
@@ -37,19 +40,22 @@ class Batch:
             if not self.length:
                 self.rows = [self.pages.sequence() for _ in range(rows)]
             self.padding, self.states = padding, self.states.fork()
+            self._new_ids = None if token_ids is None else token_ids.tolist()
             yield
         except BaseException:
             self.rows, self.padding, self.states = rows_before, padding_before, states_before
             for row, count in zip(self.rows, self.padding, strict=True):
                 row.truncate(self.length - count)
             raise
+        finally:
+            self._new_ids = None
         self.length += tokens
 
     def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
         """Attend and append, inside `extending`. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
         if self.padding == [0]:  # One unpadded row: its result needs no copy.
-            out: torch.Tensor = self.rows[0].step(layer, q[0], k[0], v[0], scale=scale)
+            out: torch.Tensor = self.rows[0].step(layer, q[0], k[0], v[0], token_ids=self._ids(0), scale=scale)
             return out[None]
 
         out = q.new_zeros(q.shape)
@@ -57,16 +63,24 @@ class Batch:
             first = max(count - self.length, 0)
             if first < q.shape[1]:
                 real = index, slice(first, None)
-                out[real] = row.step(layer, q[real], k[real], v[real], scale=scale)
+                out[real] = row.step(layer, q[real], k[real], v[real], token_ids=self._ids(index, first), scale=scale)
         return out
 
-    def append(self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Add unpadded tokens without attending: each layer's k and v, as [rows, kv_heads, tokens, dim]."""
+    def append(
+        self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]], token_ids: torch.Tensor | None = None
+    ) -> None:
+        """Add unpadded tokens without attending: each layer's k and v, as [rows, kv_heads, tokens, dim].
+
+        `token_ids` are [rows, tokens].
+        """
         rows, _, tokens, _ = keys_and_values[0][0].shape
-        with self.extending(rows, tokens, mask=None):
+        with self.extending(rows, tokens, mask=None, token_ids=token_ids):
             for layer, (keys, values) in enumerate(keys_and_values):
-                for row, k, v in zip(self.rows, keys, values, strict=True):
-                    row.append(layer, k.transpose(0, 1), v.transpose(0, 1))
+                for index, (row, k, v) in enumerate(zip(self.rows, keys, values, strict=True)):
+                    row.append(layer, k.transpose(0, 1), v.transpose(0, 1), token_ids=self._ids(index))
+
+    def _ids(self, row: int, first_column: int = 0) -> list[int] | None:
+        return None if self._new_ids is None else self._new_ids[row][first_column:]
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep the rows at `indices`, in that order. A row that is named again is forked."""

@@ -117,7 +117,7 @@ class CompressedCache(Cache):
 
     @property
     def nbytes(self) -> int:
-        """The bytes in use: pages, scales, means and exact tokens, and the states of linear layers."""
+        """The bytes in use: pages, scales, means, bases and exact tokens, and the states of linear layers."""
         return self._batch.pages.nbytes + self._batch.states.nbytes
 
     @property

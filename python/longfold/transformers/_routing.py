@@ -64,7 +64,7 @@ class _RoutedForward:
 
         batch, mask, positions = cache._batch, arguments.get("attention_mask"), arguments.get("position_ids")
         _require_continuation(batch, positions)
-        with batch.extending(inputs.shape[0], inputs.shape[1], mask):
+        with batch.extending(inputs.shape[0], inputs.shape[1], mask, arguments.get("input_ids")):
             outer = active_batch.set(batch)
             try:
                 outputs = self.__wrapped__(**{**arguments, "attention_mask": self._built_masks(batch, mask)})
