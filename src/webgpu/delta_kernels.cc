@@ -104,7 +104,7 @@ void DeltaKernels::begin(const Round& round, bool is_backward) {
   round_ = &round;
   chunks_ = chunks_of(round);
   is_backward_ = is_backward;
-  layout_ = DeltaWorkspace(call_, chunks_of(round), is_backward);
+  layout_ = DeltaWorkspace(call_, static_cast<std::int64_t>(chunks_), is_backward);
   workspace_ = context_.stream.reserve(context_.delta_workspace, layout_.bytes());
 }
 

@@ -1,7 +1,9 @@
 // The host side of the kernels under wgsl/delta: each method is one dispatch.
 #pragma once
 
-#include <optional>
+#include <array>
+#include <span>
+#include <vector>
 
 #include "webgpu/delta_plan.h"
 #include "webgpu/operands.h"

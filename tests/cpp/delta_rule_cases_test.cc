@@ -144,6 +144,9 @@ std::vector<Case> cases() {
     c.spec.tokens = 1;
     list.push_back(c);
   }
+  // The gradient of g is then tiny beside the final state's, and must be right all the same.
+  for (const int tokens : {64, 65, 127})
+    list.push_back({"decay_10_over_" + std::to_string(tokens), {.tokens = tokens}, every_g(-10)});
   for (const int decay : {20, 10000}) {
     for (const int tokens : {1, 63, 64, 65, 129}) {
       const std::string name = "strong_decay_" + std::to_string(decay) + "_over_" + std::to_string(tokens);

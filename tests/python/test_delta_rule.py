@@ -205,6 +205,14 @@ def test_double_backward_and_forward_mode_are_refused():
         torch.func.jvp(lambda v: lf.gated_delta_rule(**inputs | {"v": v})[0], (inputs["v"],), (inputs["v"],))
 
 
+def test_gradients_that_would_be_lost_are_refused():
+    x, gates = torch.ones(1, 2, 1, 8), torch.ones(1, 2, 1)
+    with pytest.raises(TypeError, match="scale gets no gradient"):
+        lf.gated_delta_rule(x, x, x, gates, gates, scale=torch.tensor(1.0, requires_grad=True))
+    with pytest.raises(TypeError, match="q must be a PyTorch tensor too"):
+        lf.gated_delta_rule(x.numpy(), x, x.clone().requires_grad_(), gates, gates)
+
+
 def test_tensors_outside_host_memory_are_refused():
     with pytest.raises(TypeError, match="g must be in host memory, not on meta"):
         lf.gated_delta_rule(**leaves(arrays()) | {"g": torch.empty(2, 70, 4, device="meta")})

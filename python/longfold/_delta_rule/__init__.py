@@ -30,11 +30,15 @@ def gated_delta_rule(
     `cu_seqlens` cuts a batch of one into sequences: where each begins, and last the number of tokens.
     """
     arguments = (q, k, v, g, beta, initial_state, cu_seqlens, scale, use_qk_l2norm_in_kernel, device)
+    if getattr(scale, "requires_grad", False):
+        raise TypeError("scale gets no gradient; multiply the output by it instead")
     if is_torch(q):
         # The import registers the operator. torch.compile runs an import for real, so a first call may be compiled.
         from longfold._delta_rule.pytorch import differentiable_forward
 
         return differentiable_forward(*arguments, output_final_state)
+    if any(getattr(array, "requires_grad", False) for array in (k, v, g, beta, initial_state)):
+        raise TypeError("an input requires a gradient, so q must be a PyTorch tensor too")
     return kernels.forward(*arguments, output_final_state)
 
 

@@ -63,7 +63,7 @@ class Reading:
             hot_tokens=self._tiers.hot_tokens,
             exact_prefix=self._tiers.exact_prefix,
         )
-        cache._batch.append(self._keys_and_values)
+        cache._batch.append(self._keys_and_values, self.prompt)
         return cache
 
     @torch.inference_mode()

@@ -1,5 +1,5 @@
 // The gradients of g and beta. A workgroup takes one head of one chunk, and a thread one token. That of g is summed
-// back from the end of the chunk, where it is the inner product of the state and H, so rounding errors do not build up.
+// back only from the end of its chunk, so rounding errors do not build up.
 
 struct Params {
     sizes: Sizes,

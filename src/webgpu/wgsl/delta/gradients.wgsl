@@ -3,8 +3,8 @@
 //
 //     d_q = x + beta (r . d_out) k        d_k = z - y + beta (r . d_out) q
 //
-// and its g has the gradient of the next token's plus q . x - k . (y + z). Each of those terms has a decay as a factor,
-// so nothing large cancels when the decay is strong.
+// and its g has the gradient of the next token's plus q . x - k . (y + z). A chunk's last token starts from `ends`
+// instead, and has no z. Every term then has a decay as a factor, so nothing large cancels when the decay is strong.
 
 struct Params {
     sizes: Sizes,
@@ -79,7 +79,7 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
                 let z = gates.y * workspace[product_row(2u, head, token) + quad];
                 d_query[i] += x;
                 d_key[i] += z - y;
-                share.x += dot(query[i], x) - dot(key[i], y + z);
+                share.x += dot(query[i], x) - dot(key[i], select(y + z, y, source + 1u == starts.w));
             }
         }
         for (var quad = lane; quad < w.value_quads; quad += 16u) {

@@ -35,6 +35,8 @@ struct Seat {
     row_quad: u32,
     // Beyond the last row, a thread repeats it and writes nothing.
     is_real: bool,
+    // The chunk's last token. S is left decayed by it, but without its update.
+    last: u32,
 }
 
 fn load_block(seat: Seat, start: u32, chunk: u32, i: u32) -> mat4x4f {
@@ -91,7 +93,7 @@ fn replay(seat: Seat, thread: u32, first: u32, is_reverse: bool) {
 
     for (var j = 0u; j < STAGE; j++) {
         let decay = gates[j].x;
-        let key = select(1.0, -decay, is_reverse) * gates[j].y * keys[j];
+        let key = select(f32(first + j != seat.last), -decay, is_reverse) * gates[j].y * keys[j];
         let query = decay * queries[j];
         var sums = array(vec4f(), vec4f());  // Without a value, wgpu clears it only on the first pass of the loop.
         for (var i = 0u; i < QUADS; i++) {
@@ -126,10 +128,12 @@ fn replay(seat: Seat, thread: u32, first: u32, is_reverse: bool) {
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
     let w = params.workspace;
     let chunk = workgroup.y;
-    let length = (tables[params.chunks + 2u * chunk].w + STAGE - 1u) / STAGE * STAGE;
+    let count = tables[params.chunks + 2u * chunk].w;
+    let length = (count + STAGE - 1u) / STAGE * STAGE;
     let slices = (w.key_quads + ROW_QUADS - 1u) / ROW_QUADS;
     let row_quad = workgroup.x % slices * ROW_QUADS + thread % ROW_QUADS;
-    let seat = Seat(workgroup.x / slices, thread / ROW_QUADS, min(row_quad, w.key_quads - 1u), row_quad < w.key_quads);
+    let seat = Seat(workgroup.x / slices, thread / ROW_QUADS, min(row_quad, w.key_quads - 1u), row_quad < w.key_quads,
+                    chunk * CHUNK + count - 1u);
 
     for (var i = 0u; i < QUADS; i++) {
         blocks[i] = load_block(seat, w.states, chunk, i);

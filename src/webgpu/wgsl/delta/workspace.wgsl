@@ -30,7 +30,7 @@ struct Workspace {
     d_states: u32,
     // [3][head][slot][key quads]: S d_out, S d_update and H r.
     products: u32,
-    // [chunk][head][key quads]: for each row, the inner product of the state and H at the end of the chunk.
+    // [chunk][head][key quads]: for each row, the inner product of decay S and H at the chunk's last token.
     ends: u32,
     // [head][slot]: (the gradient of g less that of the next token's, the gradient of beta, 0, 0).
     d_gates: u32,
