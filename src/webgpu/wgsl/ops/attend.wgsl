@@ -166,6 +166,11 @@ fn share_columns(thread: u32, matrix: mat4x4f) {
     exchange[thread + 3u * THREADS] = bitcast<vec4u>(matrix[3]);
 }
 
+// A huge top is rounded, which could lift a weight times its scale past one and overflow its digits. NaN stays NaN.
+fn weight_of(from_top: vec4f, gain: f32) -> vec4f {
+    return exp2(select(from_top, vec4(-gain), from_top > vec4(-gain)));
+}
+
 fn pick_row(rows: vec4f, row: u32) -> f32 {
     return bitcast<f32>(pick(bitcast<vec4u>(rows), row));
 }
@@ -257,8 +262,8 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         let gains = log2(max(max(scales[0], scales[1]), vec4(0x1p-60f)));
         let own_top = max(max(scores[0] + gains.x, scores[1] + gains.y), max(scores[2] + gains.z, scores[3] + gains.w));
         let step_top = reduce_block(thread, max_of_16(workgroup, thread, max(own_top, vec4(LOWEST))), true);
-        let weights = mat4x4(exp2(scores[0] - step_top), exp2(scores[1] - step_top), exp2(scores[2] - step_top),
-                             exp2(scores[3] - step_top));
+        let weights = mat4x4(weight_of(scores[0] - step_top, gains.x), weight_of(scores[1] - step_top, gains.y),
+                             weight_of(scores[2] - step_top, gains.z), weight_of(scores[3] - step_top, gains.w));
         let top = max(softmax.top, step_top);
         let keep = exp2(softmax.top - top);
         let gain = exp2(step_top - top);
