@@ -18,8 +18,8 @@
 
 #include <hwy/contrib/math/math-inl.h>
 
+#include "cpu/basis_scores-inl.h"
 #include "cpu/basis_sums-inl.h"
-#include "cpu/rope-inl.h"
 #include "cpu/rotation-inl.h"
 #include "cpu/side_tile-inl.h"
 
@@ -39,8 +39,7 @@ struct Workspace {
   Scratch<float> strip;
   Scratch<std::int8_t> query_digits;
   Scratch<std::byte> tiles;
-  Scratch<float> rope_table;
-  Scratch<float> turned_rows;
+  Scratch<float> basis_scores;
   Scratch<float> basis_sums;
 };
 
@@ -138,8 +137,7 @@ class TaskRunner {
 
   void open_bases(const core::Run& run) {
     if (run.format->keys.basis) {
-      rope_.emplace(*run.format->keys.basis, workspace_.rope_table.get(StripRope::table_floats(key_dim_)));
-      turned_rows_ = workspace_.turned_rows.get(key_dim_ * kPageTokens);
+      basis_scores_.emplace(run, task_, Rows<float>{queries_, key_stride_}, workspace_.basis_scores);
     }
     if (run.format->values.basis) {
       basis_sums_.emplace(run.basis(core::Side::kValues), task_, value_dim_, workspace_.basis_sums);
@@ -171,10 +169,7 @@ class TaskRunner {
       const core::Span* next = &span == &spans.back() ? nullptr : &span + 1;
       keys.open(span, next, task_.kv_head);
       values.open(span, next, task_.kv_head);
-      if (keys.format.basis) {
-        rope_->turn_rows(run.basis(core::Side::kKeys).head(task_.kv_head, key_dim_).host(), keys.basis_rows(),
-                         span.position, turned_rows_);
-      }
+      if (keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
       int row = 0;
       for (; row + kBlockRows <= task_.rows; row += kBlockRows) attend_block<kBlockRows>(row, span, keys, values);
       if (task_.rows - row == 3) attend_block<3>(row, span, keys, values);
@@ -199,7 +194,7 @@ class TaskRunner {
       score_exact<kRows>(first, slots, keys);
     } else {
       if (keys.format.basis) {
-        score_basis<kRows>(first, slots, keys);
+        basis_scores_->score<kRows>(first, keys.ahead, scores_[0]);
       } else {
         score_mean<kRows>(first, keys);
       }
@@ -226,13 +221,6 @@ class TaskRunner {
                                store(hn::Add(score, splat(score_offsets_[first + r])), scores_[r] + slot);
                              });
     });
-  }
-
-  template <int kRows>
-  HWY_NOINLINE void score_basis(int first, Slots slots, SideTile& keys) {
-    multiply_floats<kRows>({queries_ + first * key_stride_, key_stride_}, Rows<float>{turned_rows_, kPageTokens},
-                           key_dim_, slots.begin / kLanes * kLanes, slots.end, keys.ahead,
-                           [this](int r, int slot, Floats score) HWY_ATTR { store(score, scores_[r] + slot); });
   }
 
   template <int kRows>
@@ -394,8 +382,7 @@ class TaskRunner {
   std::int8_t* query_digits_ = nullptr;  ///< [stage][rows][high, low][key_stride]
   Digits query_steps_[kMaxStages][AttendTask::kMaxRows] = {};
 
-  std::optional<StripRope> rope_;
-  float* turned_rows_ = nullptr;  ///< [key_dim][token]: the basis's share of the current page's keys.
+  std::optional<BasisScores> basis_scores_;
   std::optional<BasisSums> basis_sums_;
 };
 

@@ -7,6 +7,9 @@
 
 namespace longfold::cpu {
 
+/// The rows of a task are served in blocks of this many.
+constexpr int kBlockRows = 4;
+
 /// Some rows of one KV head, against the pages that start within `pages`. A row is a query and a head of the group:
 /// row = query * group + head. All of them are served from one read of each page.
 struct AttendTask {

@@ -16,9 +16,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
-/// The rows of a task are served in blocks of this many.
-constexpr int kBlockRows = 4;
-
 /// A token adds its weights to the bin of its row of the basis, which has one for each row of a block.
 class BasisSums {
  public:

@@ -1,4 +1,4 @@
-// RoPE on a strip of consecutive tokens, one in each lane. Included once for each instruction set.
+// RoPE with angles that are made as they are needed. Included once for each instruction set.
 #if defined(LONGFOLD_CPU_ROPE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LONGFOLD_CPU_ROPE_INL_H
 #undef LONGFOLD_CPU_ROPE_INL_H
@@ -16,6 +16,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
+constexpr int kMaxPairs = core::kMaxDim / 2;
+static_assert(kMaxPairs % kLanes == 0);
+
 struct Pair {
   Floats x;
   Floats y;
@@ -26,8 +29,39 @@ HWY_INLINE Pair turn(Pair pair, Pair by) {
   return {hn::NegMulAdd(pair.y, by.y, hn::Mul(pair.x, by.x)), hn::MulAdd(pair.x, by.y, hn::Mul(pair.y, by.x))};
 }
 
-/// A token's angle is that of its strip's first position plus that of its lane. Both come from exact phases, so no
-/// error grows with the position.
+HWY_INLINE Pair turn_back(Pair pair, Pair by) { return turn(pair, {by.x, hn::Neg(by.y)}); }
+
+/// A pair of bf16 is moved as one word, until this.
+HWY_INLINE Pair split_words(Floats words) {
+  const Ints bits = hn::BitCast(kInts, words);
+  return {hn::BitCast(kFloats, hn::ShiftLeft<16>(bits)), hn::BitCast(kFloats, hn::And(bits, hn::Set(kInts, ~0xFFFF)))};
+}
+
+/// In units of 2^-32 turns, at any position.
+HWY_INLINE std::int32_t short_phase(const core::Rotary& rotary, int pair, std::int64_t position) {
+  return static_cast<std::int32_t>(rotary.phase(pair, position) >> 32);
+}
+
+/// Of one vector of such phases.
+HWY_INLINE void store_angles(const std::int32_t* phases, float* cosines, float* sines) {
+  const Floats radians =
+      hn::Mul(hn::ConvertTo(kFloats, hn::Load(kInts, phases)), splat(std::numbers::pi_v<float> * 0x1p-31F));
+  Pair angle{};
+  hn::SinCos(kFloats, radians, angle.y, angle.x);
+  store(angle.x, cosines);
+  store(angle.y, sines);
+}
+
+/// Of every pair, and no turn up to a whole vector.
+HWY_NOINLINE inline void store_angles(const core::Rotary& rotary, std::int64_t position, float* cosines, float* sines) {
+  const int pairs = rotary.pairs();
+  HWY_ALIGN std::int32_t phases[kMaxPairs];
+  hn::Store(hn::Zero(kInts), kInts, phases + (pairs - 1) / kLanes * kLanes);
+  for (int pair = 0; pair < pairs; ++pair) phases[pair] = short_phase(rotary, pair, position);
+  for (int pair = 0; pair < pairs; pair += kLanes) store_angles(phases + pair, cosines + pair, sines + pair);
+}
+
+/// For a strip of consecutive tokens, one in each lane. A token's angle is that of the strip plus that of its lane.
 class StripRope {
  public:
   static std::size_t table_floats(int dim) { return std::size_t{1} * dim * kLanes; }
@@ -35,7 +69,7 @@ class StripRope {
   StripRope(const core::Rotary& rotary, float* table) : rotary_(rotary), table_(table) {
     for (int pair = 0; pair < rotary.pairs(); ++pair, table += 2 * kLanes) {
       HWY_ALIGN std::int32_t phases[kLanes];
-      for (int lane = 0; lane < kLanes; ++lane) phases[lane] = phase(pair, lane);
+      for (int lane = 0; lane < kLanes; ++lane) phases[lane] = short_phase(rotary, pair, lane);
       store_angles(phases, table, table + kLanes);
     }
   }
@@ -44,12 +78,9 @@ class StripRope {
   template <typename Body>
   HWY_INLINE void for_each_angle(std::int64_t position, const Body& body) const {
     const int pairs = rotary_.pairs();
-    HWY_ALIGN std::int32_t phases[kMaxPairs];
     HWY_ALIGN float cosines[kMaxPairs];
     HWY_ALIGN float sines[kMaxPairs];
-    hn::Store(hn::Zero(kInts), kInts, phases + (pairs - 1) / kLanes * kLanes);
-    for (int pair = 0; pair < pairs; ++pair) phases[pair] = phase(pair, position);
-    for (int pair = 0; pair < pairs; pair += kLanes) store_angles(phases + pair, cosines + pair, sines + pair);
+    store_angles(rotary_, position, cosines, sines);
     const float* lanes = table_;
     const auto visit = [&](int pair, int first, int second) HWY_ATTR {
       const float* lane = lanes + 2 * pair * kLanes;
@@ -65,7 +96,7 @@ class StripRope {
                               float* tile) const {
     const int pairs = rotary_.pairs();
     for (int slot = 0; slot < core::kPageTokens; slot += kLanes) {
-      HWY_ALIGN float words[kMaxPairs][kLanes];  // A pair of bf16 is moved as one word.
+      HWY_ALIGN float words[kMaxPairs][kLanes];
       for (int pair = 0; pair < pairs; pair += kLanes) {
         const auto row = [&](int lane) HWY_ATTR {
           return load(reinterpret_cast<const float*>(basis) + tail[slot + lane] * pairs + pair);
@@ -74,10 +105,7 @@ class StripRope {
       }
       float* strip = tile + slot;
       for_each_angle(position + slot, [&, strip](int pair, int first, int second, Pair angle) HWY_ATTR {
-        const Ints word = hn::BitCast(kInts, load(words[pair]));
-        const Pair turned = turn({hn::BitCast(kFloats, hn::ShiftLeft<16>(word)),
-                                  hn::BitCast(kFloats, hn::And(word, hn::Set(kInts, ~0xFFFF)))},
-                                 angle);
+        const Pair turned = turn(split_words(load(words[pair])), angle);
         store(turned.x, strip + first * core::kPageTokens);
         store(turned.y, strip + second * core::kPageTokens);
       });
@@ -85,23 +113,6 @@ class StripRope {
   }
 
  private:
-  static constexpr int kMaxPairs = core::kMaxDim / 2;
-  static_assert(kMaxPairs % kLanes == 0);
-
-  /// In units of 2^-32 turns.
-  std::int32_t phase(int pair, std::int64_t position) const {
-    return static_cast<std::int32_t>(rotary_.phase(pair, position) >> 32);
-  }
-
-  static HWY_INLINE void store_angles(const std::int32_t* phases, float* cosines, float* sines) {
-    const Floats radians =
-        hn::Mul(hn::ConvertTo(kFloats, hn::Load(kInts, phases)), splat(std::numbers::pi_v<float> * 0x1p-31F));
-    Pair angle{};
-    hn::SinCos(kFloats, radians, angle.y, angle.x);
-    store(angle.x, cosines);
-    store(angle.y, sines);
-  }
-
   const core::Rotary& rotary_;
   const float* table_;  ///< [pair][cosine, sine][lane]
 };

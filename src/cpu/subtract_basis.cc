@@ -124,8 +124,8 @@ class Learner {
       for (int slot = 0; slot < kPageTokens; slot += kLanes) {
         if (call_.format.side == core::Side::kKeys) {
           rope_.for_each_angle(call_.pages[page].position + slot, [&](int pair, int x, int y, Pair angle) HWY_ATTR {
-            const Pair before = turn({load(from + x * kPageTokens + slot), load(from + y * kPageTokens + slot)},
-                                     {angle.x, hn::Neg(angle.y)});
+            const Pair before =
+                turn_back({load(from + x * kPageTokens + slot), load(from + y * kPageTokens + slot)}, angle);
             store(before.x, to + 2 * pair * kPageTokens + slot);
             store(before.y, to + (2 * pair + 1) * kPageTokens + slot);
           });
@@ -195,7 +195,6 @@ class Learner {
     }
   }
 
-  /// The rows are turned just as attention turns them, so that the rounding of the angles cancels.
   void subtract(int head, int page) const {
     const core::QuadLayout layout(call_.format);
     const core::WriteJob& job = call_.pages[page];
