@@ -169,13 +169,13 @@ class TaskRunner {
       const core::Span* next = &span == &spans.back() ? nullptr : &span + 1;
       keys.open(span, next, task_.kv_head);
       values.open(span, next, task_.kv_head);
-      if (keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
+      if (basis_scores_ && keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
       int row = 0;
       for (; row + kBlockRows <= task_.rows; row += kBlockRows) attend_block<kBlockRows>(row, span, keys, values);
       if (task_.rows - row == 3) attend_block<3>(row, span, keys, values);
       if (task_.rows - row == 2) attend_block<2>(row, span, keys, values);
       if (task_.rows - row == 1) attend_block<1>(row, span, keys, values);
-      if (values.format.basis) basis_sums_->end_page();
+      if (basis_sums_ && values.format.basis) basis_sums_->end_page();
     }
   }
 
@@ -193,7 +193,7 @@ class TaskRunner {
     if (keys.stages.empty()) {
       score_exact<kRows>(first, slots, keys);
     } else {
-      if (keys.format.basis) {
+      if (basis_scores_ && keys.format.basis) {
         basis_scores_->score<kRows>(first, keys.ahead, scores_[0]);
       } else {
         score_mean<kRows>(first, keys);
@@ -208,7 +208,7 @@ class TaskRunner {
       sum_exact<kRows>(first, slots, keep, values);
     } else {
       sum_quantized<kRows>(first, keep, values);
-      if (values.format.basis) basis_sums_->add(first, kRows, keep, scores_[0], values.basis_rows());
+      if (basis_sums_ && values.format.basis) basis_sums_->add(first, kRows, keep, scores_[0], values.basis_rows());
     }
   }
 

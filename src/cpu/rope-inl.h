@@ -78,8 +78,8 @@ class StripRope {
   template <typename Body>
   HWY_INLINE void for_each_angle(std::int64_t position, const Body& body) const {
     const int pairs = rotary_.pairs();
-    HWY_ALIGN float cosines[kMaxPairs];
-    HWY_ALIGN float sines[kMaxPairs];
+    HWY_ALIGN float cosines[kMaxPairs] = {};
+    HWY_ALIGN float sines[kMaxPairs] = {};
     store_angles(rotary_, position, cosines, sines);
     const float* lanes = table_;
     const auto visit = [&](int pair, int first, int second) HWY_ATTR {
