@@ -11,6 +11,7 @@ namespace {
 
 /// Of the residuals of one call to the back end, whose own workspace is somewhat larger.
 constexpr std::size_t kBlockBytes = std::size_t{32} << 20;
+constexpr std::size_t kFirstBlockPages = 4;
 
 /// The ids that are frequent enough among `token_ids` to repay a row and have none yet, most frequent first.
 std::vector<std::int64_t> ids_worth_a_row(std::span<const std::int64_t> token_ids, std::span<const Basis::Row> rows) {
@@ -61,18 +62,19 @@ class BasisEncoder {
     const std::size_t most = std::clamp<std::size_t>(
         std::min(kBlockBytes, backend_.max_buffer_bytes() / 2) / page_bytes, 1, BasisCall::kMaxPages);
     const std::size_t count = pages_.jobs.size();
-    const std::size_t blocks = ceil_div(count, most);
-    const std::size_t largest = ceil_div(count, blocks);
-    exact_ = backend_.allocate(largest * exact_bytes_);
-    residuals_ = backend_.allocate(largest * page_bytes);
-    for (std::size_t block = 0; block < blocks; ++block) {
-      const std::size_t first = count * block / blocks;
-      const std::size_t size = count * (block + 1) / blocks - first;
+    exact_ = backend_.allocate(std::min(count, most) * exact_bytes_);
+    residuals_ = backend_.allocate(std::min(count, most) * page_bytes);
+    // A block's seeds cannot see each other, and crowd into one cluster unless ids or earlier rows have spread out.
+    const bool has_ids = pages_.token_ids.back() != kNoTokenId;
+    for (std::size_t first = 0; first < count;) {
+      const std::size_t limit = has_ids ? most : std::min(most, std::max(rows_.size(), kFirstBlockPages));
+      const std::size_t size = ceil_div(count - first, ceil_div(count - first, limit));
       encode_block(pages_.jobs.subspan(first, size), pages_.token_ids.subspan(first * kPageTokens, size * kPageTokens));
+      first += size;
     }
   }
 
-  void encode_block(std::span<const WriteJob> pages, std::span<const std::int64_t> token_ids) {
+void encode_block(std::span<const WriteJob> pages, std::span<const std::int64_t> token_ids) {
     gather(pages);
     const auto old_rows = static_cast<int>(rows_.size());
     const std::int64_t born = pages[0].position;

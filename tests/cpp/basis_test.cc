@@ -138,13 +138,12 @@ TEST_P(Basis, FindsClustersWithoutIds) {
   const std::vector<std::int64_t> ids = mixed_ids(768, 6);
   const Tokens tokens{with_rope(embedded(centres.k, ids, 0.2F, 2), Rope{}), embedded(centres.v, ids, 0.2F, 3)};
   const Tokens plain = Tokens::read(tokens.stored_in(Cache(all_cold(usual(kTq4)))));
-  // The rows of one append start without knowing of each other, so many begin in the same cluster.
-  for (const auto& [chunk, share] : {std::pair{64, 0.75}, {768, 0.9}}) {
+  for (const int chunk : {64, 768}) {
     Sequence sequence = Cache(all_cold(usual())).sequence();
     tokens.append_in_chunks(sequence, chunk);
     const Tokens stored = Tokens::read(sequence);
-    EXPECT_LE(relative_error(stored.k, tokens.k), share * relative_error(plain.k, tokens.k)) << chunk;
-    EXPECT_LE(relative_error(stored.v, tokens.v), share * relative_error(plain.v, tokens.v)) << chunk;
+    EXPECT_LE(relative_error(stored.k, tokens.k), 0.75 * relative_error(plain.k, tokens.k)) << chunk;
+    EXPECT_LE(relative_error(stored.v, tokens.v), 0.75 * relative_error(plain.v, tokens.v)) << chunk;
   }
 }
 
