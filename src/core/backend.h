@@ -172,7 +172,8 @@ struct AttendCall {
   }
 };
 
-/// Outputs are [rows, dim] and log-sum-exps [rows]. The result is laid out as an `AttendItem`'s.
+/// Outputs are [rows, dim] and log-sum-exps [rows]. The result is laid out as an `AttendItem`'s, and may have another
+/// type than the parts.
 struct MergeCall {
   std::span<const Attention> parts;
   const Attention& result;

@@ -166,9 +166,10 @@ fn share_columns(thread: u32, matrix: mat4x4f) {
     exchange[thread + 3u * THREADS] = bitcast<vec4u>(matrix[3]);
 }
 
-// A huge top is rounded, which could lift a weight times its scale past one and overflow its digits. NaN stays NaN.
+// A huge top is rounded, which could lift a weight times its scale past one and overflow its digits. The excess is
+// subtracted, since NVIDIA's compiler makes a `select` a minimum, which drops a NaN.
 fn weight_of(from_top: vec4f, gain: f32) -> vec4f {
-    return exp2(select(from_top, vec4(-gain), from_top > vec4(-gain)));
+    return exp2(from_top - max(from_top + gain, vec4f()));
 }
 
 fn pick_row(rows: vec4f, row: u32) -> f32 {
