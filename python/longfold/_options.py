@@ -1,6 +1,7 @@
 """Turns options into what the native module takes, with errors that name them. The library checks their values."""
 
 import operator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,10 @@ def seed(value: Any) -> int:
 
 
 def number(name: str, value: Any) -> float:
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    return float(value)
+    if hasattr(value, "__float__"):
+        with suppress(TypeError, ValueError, RuntimeError):  # An array of several numbers.
+            return float(value)
+    raise TypeError(f"{name} must be a number, not {type(value).__name__}")
 
 
 def optional_number(name: str, value: Any) -> float | None:
@@ -44,8 +46,8 @@ def numbers(name: str, values: Any) -> list[float]:
     if values is None:
         return []
     try:
-        found = [float(value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
-    except (TypeError, ValueError):
+        found = [number(name, value) for value in (values.tolist() if hasattr(values, "tolist") else values)]
+    except TypeError:
         raise TypeError(f"{name} must be a flat sequence of numbers") from None
     if not found:
         raise ValueError(f"{name} is empty")

@@ -90,6 +90,8 @@ def test_wrong_token_ids_are_refused(ids, error, message):
         (lambda: [lf.Rope()] * 2, ValueError, "rope has 2 entries for 1 layers"),
         (lambda: lf.Rope(1e4), TypeError, "positional"),
         (lambda: lf.Rope(theta="1e4"), TypeError, "theta must be a number"),
+        (lambda: lf.Rope(theta=np.ones(2)), TypeError, "theta must be a number"),
+        (lambda: lf.Rope(frequencies="123"), TypeError, "frequencies must be a flat sequence of numbers"),
         (lambda: lf.Rope(rotary_dim=8.0), TypeError, "rotary_dim must be an integer"),
         (lambda: lf.Rope(frequencies=[]), ValueError, "frequencies is empty"),
         (lambda: lf.Rope(rotary_dim=18), ValueError, "head size of 16, not 18"),

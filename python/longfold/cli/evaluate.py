@@ -136,7 +136,7 @@ def _parse_peers(text: str) -> list[Peer]:
 def _check_caches(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
     from longfold.transformers._geometry import Geometry
 
-    geometry = Geometry.of(checkpoint._config)
+    geometry = Geometry.of(checkpoint.config)
     for formats in args.formats:
         formats.per_layer(geometry.layers)
     for peer in args.peer:

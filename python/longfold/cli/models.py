@@ -37,15 +37,15 @@ class Checkpoint:
             transformers.logging.set_verbosity_error()
             transformers.logging.disable_progress_bar()
             with self._fetching() as options:
-                self._config = transformers.AutoConfig.from_pretrained(name, **options)
-            if Geometry.of(self._config).linear_layers and not may_be_hybrid:
+                self.config = transformers.AutoConfig.from_pretrained(name, **options)
+            if Geometry.of(self.config).linear_layers and not may_be_hybrid:
                 raise CommandError(f"{name} has linear-attention layers, which only `longfold ask` serves")
-            self._config = self._config.get_text_config()
+            self.config = self.config.get_text_config()
             with self._fetching() as options:
                 self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
         if not self._encode("a"):  # Without its files, Transformers makes a tokenizer that has no vocabulary.
             raise ModelUnavailableError(f"cannot load {name}: it has no tokenizer files")
-        self.context_length: int = self._config.max_position_embeddings
+        self.context_length: int = self.config.max_position_embeddings
 
     def load(self, dtype: str) -> "PreTrainedModel":
         import transformers
@@ -54,7 +54,7 @@ class Checkpoint:
             transformers.logging.enable_progress_bar()
         with self._fetching() as options:
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name, config=self._config, dtype=dtype, output_loading_info=True, **options
+                self.name, config=self.config, dtype=dtype, output_loading_info=True, **options
             )
         model: PreTrainedModel = loaded[0]
         if missing := loaded[1]["missing_keys"]:  # Transformers fills them with random numbers.

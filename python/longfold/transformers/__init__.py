@@ -67,8 +67,9 @@ def enable(
 
     decoder = _decoder(model)
     key_formats = _options.per_layer("keys", format if keys is None else keys, geometry.layers)
+    with_basis = [name for name in lf.FORMATS if name.startswith("basis-")]
     ropes = [
-        layer_rope(decoder, layer) if str(name).startswith("basis-") and layer not in geometry.linear_layers else None
+        layer_rope(decoder, layer) if name in with_basis and layer not in geometry.linear_layers else None
         for layer, name in enumerate(key_formats)
     ]
     pages = lf.Cache(
