@@ -74,7 +74,7 @@ class BasisEncoder {
     }
   }
 
-void encode_block(std::span<const WriteJob> pages, std::span<const std::int64_t> token_ids) {
+  void encode_block(std::span<const WriteJob> pages, std::span<const std::int64_t> token_ids) {
     gather(pages);
     const auto old_rows = static_cast<int>(rows_.size());
     const std::int64_t born = pages[0].position;
