@@ -168,19 +168,8 @@ inline void substitute(Factor a, Factor gains, int rows, int columns, Matrix x, 
 HWY_NOINLINE inline void transpose(Matrix from, int rows, int columns, Matrix to) {
   for (int row = 0; row < rows; row += kLanes) {
     for (int column = 0; column < columns; column += kLanes) {
-      Floats square[kLanes];
-      for (int i = 0; i < kLanes; ++i) square[i] = load(from[row + i] + column);
-      // Each perfect shuffle rotates the bits of an element's index by one.
-#pragma GCC unroll 4
-      for (int round = 1; round < kLanes; round *= 2) {
-        Floats shuffled[kLanes];
-        for (int i = 0; i < kLanes / 2; ++i) {
-          shuffled[2 * i] = hn::InterleaveWholeLower(kFloats, square[i], square[i + kLanes / 2]);
-          shuffled[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, square[i], square[i + kLanes / 2]);
-        }
-        for (int i = 0; i < kLanes; ++i) square[i] = shuffled[i];
-      }
-      for (int i = 0; i < kLanes; ++i) store(square[i], to[column + i] + row);
+      transpose_block([&](int i) HWY_ATTR { return load(from[row + i] + column); }, to[column] + row,
+                      static_cast<int>(to.stride));
     }
   }
 }

@@ -124,6 +124,23 @@ HWY_INLINE Floats exp2(Floats x) {
   return hn::IfThenZeroElse(hn::Lt(x, splat(-100)), hn::Mul(power, whole));
 }
 
+/// kLanes by kLanes floats, by as many perfect shuffles as kLanes has factors of two. row(i) loads one.
+template <typename Row>
+HWY_INLINE void transpose_block(const Row& row, float* to, int to_stride) {
+  Floats rows[kLanes];
+  for (int i = 0; i < kLanes; ++i) rows[i] = row(i);
+#pragma GCC unroll 4
+  for (int width = 1; width < kLanes; width *= 2) {
+    Floats mixed[kLanes];
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = hn::InterleaveWholeLower(kFloats, rows[i], rows[i + kLanes / 2]);
+      mixed[2 * i + 1] = hn::InterleaveWholeUpper(kFloats, rows[i], rows[i + kLanes / 2]);
+    }
+    for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
+  }
+  for (int i = 0; i < kLanes; ++i) store(rows[i], to + i * to_stride);
+}
+
 }  // namespace longfold::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 
