@@ -1,10 +1,12 @@
 """`longfold bench`."""
 
 import argparse
+from pathlib import Path
 
 from longfold._bench.delta_workload import ERROR_BOUNDS
 from longfold._bench.workload import WrongResultError
 from longfold.cli import bench_decode, bench_delta_rule
+from longfold.cli.files import check_writable
 from longfold.cli.options import add_device_argument, at_least
 from longfold.cli.output import CommandError
 
@@ -17,15 +19,19 @@ longfold bench --heads 24 --kv-heads 4 --head-dim 256 --json
 longfold bench --work delta-rule --device cpu --tokens 2048,20480
 """
 
-_WORKS = {"decode": bench_decode.run, "delta-rule": bench_delta_rule.run}
-_OPTIONS_OF_ONE_WORK = {"formats": "decode", "chunk": "decode", "dtype": "delta-rule"}
+_HEADS = ("heads", "kv_heads", "head_dim")
+# What runs each work, and the options that it takes beside --device, --tokens, --no-peers and --json.
+_WORKS = {
+    "decode": (bench_decode.run, {*_HEADS, "formats", "chunk"}),
+    "delta-rule": (bench_delta_rule.run, {*_HEADS, "dtype"}),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = at_least(1)
 
-    def add_count(flag: str, meaning: str, default: int | None = None) -> None:
-        parser.add_argument(flag, type=count, default=default, metavar="N", help=meaning)
+    def add_count(flag: str, meaning: str) -> None:
+        parser.add_argument(flag, type=count, metavar="N", help=meaning)
 
     parser.add_argument("--work", choices=_WORKS, default="decode", help="what to time (default: %(default)s)")
     add_device_argument(parser)
@@ -38,19 +44,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_count("--heads", "decode: query heads (default: 32); delta-rule: value heads (default: 16, or 32 on a GPU)")
     add_count("--kv-heads", "decode: key and value heads (default: 8); delta-rule: key heads (default: --heads)")
-    add_count("--head-dim", "the size of a head (default: %(default)s)", 128)
+    add_count("--head-dim", "the size of a head (default: 128)")
     parser.add_argument("--formats", help=f"decode: separated by commas (default: {bench_decode.FORMATS})")
     add_count("--chunk", "decode: fill the cache N tokens at a time")
     parser.add_argument("--dtype", choices=ERROR_BOUNDS, help="delta-rule: of q, k, v (default: f32, or bf16 on a GPU)")
-    parser.add_argument("--no-peers", action="store_true", help="leave PyTorch and Transformers out")
+    parser.add_argument("--no-peers", action="store_true", help="time Longfold alone")
+    parser.add_argument(
+        "--json",
+        type=Path,
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="FILE",
+        help="write the result as JSON to FILE, or without one print it in place of the tables",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    for option, work in _OPTIONS_OF_ONE_WORK.items():
-        if getattr(args, option) is not None and work != args.work:
-            raise CommandError(f"--{option} is only for --work {work}")
+    for option, value in vars(args).items():
+        works = [work for work, (_, options) in _WORKS.items() if option in options]
+        if value is not None and works and args.work not in works:
+            raise CommandError(f"--{option.replace('_', '-')} is only for --work {', '.join(works)}")
+    if isinstance(args.json, Path):
+        check_writable(args.json)
+    args.head_dim = args.head_dim or 128
     try:
-        _WORKS[args.work](args)
+        _WORKS[args.work][0](args)
     except WrongResultError as error:
         raise CommandError(str(error)) from None
     return 0

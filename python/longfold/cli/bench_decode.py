@@ -8,7 +8,7 @@ import longfold as lf
 from longfold._bench import ours
 from longfold._bench.timing import Timing, warm_up_seconds
 from longfold._bench.workload import Shape, Workload, make_workload
-from longfold.cli.output import CommandError, format_bytes, note, print_json, print_table, progress
+from longfold.cli.output import CommandError, format_bytes, note, print_table, progress, report
 
 FORMATS = "f16,int8,int4,tq4"
 
@@ -32,11 +32,9 @@ def run(args: argparse.Namespace) -> None:
             advance(1)
         peers = [] if args.no_peers else _time_peers(inputs, device, warm_up)
 
-    if args.json:
-        results = {"longfold": [asdict(t) for t in timings], "peers": [asdict(t) for t in peers]}
-        print_json({"device": asdict(device), "shape": asdict(shape), **results})
-    else:
-        _print(shape, device, timings, peers)
+    results = {"longfold": [asdict(t) for t in timings], "peers": [asdict(t) for t in peers]}
+    document = {"device": asdict(device), "shape": asdict(shape), **results}
+    report(document, lambda: _print(shape, device, timings, peers), args.json)
 
 
 def _check(shape: Shape, formats: list[str], device: str) -> lf.Device:

@@ -9,7 +9,7 @@ from longfold._bench.delta_jobs import Contestant, DeltaTiming, time_delta_rule
 from longfold._bench.delta_ours import Ours
 from longfold._bench.workload import Shape
 from longfold._device import describe, open_device
-from longfold.cli.output import CommandError, format_bytes, note, print_json, print_table, progress
+from longfold.cli.output import CommandError, format_bytes, note, print_table, progress, report
 
 _MAX_ELEMENTS = 2**29  # Of v. The host holds about a dozen arrays of its size.
 _MAX_HEAD_DIM = 256
@@ -32,12 +32,10 @@ def run(args: argparse.Namespace) -> None:
                 advance(1)
     ours, peers = [t for t in timings if t.name == Ours.name], [t for t in timings if t.name != Ours.name]
 
-    if args.json:
-        settings = asdict(shapes[0]) | {"tokens": [shape.tokens for shape in shapes], "dtype": dtype}
-        results = {"longfold": [asdict(t) for t in ours], "peers": [asdict(t) for t in peers]}
-        print_json({"device": asdict(device), "shape": settings, **results})
-    else:
-        _print(shapes[0], dtype, device, ours, peers)
+    settings = asdict(shapes[0]) | {"tokens": [shape.tokens for shape in shapes], "dtype": dtype}
+    results = {"longfold": [asdict(t) for t in ours], "peers": [asdict(t) for t in peers]}
+    document = {"device": asdict(device), "shape": settings, **results}
+    report(document, lambda: _print(shapes[0], dtype, device, ours, peers), args.json)
 
 
 def _check(shape: Shape) -> None:

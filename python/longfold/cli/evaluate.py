@@ -1,13 +1,12 @@
 """`longfold eval`."""
 
 import argparse
-import os
-from importlib.util import find_spec
 from pathlib import Path
 
 from longfold._evaluation.needles import MAX_NEEDLES, Haystack
 from longfold._evaluation.settings import PEERS, Peer, Tiers
 from longfold.cli.documents import python_reference, read_document
+from longfold.cli.files import add_plot_argument, check_plot
 from longfold.cli.models import Checkpoint
 from longfold.cli.options import add_model_arguments, at_least, check_device, parsed_by
 from longfold.cli.output import CommandError, print_json, progress
@@ -25,7 +24,6 @@ longfold eval --model openai-community/gpt2 --formats int4 --peer q4_0,quanto4 -
 _DEFAULT_TOKENS = 4096
 _DEFAULT_NEEDLES = 16
 _TOKENS_A_NEEDLE = 128  # A shorter text gets fewer by default.
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _COLUMNS = {  # Short, to fit in 80 characters.
     "bytes_per_token": "Bytes a\ntoken",
     "decode_tokens_per_second": "Decode\ntokens/s",
@@ -75,19 +73,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"also score these, or all: {', '.join(PEERS)}; quanto and hqq take NAME:KEY_AXIS:VALUE_AXIS:GROUP_SIZE",
     )
-    parser.add_argument(
-        "--plot",
-        type=Path,
-        metavar="FILE",
-        help=f"draw KL divergence against bytes a token ({', '.join(_PLOT_SUFFIXES)})",
-    )
+    add_plot_argument(parser, "draw KL divergence against bytes a token")
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     text = read_document(args.file, args.encoding) if args.file else python_reference()
     if args.plot:
-        _check_plot(args.plot)
+        check_plot(args.plot)
     check_device(args.device)
     tiers = Tiers(args.hot_tokens, args.exact_prefix)
     checkpoint = Checkpoint(args.model)
@@ -142,20 +135,6 @@ def _check_caches(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
     for peer in args.peer:
         if not peer.missing_package():
             peer.check_model(geometry.head_dim, has_windows=any(geometry.windows))
-
-
-def _check_plot(path: Path) -> None:
-    if path.suffix.lower() not in _PLOT_SUFFIXES:
-        raise CommandError(f"cannot draw {path}: its name must end in one of {', '.join(_PLOT_SUFFIXES)}")
-    if find_spec("matplotlib") is None:
-        raise CommandError("--plot needs matplotlib: pip install 'longfold[plot]'")
-    existed = os.path.lexists(path)
-    try:
-        path.open("ab").close()
-    except OSError as error:
-        raise CommandError(f"cannot write {path}: {error.strerror}") from None
-    if not existed:
-        path.unlink()
 
 
 def _plot(args: argparse.Namespace, rows: list[Row], title: str) -> None:

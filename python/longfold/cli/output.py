@@ -8,6 +8,8 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -39,8 +41,19 @@ def print_error(message: str) -> None:
     stderr.print(f"longfold: {printable(' '.join(message.split()))}", style="red", soft_wrap=True)
 
 
-def print_json(result: object) -> None:
-    print(json.dumps(result, indent=2, allow_nan=False))
+def print_json(result: object, file: TextIO | None = None) -> None:
+    print(json.dumps(result, indent=2, allow_nan=False), file=file)
+
+
+def report(result: object, print_tables: Callable[[], None], as_json: bool | Path) -> None:
+    """Print the tables, or `result` in their place. Given a file, write `result` there and print the tables too."""
+    if isinstance(as_json, Path):
+        with as_json.open("w") as file:
+            print_json(result, file)
+    if as_json is True:
+        print_json(result)
+    else:
+        print_tables()
 
 
 def print_table(

@@ -33,7 +33,8 @@ def add_command(parser: argparse.ArgumentParser, command: ModuleType) -> None:
     parser.epilog = "examples:\n" + textwrap.indent(textwrap.dedent(command.EXAMPLES).strip(), "  ")
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     command.add_arguments(parser)
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
+    if parser.get_default("json") is None:  # The command has no such option of its own.
+        parser.add_argument("--json", action="store_true", help="print the result as one JSON document")
     parser.set_defaults(run=command.run)
 
 

@@ -1,0 +1,32 @@
+"""The files that a command writes. They are checked before the work, whose results would otherwise be lost."""
+
+import argparse
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from longfold.cli.output import CommandError
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def add_plot_argument(parser: argparse.ArgumentParser, meaning: str) -> None:
+    parser.add_argument("--plot", type=Path, metavar="FILE", help=f"{meaning} ({', '.join(_PLOT_SUFFIXES)})")
+
+
+def check_plot(path: Path) -> None:
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise CommandError(f"cannot draw {path}: its name must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if find_spec("matplotlib") is None:
+        raise CommandError("--plot needs matplotlib: pip install 'longfold[plot]'")
+    check_writable(path)
+
+
+def check_writable(path: Path) -> None:
+    existed = os.path.lexists(path)
+    try:
+        path.open("ab").close()
+    except OSError as error:
+        raise CommandError(f"cannot write {path}: {error.strerror}") from None
+    if not existed:
+        path.unlink()
