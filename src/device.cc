@@ -8,29 +8,43 @@
 #include "core/backend.h"
 #include "core/text.h"
 #include "cpu/backend.h"
+#include "cuda/backend.h"
 #include "reference/backend.h"
 #include "webgpu/backend.h"
 
 namespace longfold {
+
+#ifndef LONGFOLD_CUDA
+std::vector<DeviceInfo> cuda::gpus() { return {}; }
+
+std::shared_ptr<core::Backend> cuda::open(std::size_t /*ordinal*/, const DeviceOptions& /*options*/) {
+  throw DeviceError("device 'cuda': this build has no CUDA back end, which needs nvcc; 'webgpu' runs on NVIDIA GPUs");
+}
+#endif
+
 namespace {
+
+/// The N of a name that is `prefix` and then N.
+std::optional<std::size_t> index_in(std::string_view name, std::string_view prefix) {
+  if (!name.starts_with(prefix)) return std::nullopt;
+  std::size_t index = 0;
+  const char* end = name.data() + name.size();
+  const auto [stop, error] = std::from_chars(name.data() + prefix.size(), end, index);
+  return error == std::errc() && stop == end ? std::optional(index) : std::nullopt;
+}
 
 std::shared_ptr<core::Backend> open(std::string_view name, const DeviceOptions& options) {
   if (name == "cpu") return cpu::open(options);
   if (name == "reference") return reference::open(options);
-  if (name == "cuda") throw DeviceError("device 'cuda': this build has no CUDA back end; 'webgpu' runs on NVIDIA GPUs");
-  constexpr std::string_view kWebGpu = "webgpu:";
-  if (name.starts_with(kWebGpu)) {
-    std::size_t index = 0;
-    const char* end = name.data() + name.size();
-    const auto [stop, error] = std::from_chars(name.data() + kWebGpu.size(), end, index);
-    if (error == std::errc() && stop == end) return webgpu::open(index, options);
-  }
-  throw InvalidArgument(core::text("unknown device '", name, "'; use auto, cpu, webgpu or webgpu:N"));
+  if (const auto index = index_in(name, "cuda:")) return cuda::open(*index, options);
+  if (const auto index = index_in(name, "webgpu:")) return webgpu::open(*index, options);
+  throw InvalidArgument(core::text("unknown device '", name, "'; use auto, cpu, cuda, cuda:N, webgpu or webgpu:N"));
 }
 
 std::string_view resolve(std::string_view name) {
   // An integrated GPU reads the CPU's memory at the CPU's speed, and adds a round trip to every call.
   if (name == "auto") return webgpu::has_discrete_gpu() ? "webgpu:0" : "cpu";
+  if (name == "cuda") return "cuda:0";
   return name == "webgpu" ? "webgpu:0" : name;
 }
 

@@ -23,4 +23,5 @@ set(BUILD_GMOCK OFF CACHE BOOL "")
 add_subdirectory("${GOOGLETEST_SOURCES}" googletest EXCLUDE_FROM_ALL)
 
 set(LONGFOLD_BUILD_TESTS ON)
+set(LONGFOLD_CUDA OFF)
 add_subdirectory(../.. longfold)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <iostream>
 #include <random>
 
 namespace longfold::test {
@@ -106,7 +107,16 @@ std::vector<Format> quantized_formats() {
 }
 
 const std::vector<std::string>& device_names() {
-  static const std::vector<std::string> names{"reference", "cpu", "webgpu", "webgpu_portable"};
+  static const std::vector<std::string> names = [] {
+    std::vector<std::string> found{"reference", "cpu", "webgpu", "webgpu_portable"};
+    try {
+      const Device cuda("cuda");
+      found.emplace_back("cuda");
+    } catch (const DeviceError& error) {
+      std::cerr << "The CUDA cases are left out: " << error.what() << '\n';
+    }
+    return found;
+  }();
   return names;
 }
 

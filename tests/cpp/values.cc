@@ -65,7 +65,7 @@ bool lse_matches(float got, float want) {
 }  // namespace
 
 std::vector<std::optional<Device>> homes_for(const Device& device) {
-  if (device.info().backend == "webgpu") return {std::nullopt, device};
+  if (device.info().backend == "webgpu" || device.info().backend == "cuda") return {std::nullopt, device};
   return {std::nullopt};
 }
 

@@ -1,0 +1,193 @@
+#include "cuda/backend.h"
+
+#include <utility>
+
+#include "core/process.h"
+#include "core/text.h"
+#include "cuda/call.h"
+#include "cuda/context.h"
+#include "cuda/delta_rule.h"
+#include "cuda/errors.h"
+#include "cuda/plumbing.h"
+
+namespace longfold::cuda {
+namespace {
+
+constexpr int kOldestMajor = 8;
+
+class OwnedBuffer final : public GpuBuffer {
+ public:
+  OwnedBuffer(std::shared_ptr<Context> context, std::size_t bytes) : context_(std::move(context)), bytes_(bytes) {
+    const Call call(*context_);
+    address_ = context_->allocate(bytes);
+  }
+  ~OwnedBuffer() override {
+    const std::scoped_lock lock(context_->mutex);
+    const CurrentGpu current(context_->ordinal);
+    context_->release(address_, bytes_);
+  }
+
+ private:
+  std::shared_ptr<Context> context_;
+  std::size_t bytes_;
+};
+
+/// Times the work that is queued during its life. That work is held back until all of it is queued, so that the
+/// time is the GPU's and not the host's.
+class Stopwatch {
+ public:
+  explicit Stopwatch(Context& context) : context_(context) {
+    Call call(context_);
+    check(cudaHostAlloc(reinterpret_cast<void**>(&may_start_), sizeof(int), cudaHostAllocMapped), "timing");
+    *may_start_ = 0;
+    check(cudaEventCreate(&start_), "timing");
+    check(cudaEventCreate(&stop_), "timing");
+    hold_stream(call, may_start_);
+    check(cudaEventRecord(start_, call.stream()), "timing");
+  }
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+  ~Stopwatch() {
+    *may_start_ = 1;
+    cudaEventSynchronize(start_);
+    cudaEventDestroy(start_);
+    cudaEventDestroy(stop_);
+    cudaFreeHost(may_start_);
+  }
+
+  double seconds() {
+    const Call call(context_);
+    check(cudaEventRecord(stop_, call.stream()), "timing");
+    *may_start_ = 1;
+    check(cudaEventSynchronize(stop_), "running timed work");
+    float milliseconds = 0;
+    check(cudaEventElapsedTime(&milliseconds, start_, stop_), "timing");
+    return milliseconds * 1e-3;
+  }
+
+ private:
+  Context& context_;
+  int* may_start_ = nullptr;
+  cudaEvent_t start_ = nullptr;
+  cudaEvent_t stop_ = nullptr;
+};
+
+DeviceInfo info_of(int ordinal, const cudaDeviceProp& properties) {
+  return {core::text("cuda:", ordinal), "cuda", static_cast<const char*>(properties.name)};
+}
+
+[[noreturn]] void refuse() { throw DeviceError("device 'cuda' has no kernels for attention"); }
+
+class CudaBackend final : public core::Backend {
+ public:
+  CudaBackend(std::shared_ptr<Context> context, const DeviceOptions& options)
+      : Backend(info_of(context->ordinal, context->properties), options), context_(std::move(context)) {}
+
+  bool uses_host_memory() const override { return false; }
+
+  void upload(std::span<const std::byte> bytes, core::Location target) override {
+    const Call call(context());
+    check(cudaMemcpyAsync(address_of(target), bytes.data(), bytes.size(), cudaMemcpyHostToDevice, call.stream()),
+          "uploading");
+  }
+
+  void download(std::span<const core::Location> sources, std::size_t bytes_each, std::byte* target) override {
+    const Call call(context());
+    for (const core::Location& source : sources) {
+      check(cudaMemcpyAsync(target, address_of(source), bytes_each, cudaMemcpyDeviceToHost, call.stream()),
+            "downloading");
+      target += bytes_each;
+    }
+    check(cudaStreamSynchronize(call.stream()), "downloading");
+  }
+
+  void copy(core::Location source, core::Location target, std::size_t bytes) override {
+    const Call call(context());
+    check(cudaMemcpyAsync(address_of(target), address_of(source), bytes, cudaMemcpyDeviceToDevice, call.stream()),
+          "copying");
+  }
+
+  std::size_t head_bytes(const core::SideFormat& /*format*/) const override { refuse(); }
+  void to_plain(const core::SideFormat& /*format*/, const std::byte* /*head*/, std::byte* /*plain*/) const override {
+    refuse();
+  }
+  void write(const core::WriteCall& /*call*/) override { refuse(); }
+  void subtract_basis(const core::BasisCall& /*call*/) override { refuse(); }
+  void attend(const core::AttendCall& /*call*/) override { refuse(); }
+  void merge(const core::MergeCall& /*call*/) override { refuse(); }
+  void expand(const core::ExpandCall& /*call*/) override { refuse(); }
+
+  void delta_forward(const core::DeltaCall& delta, const DeltaOutputs& outputs) override {
+    run(cuda::delta_forward, delta, outputs);
+  }
+
+  void delta_backward(const core::DeltaCall& delta, const DeltaOutputs& upstream,
+                      const DeltaInputs& gradients) override {
+    run(cuda::delta_backward, delta, upstream, gradients);
+  }
+
+  double time(const std::function<void()>& work) override {
+    Stopwatch stopwatch(context());
+    work();
+    return stopwatch.seconds();
+  }
+
+ protected:
+  std::size_t device_buffer_limit() const override { return context_->properties.totalGlobalMem; }
+
+  std::unique_ptr<core::Buffer> allocate_buffer(std::size_t bytes) override {
+    context();
+    return std::make_unique<OwnedBuffer>(context_, bytes);
+  }
+
+ private:
+  Context& context() const {
+    if (process_.is_in_forked_child()) {
+      throw DeviceError("CUDA does not survive fork(); start the process with 'spawn', or open the GPU in the child");
+    }
+    return *context_;
+  }
+
+  template <typename Operation, typename... Arguments>
+  void run(Operation operation, const Arguments&... arguments) {
+    Call call(context());
+    operation(call, arguments...);
+    call.finish();
+  }
+
+  std::shared_ptr<Context> context_;
+  core::ProcessMark process_;
+};
+
+}  // namespace
+
+std::vector<DeviceInfo> gpus() {
+  std::vector<DeviceInfo> infos;
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) return infos;
+  for (int ordinal = 0; ordinal < count; ++ordinal) {
+    cudaDeviceProp properties{};
+    if (cudaGetDeviceProperties(&properties, ordinal) == cudaSuccess && properties.major >= kOldestMajor) {
+      infos.push_back(info_of(ordinal, properties));
+    }
+  }
+  return infos;
+}
+
+std::shared_ptr<core::Backend> open(std::size_t ordinal, const DeviceOptions& options) {
+  const std::string name = core::text("device 'cuda:", ordinal, "': ");
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    throw DeviceError(core::text(name, "no NVIDIA GPU was found. It needs a driver (libcuda.so.1) for CUDA ",
+                                 CUDART_VERSION / 1000, "; the runtime says: ", cudaGetErrorString(status)));
+  }
+  if (std::cmp_greater_equal(ordinal, count)) throw DeviceError(core::text(name, "the last GPU is cuda:", count - 1));
+  auto context = std::make_shared<Context>(static_cast<int>(ordinal));
+  if (context->properties.major < kOldestMajor) {
+    throw DeviceError(core::text(name, static_cast<const char*>(context->properties.name),
+                                 " is older than Ampere; 'webgpu' runs on it"));
+  }
+  return std::make_shared<CudaBackend>(std::move(context), options);
+}
+
+}  // namespace longfold::cuda

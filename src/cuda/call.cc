@@ -1,0 +1,119 @@
+#include "cuda/call.h"
+
+#include <algorithm>
+
+#include "core/numbers.h"
+#include "core/strided.h"
+#include "cuda/context.h"
+#include "cuda/errors.h"
+#include "cuda/plumbing.h"
+
+namespace longfold::cuda {
+namespace {
+
+constexpr std::size_t kAlignment = 256;
+
+View view_of(const Tensor& tensor, void* data) {
+  View view{data, tensor.dtype()};
+  std::ranges::copy(tensor.strides(), std::begin(view.strides));
+  return view;
+}
+
+View row_major(DType dtype, const Shape& shape, void* data) {
+  View view{data, dtype};
+  std::int64_t stride = 1;
+  for (std::size_t axis = shape.size(); axis-- > 0; stride *= shape[axis]) view.strides[axis] = stride;
+  return view;
+}
+
+Tensor with_unit_axis(const Tensor& tensor) {
+  Shape shape = tensor.shape();
+  Shape strides = tensor.strides();
+  shape.push_back(1);
+  strides.push_back(1);
+  return tensor.as_strided(std::move(shape), std::move(strides));
+}
+
+std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tensor.dtype()); }
+
+}  // namespace
+
+Call::Call(Context& context) : context_(context), lock_(context.mutex), current_(context.ordinal) {}
+
+Call::~Call() {
+  for (const std::span<std::byte> allocation : allocations_) context_.release(allocation.data(), allocation.size());
+}
+
+const cudaDeviceProp& Call::properties() const { return context_.properties; }
+
+cudaStream_t Call::stream() const { return context_.stream(); }
+
+std::byte* Call::take(std::size_t bytes) {
+  bytes = core::round_up(bytes, kAlignment);
+  if (bytes <= Context::kArenaBytes - arena_used_)
+    return context_.arena() + std::exchange(arena_used_, arena_used_ + bytes);
+  allocations_.reserve(allocations_.size() + 1);
+  return allocations_.emplace_back(context_.allocate(bytes), bytes).data();
+}
+
+std::byte* Call::send(std::span<const std::byte> bytes) {
+  std::byte* target = take(bytes.size());
+  send_as_parameters(*this, bytes, target);
+  return target;
+}
+
+View Call::input(const Tensor& tensor) {
+  if (tensor.device()) return view_of(tensor, address_of(tensor));
+  Shape shape = tensor.shape();
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (tensor.strides()[axis] == 0) shape[axis] = std::min<std::int64_t>(shape[axis], 1);
+  }
+  const Tensor packed = tensor.as_strided(shape, tensor.strides()).to_host();
+  View view = row_major(tensor.dtype(), shape, take(bytes_of(packed)));
+  check(cudaMemcpyAsync(view.data, packed.data(), bytes_of(packed), cudaMemcpyHostToDevice, stream()), "uploading");
+  for (std::size_t axis = 0; axis < shape.size(); ++axis) {
+    if (tensor.strides()[axis] == 0) view.strides[axis] = 0;
+  }
+  return view;
+}
+
+View Call::output(const Tensor& tensor) {
+  if (tensor.device()) return view_of(tensor, address_of(tensor));
+  std::byte* data = take(bytes_of(tensor));
+  host_outputs_.emplace_back(tensor, data);
+  return row_major(tensor.dtype(), tensor.shape(), data);
+}
+
+void Call::finish() {
+  std::vector<std::byte> rows;
+  for (const auto& [tensor, data] : host_outputs_) {
+    if (tensor.size() == 0) continue;
+    rows.resize(bytes_of(tensor));
+    check(cudaMemcpyAsync(rows.data(), data, rows.size(), cudaMemcpyDeviceToHost, stream()), "downloading");
+    check(cudaStreamSynchronize(stream()), "waiting for a result");
+    const Shape& shape = tensor.shape();
+    if (tensor.strides().back() == 1) {
+      core::scatter(rows.data(), shape.back() * size_of(tensor.dtype()), tensor);
+    } else {
+      core::scatter(rows.data(), size_of(tensor.dtype()), with_unit_axis(tensor));
+    }
+  }
+  host_outputs_.clear();
+}
+
+void Call::launch_untyped(const void* kernel, const Launch& shape, const void* params) {
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const bool can_start_early = context_.prepare(kernel, shape.shared_bytes).starts_early;
+  const cudaLaunchConfig_t config{.gridDim = shape.blocks,
+                                  .blockDim = dim3(shape.threads),
+                                  .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),
+                                  .stream = stream(),
+                                  .attrs = &early,
+                                  .numAttrs = shape.starts_early && can_start_early ? 1U : 0U};
+  void* arguments = const_cast<void*>(params);  // The runtime only copies them.
+  check(cudaLaunchKernelExC(&config, kernel, &arguments), "launching a kernel");
+}
+
+}  // namespace longfold::cuda

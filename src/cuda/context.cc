@@ -1,0 +1,74 @@
+#include "cuda/context.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/numbers.h"
+#include "cuda/current_gpu.h"
+#include "cuda/errors.h"
+
+namespace longfold::cuda {
+namespace {
+
+/// The pool keeps one to two times this much unused memory. The rest returns to the driver when the GPU is next
+/// waited for, so that other libraries can have it.
+constexpr std::size_t kSpareBytes = std::size_t{256} << 20;
+
+cudaDeviceProp properties_of(int ordinal) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, ordinal), "reading a GPU's properties");
+  return properties;
+}
+
+}  // namespace
+
+Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
+  const CurrentGpu current(ordinal);
+  cudaMemPoolProps pool{};
+  pool.allocType = cudaMemAllocationTypePinned;
+  pool.location = {cudaMemLocationTypeDevice, ordinal};
+  check(cudaMemPoolCreate(&pool_, &pool), "making a memory pool");
+  arena_ = allocate(kArenaBytes);
+}
+
+Context::~Context() {
+  const CurrentGpu current(ordinal);
+  release(arena_, kArenaBytes);
+  cudaMemPoolDestroy(pool_);
+}
+
+std::byte* Context::allocate(std::size_t bytes) {
+  void* address = nullptr;
+  check(cudaMallocFromPoolAsync(&address, std::max<std::size_t>(bytes, 1), pool_, stream_), "allocating");
+  used_bytes_ += bytes;
+  set_reserve();
+  return static_cast<std::byte*>(address);
+}
+
+void Context::release(std::byte* address, std::size_t bytes) noexcept {
+  cudaFreeAsync(address, stream_);
+  used_bytes_ -= bytes;
+  set_reserve();
+}
+
+void Context::set_reserve() noexcept {
+  std::uint64_t bytes = core::round_up(used_bytes_, kSpareBytes) + kSpareBytes;
+  if (bytes != reserve_bytes_) cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &bytes);
+  reserve_bytes_ = bytes;
+}
+
+const Context::Kernel& Context::prepare(const void* kernel, int shared_bytes) {
+  auto found = kernels_.find(kernel);
+  if (found == kernels_.end()) {
+    cudaFuncAttributes attributes{};
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
+    // The limit belongs to the kernel, which other contexts share: so it is raised once, as far as it goes.
+    const auto most = static_cast<int>(properties.sharedMemPerBlockOptin - attributes.sharedSizeBytes);
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most), "loading a kernel");
+    found = kernels_.emplace(kernel, Kernel{most, attributes.ptxVersion >= 90}).first;
+  }
+  if (shared_bytes > found->second.shared_bytes) check(cudaErrorLaunchOutOfResources, "reserving shared memory");
+  return found->second;
+}
+
+}  // namespace longfold::cuda

@@ -1,0 +1,73 @@
+// One GPU: the stream that orders its work, and its memory.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "core/backend.h"
+
+namespace longfold::cuda {
+
+/// Its members are used with `mutex` held and the GPU current, which a `Call` sees to.
+class Context {
+ public:
+  static constexpr std::size_t kArenaBytes = std::size_t{16} << 20;
+
+  struct Kernel {
+    int shared_bytes = 0;       ///< The most that it may ask for.
+    bool starts_early = false;  ///< It was compiled for a GPU that can launch it under the tail of the one before.
+  };
+
+  explicit Context(int index);
+  Context(const Context&) = delete;
+  Context& operator=(const Context&) = delete;
+  ~Context();
+
+  cudaStream_t stream() const { return stream_; }
+  /// Memory is taken and given back in the stream's order, so neither waits for the GPU.
+  std::byte* allocate(std::size_t bytes);
+  void release(std::byte* address, std::size_t bytes) noexcept;
+  /// Working memory that every call may overwrite.
+  std::byte* arena() const { return arena_; }
+  /// Allows a kernel its dynamic shared memory.
+  const Kernel& prepare(const void* kernel, int shared_bytes);
+
+  const int ordinal;
+  const cudaDeviceProp properties;
+  std::mutex mutex;
+
+ private:
+  void set_reserve() noexcept;
+
+  cudaStream_t stream_ = nullptr;
+  cudaMemPool_t pool_ = nullptr;
+  std::size_t used_bytes_ = 0;
+  std::size_t reserve_bytes_ = 0;
+  std::byte* arena_ = nullptr;
+  std::map<const void*, Kernel> kernels_;
+};
+
+/// Every buffer of this back end is one.
+class GpuBuffer : public core::Buffer {
+ public:
+  std::byte* address() const { return address_; }
+
+ protected:
+  std::byte* address_ = nullptr;
+};
+
+inline std::byte* address_of(core::Location location) {
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast)
+  return static_cast<const GpuBuffer*>(location.buffer)->address() + location.offset;
+}
+
+/// The first element of a tensor on the GPU.
+inline std::byte* address_of(const Tensor& tensor) {
+  return address_of(core::Location{tensor.buffer().get()} + tensor.buffer_offset() * size_of(tensor.dtype()));
+}
+
+}  // namespace longfold::cuda

@@ -1,0 +1,53 @@
+#include <algorithm>
+#include <cstring>
+
+#include "cuda/device.cuh"
+#include "cuda/plumbing.h"
+
+namespace longfold::cuda {
+namespace {
+
+template <int kPieces>
+struct Parcel {
+  uint4* target;
+  int count;
+  uint4 pieces[kPieces];
+};
+
+template <int kPieces>
+__global__ void unpack(const __grid_constant__ Parcel<kPieces> parcel) {
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < parcel.count) parcel.target[index] = parcel.pieces[index];
+}
+
+/// Returns the bytes that it took.
+template <int kPieces>
+std::size_t send_parcel(Call& call, std::span<const std::byte> bytes, std::byte* target) {
+  Parcel<kPieces> parcel{reinterpret_cast<uint4*>(target), 0, {}};
+  const std::size_t size = std::min(bytes.size(), sizeof parcel.pieces);
+  std::memcpy(parcel.pieces, bytes.data(), size);
+  parcel.count = static_cast<int>((size + sizeof(uint4) - 1) / sizeof(uint4));
+  call.launch(unpack<kPieces>, {.blocks = (parcel.count + 31) / 32, .threads = 32, .starts_early = true}, parcel);
+  return size;
+}
+
+__global__ void hold(const volatile int* word) {
+  for (int i = 0; i < 20'000 && *word == 0; ++i) __nanosleep(10'000);
+}
+
+}  // namespace
+
+void send_as_parameters(Call& call, std::span<const std::byte> bytes, std::byte* target) {
+  constexpr int kSmall = 250;
+  constexpr int kLarge = 2000;
+  for (std::size_t sent = 0; sent < bytes.size();) {
+    const auto send = bytes.size() - sent <= kSmall * sizeof(uint4) ? send_parcel<kSmall> : send_parcel<kLarge>;
+    sent += send(call, bytes.subspan(sent), target + sent);
+  }
+}
+
+void hold_stream(Call& call, const volatile int* word) { call.launch(hold, {.blocks = 1, .threads = 1}, word); }
+
+}  // namespace longfold::cuda
