@@ -15,6 +15,7 @@ namespace {
 constexpr std::size_t kTableBytes = std::size_t{1} << 20;
 constexpr std::size_t kParamsEntries = kParamsBytes / sizeof(TableEntry);
 constexpr std::size_t kMinStagingBytes = std::size_t{1} << 20;
+constexpr std::size_t kMostBytesBetweenWaits = std::size_t{16} << 20;
 /// Ample for a software GPU, which also compiles its shaders while it is waited for.
 constexpr std::chrono::seconds kPatience{120};
 constexpr std::chrono::seconds kPatiencePerSubmit{20};
@@ -95,9 +96,12 @@ WGPUBuffer Stream::reserve(Scratch& scratch, std::size_t bytes) {
 
 Place Stream::stage(std::span<const std::byte> bytes) {
   // A queue write lands before everything that is not yet submitted, so no part is reused without a submit between.
-  if (!staging_.buffer || staged_bytes_ + bytes.size() > staging_.bytes) {
-    wait();
-    reserve(staging_, std::max(bytes.size(), kMinStagingBytes));
+  if (!encoder_ && finished_submits_ == statistics_.submits) staged_bytes_ = 0;
+  if (const std::size_t end = staged_bytes_ + bytes.size(); !staging_.buffer || end > staging_.bytes) {
+    // The buffer grows to hold all the inputs of a step, whose only wait is then the one for its result.
+    const bool grows = end <= std::min(kMostBytesBetweenWaits, gpu_.capabilities().max_buffer_bytes);
+    if (!grows) wait();
+    reserve(staging_, std::max(grows ? end : bytes.size(), kMinStagingBytes));
     staged_bytes_ = 0;
   }
   const Place place{staging_.buffer.get(), staged_bytes_};

@@ -72,6 +72,23 @@ TEST_P(Dispatches, OneSplitSkipsTheMerge) {
   EXPECT_EQ(count([] { causal_problem(13, 640).run(device()); }), 2);
 }
 
+// Every wait follows a submit of its own, so this counts the waits too.
+TEST_P(Dispatches, AStepOnHostTensorsTakesOneSubmit) {
+  const Cache cache(one_layer(Format::kInt4, kHeads, kDim));
+  Sequence sequence = cache.sequence();
+  const webgpu::Stream::Statistics& statistics = context_of(device()).stream.statistics();
+  // The prompt outgrows the first staging buffer, and the single tokens age a page.
+  std::vector<std::int64_t> chunks(66, 1);
+  chunks[0] = 300;
+  for (const std::int64_t tokens : chunks) {
+    const Array chunk = Array::normal(tokens, kHeads, kDim, 1);
+    const Array q = Array::normal(tokens, 4 * kHeads, kDim, 2);
+    const std::int64_t before = statistics.submits;
+    sequence.step(0, q.tensor(), chunk.tensor(), chunk.tensor());
+    ASSERT_EQ(statistics.submits - before, 1) << "at " << sequence.length(0) << " tokens";
+  }
+}
+
 LONGFOLD_RUN_ON_EACH_GPU(Dispatches);
 
 /// The plan for the newest queries of 32 heads over 8 KV heads of f16. It needs no device and no memory.
