@@ -1,5 +1,6 @@
 """Passes NumPy, PyTorch and other DLPack arrays to the native module and back, without copying them."""
 
+import functools
 import sys
 from typing import Any
 
@@ -19,15 +20,17 @@ def is_torch(array: Array) -> bool:
 def to_native(name: str, array: Array, also: str | None = None) -> object:
     """`also` names a type that is taken beside the floats: "int8" or "bool"."""
     if isinstance(array, np.ndarray):
-        if _checked_type(name, str(array.dtype), also) == "bfloat16":  # From ml_dtypes, which NumPy cannot export.
+        if _checked_type(name, array.dtype, also) == "bfloat16":  # From ml_dtypes, which NumPy cannot export.
             return (array.view(np.uint16),)
         return array if array.flags.aligned else array.copy()
     if is_torch(array):
         torch = sys.modules["torch"]
-        _checked_type(name, str(array.dtype), also)
+        _checked_type(name, array.dtype, also)
         if not array.is_cpu or array.layout != torch.strided:
             raise TypeError(f"{name} must be a dense tensor in host memory, not {array.layout} on {array.device}")
-        return torch.utils.dlpack.to_dlpack((array.detach() if array.requires_grad else array).resolve_neg())
+        if array.requires_grad or array.is_neg():
+            array = array.detach().resolve_neg()
+        return torch.utils.dlpack.to_dlpack(array)
     if hasattr(array, "__dlpack__"):
         return array
     raise TypeError(f"{name} must be a NumPy, PyTorch or DLPack array, not {type(array).__name__}")
@@ -35,11 +38,10 @@ def to_native(name: str, array: Array, also: str | None = None) -> object:
 
 def from_native(tensor: _core.Tensor, like: Array) -> Array:
     """The same kind of array as `like`. If its library cannot make one: NumPy, or for bfloat16 a DLPack producer."""
+    if is_torch(like):
+        return sys.modules["torch"].from_dlpack(tensor.dlpack().__dlpack__())  # A capsule skips the negotiation.
     values = tensor.numpy()
     is_bfloat16 = values.dtype == np.uint16
-    if is_torch(like):
-        torch = sys.modules["torch"]
-        return torch.from_numpy(values).view(torch.bfloat16) if is_bfloat16 else torch.from_numpy(values)
     if isinstance(like, np.ndarray):
         return values.view(like.dtype) if is_bfloat16 else values
     if hasattr(like, "__array_namespace__"):
@@ -52,7 +54,8 @@ def results_like(q: Array, result: tuple[_core.Tensor, _core.Tensor], return_lse
     return (from_native(out, q), from_native(lse, q)) if return_lse else from_native(out, q)
 
 
-def _checked_type(name: str, dtype: str, also: str | None) -> str:
-    if dtype.removeprefix("torch.") not in ("float32", "float16", "bfloat16", also):
+@functools.cache  # Spelling a type takes longer than passing the array.
+def _checked_type(name: str, dtype: object, also: str | None) -> str:
+    if str(dtype).removeprefix("torch.") not in ("float32", "float16", "bfloat16", also):
         raise TypeError(f"{name} must be {also + ', ' if also else ''}float32, float16 or bfloat16, not {dtype}")
-    return dtype
+    return str(dtype)
