@@ -1,17 +1,19 @@
 """The paged KV cache and its sequences."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from longfold import _core, _options
-from longfold._arrays import Array, results_like, to_native
+from longfold._arrays import Array, from_native, results_like, to_native
 from longfold._device import Device, describe, open_device
 from longfold._rope import Rope, native_rope
 
 _MAX_LAYERS = 4096
+
+LayerStep: TypeAlias = Callable[[int, Array, Array, Array, float | None], Array]  # Takes layer, q, k, v and scale.
 
 _T = TypeVar("_T")
 _PerLayer: TypeAlias = _T | list[_T] | tuple[_T, ...]
@@ -206,6 +208,16 @@ class Cache:
         arrays = to_native("q", q), to_native("k", k), to_native("v", v)
         result = self._native.step(*_batch(layer, sequences, counts), *arrays, scores, _options.token_ids(token_ids, k))
         return results_like(q, result, return_lse)
+
+    def _prepare_steps(self, sequences: list[Sequence], counts: list[int], token_ids: list[int]) -> LayerStep:
+        """`step` for one batch in layer after layer, without the cost of converting its options each time."""
+        step, natives = self._native.step, [sequence._native for sequence in sequences]
+
+        def step_layer(layer: int, q: Array, k: Array, v: Array, scale: float | None) -> Array:
+            arrays = to_native("q", q), to_native("k", k), to_native("v", v)
+            return from_native(step(layer, natives, counts, *arrays, (scale, None, [], False), token_ids)[0], q)
+
+        return step_layer
 
     @property
     def nbytes(self) -> int:

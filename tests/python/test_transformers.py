@@ -6,6 +6,7 @@ import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -144,8 +145,8 @@ class TestWaysOfCallingGenerate:
         assert_same_generation(generate(model, conversation, cache), generate(model, conversation))
 
 
-@pytest.mark.parametrize("length", [10, 25])
-def test_a_shorter_prompt_needs_a_reset(length):
+@pytest.mark.parametrize("length", [10, 25, 60])
+def test_another_prompt_needs_a_reset(length):
     model = tiny_model()
     cache = exact_cache(model)
     generate(model, random_tokens(1, 30), cache)
@@ -154,6 +155,49 @@ def test_a_shorter_prompt_needs_a_reset(length):
         generate(model, prompt, cache)
     cache.reset()
     assert_same_generation(generate(model, prompt, cache), generate(model, prompt))
+
+
+@pytest.mark.parametrize("length", [10, 25])
+def test_the_start_of_the_cached_prompt_is_refused_too(length):
+    model, prompt = tiny_model(), random_tokens(1, 30)
+    cache = enable(model)
+    generate(model, prompt, cache)
+    with pytest.raises(ValueError, match=r"cache\.reset\(\)"):
+        generate(model, prompt[:, :length], cache)
+
+
+@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 8}, {"num_beams": 2}], ids=str)
+def test_an_edited_prompt_is_told_how_far_to_crop(options):
+    model, prompt, mask = tiny_model(), random_tokens(2, 50), left_padding([0, 9], 50)
+    cache = exact_cache(model)
+    generate(model, prompt[:, :40], cache, mask[:, :40], max_new_tokens=1)
+    cache.batch_repeat_interleave(options.get("num_beams", 1))
+    prompt[1, [3, 25]] ^= 1  # The first is padding.
+    with pytest.raises(ValueError, match=r"token 25 of row 1 .* cache\.crop\(-15\)"):
+        generate(model, prompt, cache, mask, **options)
+    cache.crop(-15)
+    found, expected = (generate(model, prompt, each, mask, **options) for each in (cache, None))
+    assert_same_generation(found, expected)
+
+
+def test_tokens_that_the_prompt_does_not_show_are_not_compared():
+    model, prompt = tiny_model(), random_tokens(1, 50)
+    expected = generate(model, prompt)
+    cache = exact_cache(model)
+    model(inputs_embeds=model.model.embed_tokens(prompt[:, :20]), past_key_values=cache)
+    assert_same_generation(generate(model, prompt, cache), expected)
+    cache.crop(40 - cache.get_seq_length())
+    only_new = generate(model, prompt[:, 40:], cache, torch.ones_like(prompt))
+    assert_same_logits(torch.stack(only_new.logits), torch.stack(expected.logits))
+
+
+def test_a_batch_takes_one_call_a_layer(monkeypatch):
+    model, tokens, mask = tiny_model(), random_tokens(3, 20), left_padding([0, 7, 19], 20)
+    cache = enable(model)
+    native = Mock(wraps=cache._batch.pages._native)
+    monkeypatch.setattr(cache._batch.pages, "_native", native)
+    generate(model, tokens, cache, mask, max_new_tokens=2)
+    assert [call.args[2] for call in native.step.call_args_list] == [[20, 13, 1]] * 2 + [[1, 1, 1]] * 2
 
 
 def test_embeddings_and_positional_arguments():

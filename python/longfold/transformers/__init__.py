@@ -16,7 +16,7 @@ except ModuleNotFoundError as error:
 
 import longfold as lf
 from longfold import _options
-from longfold.transformers import _linear, _routing
+from longfold.transformers import _linear, _prompts, _routing
 from longfold.transformers._cache import CompressedCache
 from longfold.transformers._geometry import Geometry
 from longfold.transformers._rope import layer_rope
@@ -90,6 +90,7 @@ def enable(
     linear_forwards = _linear.prepare(decoder, devices, len(geometry.linear_layers))
     _routing.install(decoder, geometry)
     _linear.install(linear_forwards)
+    _prompts.install(model)
     return CompressedCache(pages, geometry)
 
 
@@ -97,6 +98,7 @@ def disable(model: PreTrainedModel) -> None:
     """Undo `enable`. A model that is not enabled is left alone."""
     _routing.uninstall(_decoder(model))
     _linear.uninstall(_decoder(model))
+    _prompts.uninstall(model)
 
 
 def _decoder(model: PreTrainedModel) -> torch.nn.Module:

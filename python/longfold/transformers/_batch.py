@@ -6,7 +6,12 @@ from contextlib import contextmanager
 import torch
 
 import longfold as lf
+from longfold._cache import LayerStep
+from longfold.transformers._columns import NewColumns
 from longfold.transformers._states import LinearStates
+
+UNKNOWN_ID = -1  # Of a token that came as an embedding.
+_NO_IDS = torch.empty(0, 0, dtype=torch.long)
 
 
 class Batch:
@@ -14,15 +19,20 @@ class Batch:
         self.pages = pages
         self.rows: list[lf.Sequence] = []
         self.padding: list[int] = []  # How many of each row's first columns are padding.
-        self.length = 0  # In columns, as Transformers counts: padding included.
+        self.token_ids = _NO_IDS  # [rows, columns]. It is replaced, never written to.
         self.states = LinearStates()
         self.next_rotary_position = 0  # At least this, in a multimodal model: an image has more tokens than positions.
-        self._new_ids: list[list[int]] | None = None  # Of each row's new columns, inside `extending`.
+        self._extension: tuple[NewColumns, LayerStep] | None = None  # Inside `extending`.
+
+    @property
+    def length(self) -> int:
+        """In columns, as Transformers counts: padding included."""
+        return self.token_ids.shape[1]
 
     @contextmanager
     def extending(
         self, rows: int, tokens: int, mask: torch.Tensor | None, token_ids: torch.Tensor | None
-    ) -> Iterator[None]:
+    ) -> Iterator[NewColumns]:
         """Add `tokens` columns, which the block gives to each layer. If it raises, the batch is left without them."""
         if self.length and rows != len(self.rows):
             raise ValueError(
@@ -33,6 +43,10 @@ class Batch:
         if self.length and [min(count, self.length) for count in padding] != self.padding:
             raise ValueError("attention_mask must mask the same cached tokens as it did when they were added")
 
+        new = NewColumns(tokens, [min(self.length + tokens - count, tokens) for count in padding], token_ids)
+        new_ids = torch.full((rows, tokens), UNKNOWN_ID) if token_ids is None else token_ids
+        all_ids = torch.cat([self.token_ids, new_ids], dim=1) if self.length else new_ids.clone()
+
         # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
         rows_before = self.rows if tokens == 1 else [row.fork() for row in self.rows]
         padding_before, states_before = self.padding, self.states
@@ -40,31 +54,22 @@ class Batch:
             if not self.length:
                 self.rows = [self.pages.sequence() for _ in range(rows)]
             self.padding, self.states = padding, self.states.fork()
-            self._new_ids = None if token_ids is None else token_ids.tolist()
-            yield
+            self._extension = new, self.pages._prepare_steps(self.rows, new.counts, new.token_ids or [])
+            yield new
         except BaseException:
             self.rows, self.padding, self.states = rows_before, padding_before, states_before
             for row, count in zip(self.rows, self.padding, strict=True):
                 row.truncate(self.length - count)
             raise
         finally:
-            self._new_ids = None
-        self.length += tokens
+            self._extension = None
+        self.token_ids = all_ids
 
     def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
         """Attend and append, inside `extending`. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
-        if self.padding == [0]:  # One unpadded row: its result needs no copy.
-            out: torch.Tensor = self.rows[0].step(layer, q[0], k[0], v[0], token_ids=self._ids(0), scale=scale)
-            return out[None]
-
-        out = q.new_zeros(q.shape)
-        for index, (row, count) in enumerate(zip(self.rows, self.padding, strict=True)):
-            first = max(count - self.length, 0)
-            if first < q.shape[1]:
-                real = index, slice(first, None)
-                out[real] = row.step(layer, q[real], k[real], v[real], token_ids=self._ids(index, first), scale=scale)
-        return out
+        assert self._extension is not None
+        new, step = self._extension
+        return new.unpack(step(layer, new.pack(q), new.pack(k), new.pack(v), scale))
 
     def append(
         self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]], token_ids: torch.Tensor | None = None
@@ -74,13 +79,11 @@ class Batch:
         `token_ids` are [rows, tokens].
         """
         rows, _, tokens, _ = keys_and_values[0][0].shape
-        with self.extending(rows, tokens, mask=None, token_ids=token_ids):
-            for layer, (keys, values) in enumerate(keys_and_values):
-                for index, (row, k, v) in enumerate(zip(self.rows, keys, values, strict=True)):
-                    row.append(layer, k.transpose(0, 1), v.transpose(0, 1), token_ids=self._ids(index))
-
-    def _ids(self, row: int, first_column: int = 0) -> list[int] | None:
-        return None if self._new_ids is None else self._new_ids[row][first_column:]
+        with self.extending(rows, tokens, mask=None, token_ids=token_ids) as new:
+            for layer, (k, v) in enumerate(keys_and_values):
+                self.pages.append(
+                    layer, self.rows, new.pack(k), new.pack(v), counts=new.counts, token_ids=new.token_ids
+                )
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep the rows at `indices`, in that order. A row that is named again is forked."""
@@ -89,12 +92,12 @@ class Batch:
             row = self.rows[index]
             chosen.append(row.fork() if any(row is earlier for earlier in chosen) else row)
         padding, states = [self.padding[index] for index in indices], self.states.select(indices)
-        self.rows, self.padding, self.states = chosen, padding, states
+        self.rows, self.padding, self.states, self.token_ids = chosen, padding, states, self.token_ids[list(indices)]
 
     def truncate(self, length: int) -> None:
         """Keep the first `length` columns."""
         if length == 0:
-            self.rows, self.padding, self.length = [], [], 0
+            self.rows, self.padding, self.token_ids = [], [], _NO_IDS
             self.states, self.next_rotary_position = LinearStates(), 0
             return
         if self.states.recurrent:
@@ -104,10 +107,11 @@ class Batch:
         padding = [min(count, length) for count in self.padding]
         for row, count in zip(rows, padding, strict=True):
             row.truncate(length - count)
-        self.rows, self.padding, self.length = rows, padding, length
+        self.rows, self.padding, self.token_ids = rows, padding, self.token_ids[:, :length]
 
     def copy_from(self, other: "Batch") -> None:
-        self.rows, self.padding, self.length = [row.fork() for row in other.rows], list(other.padding), other.length
+        self.rows, self.padding = [row.fork() for row in other.rows], list(other.padding)
+        self.token_ids = other.token_ids
         self.states, self.next_rotary_position = other.states.fork(), other.next_rotary_position
 
 

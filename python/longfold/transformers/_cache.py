@@ -164,3 +164,8 @@ class CompressedCache(Cache):
 
     def __repr__(self) -> str:
         return f"CompressedCache(sequences={len(self._batch.rows)}, tokens={self._batch.length}, nbytes={self.nbytes})"
+
+
+def cache_among(arguments: dict[str, Any]) -> CompressedCache | None:
+    """Transformers' releases give the cache's parameter different names."""
+    return next((value for value in arguments.values() if isinstance(value, CompressedCache)), None)

@@ -14,7 +14,7 @@ from transformers import PreTrainedConfig
 
 from longfold.transformers._attention import IMPLEMENTATION, active_batch
 from longfold.transformers._batch import Batch
-from longfold.transformers._cache import CompressedCache
+from longfold.transformers._cache import CompressedCache, cache_among
 from longfold.transformers._geometry import Geometry
 
 # Transformers passes a 4-D mask through as already built, so this one keeps it from building a square one of its own.
@@ -47,8 +47,7 @@ class _RoutedForward:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(self.parameter_names, args, strict=False), **kwargs)
-        # Transformers' releases give the cache's parameter different names.
-        cache = next((value for value in arguments.values() if isinstance(value, CompressedCache)), None)
+        cache = cache_among(arguments)
         if cache is None:
             return self.__wrapped__(*args, **kwargs)
 
