@@ -1,26 +1,22 @@
 """Long-context attention over compressed KV caches, and the gated delta rule, on CPUs and GPUs."""
 
-from longfold._attention import attention, merge
-from longfold._basis_attention import basis_attention
-from longfold._cache import Cache, Sequence
-from longfold._codec import Codec
-from longfold._core import FORMATS, DeviceError
-from longfold._delta_rule import gated_delta_rule, gated_delta_rule_backward
-from longfold._device import Device, devices
-from longfold._rope import Rope
+import importlib
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "FORMATS",
-    "Cache",
-    "Codec",
-    "Device",
-    "DeviceError",
-    "Rope",
-    "Sequence",
-    "attention",
-    "basis_attention",
-    "devices",
-    "gated_delta_rule",
-    "gated_delta_rule_backward",
-    "merge",
-]
+# Not deferred: the library notes which process loaded it, to tell later that it has been forked.
+from longfold import _core  # noqa: F401
+
+if TYPE_CHECKING:
+    from longfold._api import *  # noqa: F403
+else:
+    # The rest needs NumPy, which is slow to import, and the command must be ready for Ctrl-C before that.
+    def __getattr__(name: str) -> object:
+        if name == "__all__" or not name.startswith("_"):
+            api = importlib.import_module("longfold._api")
+            globals().update({each: getattr(api, each) for each in api.__all__}, __all__=api.__all__)
+        if name not in globals():
+            raise AttributeError(f"module 'longfold' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

@@ -100,6 +100,18 @@ def test_a_full_disk_gets_one_line():
     assert_refused((process.returncode, "", process.stderr), "No space left")
 
 
+@pytest.mark.parametrize("module", ["numpy", "rich"])
+def test_ctrl_c_during_the_first_imports_prints_no_traceback(module):
+    script = f"""
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+sys.addaudithook(lambda event, details: event == "import" and details[0] == "{module}" and signal.raise_signal(2))
+runpy.run_module("longfold", run_name="__main__")
+"""
+    process = python("-c", script, "devices")
+    assert (process.returncode, process.stdout, process.stderr) == (130, "", "")
+
+
 def test_without_pytorch_only_the_model_commands_are_lost(document):
     script = "import sys; sys.modules.update(torch=None, transformers=None); from {} import main; sys.exit(main())"
     command = ("-c", script.format("longfold.cli"))
