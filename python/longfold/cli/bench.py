@@ -5,18 +5,19 @@ from pathlib import Path
 
 from longfold._bench.delta_workload import ERROR_BOUNDS
 from longfold._bench.workload import WrongResultError
-from longfold.cli import bench_decode, bench_delta_rule
+from longfold.cli import bench_decode, bench_delta_rule, bench_generate
 from longfold.cli.files import check_writable
-from longfold.cli.options import add_device_argument, at_least
+from longfold.cli.options import DEFAULT_MODEL, add_device_argument, at_least
 from longfold.cli.output import CommandError
 
-HELP = "Time decode attention in each format beside PyTorch's, or the gated delta rule beside Transformers'."
+HELP = "Time decode attention beside PyTorch's, or the gated delta rule or `generate` beside Transformers'."
 
 EXAMPLES = """
 longfold bench
 longfold bench --device webgpu --tokens 131072 --formats f16,int4
 longfold bench --heads 24 --kv-heads 4 --head-dim 256 --json
 longfold bench --work delta-rule --device cpu --tokens 2048,20480
+longfold bench --work generate --tokens 256,8192
 """
 
 _HEADS = ("heads", "kv_heads", "head_dim")
@@ -24,6 +25,7 @@ _HEADS = ("heads", "kv_heads", "head_dim")
 _WORKS = {
     "decode": (bench_decode.run, {*_HEADS, "formats", "chunk"}),
     "delta-rule": (bench_delta_rule.run, {*_HEADS, "dtype"}),
+    "generate": (bench_generate.run, {"formats", "dtype", "model"}),
 }
 
 
@@ -40,14 +42,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=lambda text: [count(part.strip()) for part in text.split(",")],
         metavar="N",
         help="decode: in the cache (default: 32768); delta-rule: lengths separated by commas "
-        "(default: 2048, or 8192 on a GPU)",
+        "(default: 2048, or 8192 on a GPU); generate: lengths of prompts (default: 256,8192)",
     )
     add_count("--heads", "decode: query heads (default: 32); delta-rule: value heads (default: 16, or 32 on a GPU)")
     add_count("--kv-heads", "decode: key and value heads (default: 8); delta-rule: key heads (default: --heads)")
     add_count("--head-dim", "the size of a head (default: 128)")
-    parser.add_argument("--formats", help=f"decode: separated by commas (default: {bench_decode.FORMATS})")
+    parser.add_argument(
+        "--formats",
+        help=f"decode: separated by commas (default: {bench_decode.FORMATS}); "
+        f"generate: the same (default: {bench_generate.FORMATS})",
+    )
     add_count("--chunk", "decode: fill the cache N tokens at a time")
-    parser.add_argument("--dtype", choices=ERROR_BOUNDS, help="delta-rule: of q, k, v (default: f32, or bf16 on a GPU)")
+    parser.add_argument(
+        "--dtype",
+        choices=ERROR_BOUNDS,
+        help="delta-rule: of q, k, v (default: f32, or bf16 on a GPU); generate: of the weights (default: f32)",
+    )
+    parser.add_argument("--model", help=f"generate: a Hugging Face name or a folder (default: {DEFAULT_MODEL})")
     parser.add_argument("--no-peers", action="store_true", help="time Longfold alone")
     parser.add_argument(
         "--json",
