@@ -19,6 +19,7 @@
 #include "delta_rule.h"
 #include "longfold/cache.h"
 #include "longfold/error.h"
+#include "read_probe.h"
 
 namespace nb = nanobind;
 
@@ -84,6 +85,11 @@ void bind_device(nb::module_& module) {
       .def_prop_ro("info", &Device::info)
       .def("time", &Device::time)
       .def("upload", [](const Device& device, nb::handle array) { return (*Argument("array", array)).to(device); });
+  nb::class_<ReadProbe>(module, "ReadProbe")
+      .def(nb::init<const Device&, std::size_t>())
+      .def_prop_ro("bytes", &ReadProbe::bytes)
+      .def("read", &ReadProbe::read)
+      .def("check", &ReadProbe::check);
   nb::class_<Tensor>(module, "Tensor")
       .def("numpy", [](const Tensor& tensor) { return share(tensor, true); })
       .def("dlpack", [](const Tensor& tensor) { return share(tensor, false); });

@@ -6,7 +6,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(longfold_browser_tests EXCLUDE_FROM_ALL ${sources}
   ../cpp/support.cc ../cpp/values.cc ../cpp/delta_problem.cc)
 target_include_directories(longfold_browser_tests PRIVATE
-  ../cpp "$<TARGET_PROPERTY:longfold,INTERFACE_INCLUDE_DIRECTORIES>")
+  ../cpp "${PROJECT_SOURCE_DIR}/src" "$<TARGET_PROPERTY:longfold,INTERFACE_INCLUDE_DIRECTORIES>")
 target_include_directories(longfold_browser_tests SYSTEM PRIVATE
   "$<TARGET_PROPERTY:wgpu::native,INTERFACE_INCLUDE_DIRECTORIES>")
 target_compile_definitions(longfold_browser_tests PRIVATE

@@ -7,6 +7,7 @@
 #include "delta_problem.h"
 #include "longfold/basis_attention.h"
 #include "longfold/cache.h"
+#include "read_probe.h"
 #include "support.h"
 
 namespace longfold::browser {
@@ -125,6 +126,11 @@ std::vector<Tensor> over_own_basis(const Device& device) {
   return {result.out, result.lse};
 }
 
+std::vector<Tensor> reading_memory(const Device& device) {
+  ReadProbe(device, 1).read();
+  return {};
+}
+
 auto delta_rule(const test::DeltaSpec& spec) {
   return [spec](const Device& device) {
     std::vector<Tensor> results;
@@ -164,6 +170,7 @@ std::vector<Workload> workloads() {
       {"merge_f16", merging(DType::kF16)},
       {"merge_bf16", merging(DType::kBF16)},
       {"basis_attention", over_own_basis, kF32Tolerance},
+      {"read_probe", reading_memory},
       {"delta_rule", delta_rule({.tokens = 70}), kF32Tolerance},
       {"delta_rule_step", delta_rule({.tokens = 1}), kF32Tolerance},
       {"delta_rule_dim256", delta_rule({.tokens = 2, .key_dim = 256, .value_dim = 256})},

@@ -2,31 +2,97 @@
 
 import json
 import sys
+from importlib.util import find_spec
 
+import numpy as np
 import pytest
 
 import longfold as lf
 from longfold import _core
-from longfold._bench import memory, ours, timing, workload
+from longfold._bench import cases, clock, contest, ggml, memory, ours, timing, workload
 from longfold.cli import main
 
-TINY = ["bench", "--tokens", "700", "--heads", "8", "--kv-heads", "2", "--formats", "f16,int4"]
+TINY = ["bench", "--device", "cpu", "--tokens", "300", "--heads", "6", "--kv-heads", "3", "--formats", "f16,int4"]
 DELTA = ["bench", "--work", "delta-rule", "--heads", "4", "--kv-heads", "2", "--head-dim", "16"]
 
 
+@pytest.fixture(autouse=True)
+def _few_rounds_and_copies(monkeypatch):
+    monkeypatch.setattr(timing, "_ROUNDS", 3)
+    monkeypatch.setattr(workload, "_MAX_COPIES", 2)
+    monkeypatch.setattr(contest, "_READ_BYTES", 3 * 2**20)
+    for module in (timing, contest):
+        monkeypatch.setattr(module, "SHORT_WARM_UP_SECONDS", 0)
+
+
+@pytest.fixture
+def bench(capsys):
+    def report(*options, status=0):
+        assert main([*TINY, *options, "--json"]) == status
+        return json.loads(capsys.readouterr().out)
+
+    return report
+
+
 @pytest.mark.parametrize("device", ["cpu", "webgpu"])
-def test_each_format_is_checked_and_sized(device, capsys):
-    assert main([*TINY, "--device", device, "--chunk", "300", "--no-peers", "--json"]) == 0
-    report = json.loads(capsys.readouterr().out)
-    f16, int4 = report["longfold"]
-    assert report["device"]["backend"] == device
-    assert report["shape"] == {"tokens": 700, "heads": 8, "kv_heads": 2, "head_dim": 128}
-    assert (f16["name"], int4["name"], report["peers"]) == ("f16", "int4", [])
-    assert int4["bytes"] < 700 * 2 * 128 * 4 <= f16["bytes"]
-    assert max(f16["error"], int4["error"]) <= 2e-3
+def test_each_format_is_checked_and_sized(device, bench):
+    report = bench("--device", device, "--tokens", "700", "--chunk", "300", "--no-peers")
+    (case,) = report["cases"]
+    f16, int4 = case["longfold"]
+    assert (report["device"]["backend"], report["missing"], report["failures"]) == (device, {}, [])
+    assert cases.Case(**case["shape"]) == cases.Case(700, 6, 3, 128)
+    assert (f16["name"], int4["name"], case["peers"]) == ("f16", "int4", [])
+    assert int4["bytes"] < 700 * 3 * 128 * 4 <= f16["bytes"]
+    assert 0 < max(f16["error"], int4["error"]) <= 2e-3
+    assert int4["speed_over_f16"] == pytest.approx(f16["microseconds"] / int4["microseconds"])
+    assert int4["ceiling_share"] == pytest.approx(
+        int4["bytes"] / int4["microseconds"] / 1e3 / report["read_gb_per_second"]
+    )
 
 
-def test_a_basis_format_is_timed_with_a_rope(monkeypatch):
+@pytest.mark.parametrize(
+    "options",
+    ["", "--queries 4 --batch 2 --append", "--work prefill", "--work prefill --queries 70", "--work prefill --append"],
+)
+def test_the_peers_compute_the_same_attention(options, bench):
+    pytest.importorskip("torch")
+    (case,) = bench("--head-dim", "32", *options.split())["cases"]
+    names = ["PyTorch f16", "PyTorch bf16", "PyTorch f32"]
+    names += ["llama.cpp f16", "llama.cpp q8_0", "llama.cpp q4_0"] if find_spec("llama_cpp") else []
+    assert [row["name"] for row in case["peers"]] == names
+    best = min(row["microseconds"] for row in case["peers"])
+    assert [row["speed_over_peer"] * row["microseconds"] for row in case["longfold"]] == pytest.approx([best, best])
+
+
+def test_a_peer_that_is_not_installed_is_missing(capsys, monkeypatch, tmp_path):
+    for package in ("torch", "llama_cpp"):
+        monkeypatch.setitem(sys.modules, package, None)
+    ggml.library.cache_clear()
+    assert main([*TINY, "--json", str(tmp_path / "report.json")]) == 0
+    out, err = capsys.readouterr()
+    assert all(text in out for text in ("300 tokens", "f16", "int4", "Ceiling"))
+    assert "llama-cpp-python is not installed" in err
+    assert list(json.loads((tmp_path / "report.json").read_text())["missing"]) == ["PyTorch", "llama.cpp"]
+
+
+def test_the_sweep_has_each_shape(capsys, tmp_path):
+    assert main([*TINY, "--sweep", "--no-peers", "--json", str(tmp_path / "sweep.json")]) == 0
+    found = json.loads((tmp_path / "sweep.json").read_text())["cases"]
+    shapes = [cases.Case(**case["shape"]) for case in found]
+    assert {shape.heads // shape.kv_heads for shape in shapes} >= {1, 3, 8}
+    assert {(shape.head_dim, shape.queries, shape.batch) for shape in shapes} >= {(64, 1, 1), (128, 4, 1), (128, 1, 16)}
+    assert cases.Case(600, 24, 4, 256, queries=4, append=True) in shapes
+    assert all(len(case["longfold"]) == 2 for case in found)
+    assert capsys.readouterr().out.count("batch 16") == 3
+
+
+def test_the_plot_has_a_line_for_each_format(bench, tmp_path):
+    report = bench("--tokens", "300,100", "--no-peers", "--plot", str(tmp_path / "decode.svg"))
+    assert [case["shape"]["tokens"] for case in report["cases"]] == [300, 100]
+    assert all(f">Longfold {name}</text>" in (tmp_path / "decode.svg").read_text() for name in ("f16", "int4"))
+
+
+def test_a_basis_format_is_timed_with_a_rope(bench, monkeypatch):
     ropes = []
 
     def recording_cache(*geometry, **options):
@@ -34,25 +100,53 @@ def test_a_basis_format_is_timed_with_a_rope(monkeypatch):
         return lf.Cache(*geometry, **options)
 
     monkeypatch.setattr(ours, "Cache", recording_cache)
-    monkeypatch.setattr(workload, "_MAX_COPIES", 2)
-    assert main([*TINY, "--formats", "basis-tq4", "--device", "cpu", "--no-peers"]) == 0
+    bench("--formats", "basis-tq4", "--no-peers")
     assert set(ropes) == {lf.Rope()}
 
 
-def test_the_table_has_a_row_for_each_format_and_for_pytorch(capsys):
-    pytest.importorskip("torch")
-    assert main([*TINY, "--device", "cpu"]) == 0
-    table = capsys.readouterr().out
-    for text in ("700 tokens", "f16", "int4", "PyTorch"):
-        assert text in table
+def test_a_wrong_result_is_not_timed(bench, monkeypatch):
+    def other_rotation_in_the_large_cache(layers, *geometry, **options):
+        return lf.Cache(layers, *geometry, **options, seed=layers)
+
+    monkeypatch.setattr(ours, "Cache", other_rotation_in_the_large_cache)
+    report = bench("--no-peers", status=1)
+    assert [row["name"] for row in report["cases"][0]["longfold"]] == ["f16"]
+    (failure,) = report["failures"]
+    assert failure.startswith("int4 at 300 tokens, 6 heads on 3 of 128: off by")
+
+
+def test_an_encoder_is_held_to_the_reference(bench, monkeypatch):
+    (case,) = bench("--work", "encode", "--batch", "2")["cases"]
+    assert [row["bytes"] for row in case["longfold"]] == [2 * 300 * 3 * 128 * 4] * 2
+
+    def fewer_bits_off_the_reference(*geometry, **options):
+        return lf.Cache(*geometry, **options | ({} if options["device"] == "reference" else {"values": "tq3"}))
+
+    monkeypatch.setattr(ours, "Cache", fewer_bits_off_the_reference)
+    assert "the encoder's error is" in bench("--work", "encode", "--formats", "int4", status=1)["failures"][0]
+
+
+def test_one_wrong_query_fails_the_check():
+    case = cases.Case(40, 4, 2, 16, queries=40)
+    inputs = cases.make_inputs(case)
+    out = lf.attention(*(np.array(x) for x in (inputs.q, inputs.k, inputs.v)), layout="shd", causal=True)
+    answers = cases.Answers(case, inputs)
+    assert answers.checked_error(out, 2e-3) > 0
+    out[-1, 3] *= 1.02
+    with pytest.raises(workload.WrongResultError):
+        answers.checked_error(out, 2e-3)
+
+
+@pytest.mark.parametrize(("clocks", "warm_up_rounds"), [([1980], 1), ([345], 20), ([345, 1980], 20), ([], 20)])
+def test_only_a_gpu_at_its_peak_skips_the_warm_up(clocks, warm_up_rounds, monkeypatch):
+    rounds = []
+    monkeypatch.setattr(clock, "_clocks", lambda query: [1980] * len(clocks) if "Max" in query else clocks)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: len(rounds) / 10)
+    assert timing.median_seconds(lambda: rounds.append(1) or 0.1, 2, on_gpu=True) == (0.1, max(clocks, default=None))
+    assert len(rounds) == warm_up_rounds + 3
 
 
 class TestDeltaRule:
-    @pytest.fixture(autouse=True)
-    def _few_rounds_and_copies(self, monkeypatch):
-        monkeypatch.setattr(timing, "_ROUNDS", 3)
-        monkeypatch.setattr(workload, "_MAX_COPIES", 2)
-
     @pytest.mark.parametrize(("device", "dtype", "bound"), [("cpu", "f16", 2e-3), ("webgpu", "bf16", 1e-2)])
     def test_each_length_is_checked_without_pytorch(self, device, dtype, bound, capsys, monkeypatch):
         for package in ("torch", "transformers"):
@@ -90,7 +184,12 @@ class TestDeltaRule:
         ([*TINY, "--heads", "7"], "not a multiple of --kv-heads"),
         ([*TINY, "--formats", "int5"], "unknown format 'int5'"),
         ([*TINY, "--tokens", "1000000000"], "may be at most"),
-        ([*TINY, "--tokens", "64,128"], "one number for --tokens"),
+        ([*TINY, "--tokens", "64,128", "--sweep"], "one number for --tokens"),
+        ([*TINY, "--queries", "301"], "need as many --tokens"),
+        ([*TINY, "--batch", "1000000"], "may be at most"),
+        ([*TINY, "--work", "prefill", "--sweep"], "only for --work decode"),
+        ([*TINY, "--plot", "decode.txt"], "must end in one of"),
+        ([*TINY, "--json", "absent/report.json"], "cannot write absent/report.json"),
         ([*TINY, "--dtype", "f32"], "only for --work delta-rule"),
         ([*DELTA, "--heads", "7"], "not a multiple of --kv-heads"),
         ([*DELTA, "--tokens", "64,1000000000"], "may be at most"),

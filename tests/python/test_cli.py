@@ -192,7 +192,7 @@ def test_eval_plots_formats_and_peers(longfold, document, tmp_path):
     rows = result_of(longfold(*command, "--formats", "tq2,tq2+int8@1", "--peer", "q4_0,q8_0"))["results"][1:]
     assert [row["cache"] for row in rows] == ["tq2", "tq2+int8@1", "q4_0", "q8_0"]
     assert all(row["kl_divergence"] > other["kl_divergence"] for row, other in (rows[:2], rows[2:]))
-    assert all(f"<!-- {row['cache']} -->" in plot.read_text() for row in rows)
+    assert all(f">{row['cache']}</text>" in plot.read_text() for row in rows)
 
 
 def test_a_plot_without_matplotlib_is_refused(longfold, model_folder, tmp_path, monkeypatch):

@@ -1,85 +1,106 @@
-"""PyTorch's decode as a peer: each way of calling its attention is timed, and the fastest counts."""
+"""PyTorch's attention as a peer: cuDNN and FlashAttention on a GPU, and each type on the CPU."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+import warnings
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import cache, partial
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from longfold._bench.timing import Timing, median_seconds
-from longfold._bench.workload import Workload, checked_error, copies_to_rotate
+from longfold._bench.cases import Answers, Case, Inputs, make_inputs
+from longfold._bench.jobs import Entry, Job, UnsupportedError
+from longfold._bench.timing import MOST_CALLS_PER_ROUND, Rounds
+from longfold._bench.workload import copies_to_rotate
 
-_TYPES = {"f16": (torch.float16, 2e-3), "bf16": (torch.bfloat16, 1e-2), "f32": (torch.float32, 1e-4)}
-_CUDA_KERNELS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "FlashAttention": SDPBackend.FLASH_ATTENTION}
-_GPU_CALLS_PER_ROUND = 24
-
-
-def can_run(on_gpu: bool) -> bool:
-    return not on_gpu or torch.cuda.is_available()
-
-
-def time_decode(inputs: Workload, on_gpu: bool, warm_up_seconds: float) -> Iterator[Timing]:
-    """The best for each of CUDA's kernels in f16, or for each type on the CPU."""
-    variants: list[tuple[str, str, AbstractContextManager[object]]]
-    if on_gpu:
-        variants = [(f"PyTorch {name} f16", "f16", sdpa_kernel(kernel)) for name, kernel in _CUDA_KERNELS.items()]
-    else:
-        variants = [(f"PyTorch {type_name}", type_name, nullcontext()) for type_name in _TYPES]
-    for name, type_name, kernel in variants:
-        with kernel, torch.inference_mode():
-            timings = list(_time_variant(name, inputs, type_name, on_gpu, warm_up_seconds))
-        if timings:
-            yield min(timings, key=lambda timing: timing.microseconds)
+_ERROR_BOUNDS = {torch.float16: 2e-3, torch.bfloat16: 1e-2, torch.float32: 1e-4}
+_VARIANTS: dict[str, dict[str, tuple[torch.dtype, SDPBackend | None]]] = {
+    "cpu": {
+        "PyTorch f16": (torch.float16, None),
+        "PyTorch bf16": (torch.bfloat16, None),
+        "PyTorch f32": (torch.float32, None),
+    },
+    "cuda": {
+        "cuDNN f16": (torch.float16, SDPBackend.CUDNN_ATTENTION),
+        "FlashAttention f16": (torch.float16, SDPBackend.FLASH_ATTENTION),
+    },
+}
+_MAX_QUERIES_AS_ROWS = 16  # More fill a kernel's tiles by themselves.
 
 
-def _time_variant(name: str, inputs: Workload, type_name: str, on_gpu: bool, warm_up: float) -> Iterator[Timing]:
-    dtype, bound = _TYPES[type_name]
-    q, k, v = (torch.from_numpy(x).to(dtype) for x in (inputs.q, inputs.k, inputs.v))
-    rounded = Workload(*(x.float().numpy() for x in (q, k, v)))
-    q, k, v = (x.transpose(0, 1)[None].contiguous().to("cuda" if on_gpu else "cpu") for x in (q, k, v))
-    layers = [(k.clone(), v.clone()) for _ in range(copies_to_rotate(k.nbytes + v.nbytes))]
-    # A KV head's queries as rows of one head let a kernel without grouping read that head once.
-    for query in (q.reshape(1, k.shape[1], -1, q.shape[3]), q):
+def entries(case: Case, on_gpu: bool) -> list[Entry]:
+    if on_gpu and not torch.cuda.is_available():
+        raise UnsupportedError("it has no CUDA device here")
+    device = "cuda" if on_gpu else "cpu"
+    inputs = make_inputs(case)
 
-        def attend(layer: int, query: torch.Tensor = query) -> torch.Tensor:
-            keys, values = layers[layer % len(layers)]
-            return F.scaled_dot_product_attention(query, keys, values, enable_gqa=query is q)
+    @cache
+    def load(dtype: torch.dtype) -> tuple[list[torch.Tensor], Answers]:
+        tensors = [torch.from_numpy(np.array(x)).to(device, dtype) for x in (inputs.q, inputs.k, inputs.v)]
+        return tensors, Answers(case, Inputs(*(x.float().cpu().numpy() for x in tensors)))
 
-        try:
-            out = attend(0)
-        except RuntimeError:  # This kernel does not take this shape.
-            continue
-        error = checked_error(name, out.float().cpu().numpy(), rounded, bound)
-        measure = _on_gpu(attend, max(len(layers), _GPU_CALLS_PER_ROUND)) if on_gpu else _on_cpu(attend, len(layers))
-        seconds, clock = median_seconds(measure, warm_up, on_gpu)
-        yield Timing(name, 1e6 * seconds, k.nbytes + v.nbytes, error, clock_mhz=clock)
+    def prepare(dtype: torch.dtype, kernel: SDPBackend | None, as_rows: bool) -> Job:
+        with nullcontext() if kernel is None else sdpa_kernel(kernel), warnings.catch_warnings(action="ignore"):
+            return _job(case, *load(dtype), as_rows)
+
+    ways = (False, True) if case.queries <= _MAX_QUERIES_AS_ROWS and case.heads > case.kv_heads else (False,)
+    return [(name, partial(prepare, *variant, way)) for name, variant in _VARIANTS[device].items() for way in ways]
 
 
-def _on_cpu(attend: Callable[[int], torch.Tensor], calls: int) -> Callable[[], float]:
-    def measure() -> float:
-        start = time.perf_counter()
-        for call in range(calls):
-            attend(call)
-        return (time.perf_counter() - start) / calls
+def _job(case: Case, tensors: list[torch.Tensor], answers: Answers, as_rows: bool) -> Job:
+    """With `as_rows`, a KV head's queries are the rows of one head, so a kernel without grouping reads it once."""
+    q, k, v = tensors
+    q = q.unflatten(0, (case.batch, case.queries)).transpose(1, 2).contiguous()
+    query = q.view(case.batch, case.kv_heads, -1, case.head_dim) if as_rows else q
+    k, v = (x.transpose(0, 1)[case.streams.tolist()].contiguous() for x in (k, v))
+    size = case.batch * (k.nbytes + v.nbytes)
+    layers = [[x.repeat(case.batch, 1, 1, 1) for x in (k, v)] for _ in range(copies_to_rotate(size))]
+    options = _masking(case, query, as_rows) | {"enable_gqa": query.shape[1] > case.kv_heads}
 
-    return measure
+    def attend(layer: int) -> torch.Tensor:
+        keys, values = layers[layer]
+        return F.scaled_dot_product_attention(query, keys, values, **options)
+
+    try:
+        out = attend(0)
+    except RuntimeError as error:
+        raise UnsupportedError(str(error).splitlines()[0]) from None
+    found = out.reshape(q.shape).transpose(1, 2).float().contiguous().cpu().numpy()
+    error_size = answers.checked_error(found, _ERROR_BOUNDS[q.dtype])
+    return Job(size, error_size, _Replay(attend, len(layers)) if q.is_cuda else Rounds(attend, len(layers)))
 
 
-def _on_gpu(attend: Callable[[int], torch.Tensor], calls: int) -> Callable[[], float]:
-    """Replays a graph, so that the host's cost is left out, as it is for Longfold."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in range(calls):
-            attend(call)
+def _masking(case: Case, query: torch.Tensor, as_rows: bool) -> dict[str, Any]:
+    if case.queries == 1:
+        return {}
+    if as_rows:
+        hidden = query.new_full((case.queries, case.tokens), -torch.inf).triu(case.tokens - case.queries + 1)
+        return {"attn_mask": hidden.repeat(case.heads // case.kv_heads, 1)}
+    if case.queries == case.tokens:
+        return {"is_causal": True}
+    from torch.nn.attention.bias import causal_lower_right  # It takes seconds to import.
 
-    def measure() -> float:
-        start, end = (torch.Event("cuda", enable_timing=True) for _ in range(2))
+    return {"attn_mask": causal_lower_right(case.queries, case.tokens)}
+
+
+class _Replay:
+    """Times a CUDA graph of the calls, so that the host's cost is left out, as it is for Longfold."""
+
+    def __init__(self, attend: Callable[[int], torch.Tensor], layers: int) -> None:
+        self._attend = attend  # It owns the tensors that the graph reads.
+        self._calls = max(layers, MOST_CALLS_PER_ROUND)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            for call in range(self._calls):
+                attend(call % layers)
+
+    def __call__(self) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
-        graph.replay()
+        self._graph.replay()
         end.record()
         end.synchronize()
-        return start.elapsed_time(end) / 1e3 / calls
-
-    return measure
+        return float(start.elapsed_time(end)) / 1e3 / self._calls

@@ -1,57 +1,77 @@
-"""Warming up, taking a median, and noting the GPU's clock."""
+"""Warming up, and taking a median."""
 
-import shutil
+import itertools
+import math
 import statistics
-import subprocess
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 from longfold import Device
+from longfold._bench import clock
 
 SHORT_WARM_UP_SECONDS = 0.2
+MOST_CALLS_PER_ROUND = 24
 
 _ROUNDS = 15
-_SLOW_ROUNDS = 3  # Of a call that takes more than `_SLOW_SECONDS`.
-_SLOW_SECONDS = 2
-
-
-@dataclass(frozen=True)
-class Timing:
-    name: str
-    microseconds: float
-    bytes: int  # Of the cache that one call reads.
-    error: float
-    host_microseconds: float | None = None  # To hand one call to a GPU.
-    clock_mhz: int | None = None
+_LEAST_ROUNDS = 3  # Once they have taken `_SLOW_SECONDS`.
+_SLOW_SECONDS = 3
+_ROUND_SECONDS = 0.01
+_WARM_GPU_SECONDS = 0.05
 
 
 def warm_up_seconds(device: Device) -> float:
+    """A GPU stays at its idle clock through short bursts."""
     return SHORT_WARM_UP_SECONDS if device.backend == "cpu" or device.is_software else 2.0
 
 
 def median_seconds(measure: Callable[[], float], warm_up: float, on_gpu: bool) -> tuple[float, int | None]:
-    """The median of `measure()`, and an NVIDIA GPU's clock under that load. A GPU idles through short bursts."""
-    until = time.perf_counter() + warm_up
-    while time.perf_counter() < until:
+    """The median of `measure()`, and an NVIDIA GPU's clock under that load. At its peak, the warm-up ends early."""
+    start = time.perf_counter()
+    while (elapsed := time.perf_counter() - start) < warm_up:
+        if on_gpu and elapsed > _WARM_GPU_SECONDS and clock.is_at_peak():
+            break
         measure()
-    rounds = [measure() for _ in range(_SLOW_ROUNDS)]
-    if min(rounds) <= _SLOW_SECONDS:
-        rounds += [measure() for _ in range(_ROUNDS - _SLOW_ROUNDS)]
-    seconds = statistics.median(rounds)
-    if not on_gpu:
-        return seconds, None
-    with ThreadPoolExecutor(1) as pool:
-        clock = pool.submit(_nvidia_clock_mhz)
-        while not clock.done():
-            measure()
-    return seconds, clock.result()
+    until = time.perf_counter() + _SLOW_SECONDS
+    rounds = [measure() for _ in range(_LEAST_ROUNDS)]
+    while len(rounds) < _ROUNDS and time.perf_counter() < until:
+        rounds.append(measure())
+    return statistics.median(rounds), clock.highest_mhz() if on_gpu else None
 
 
-def _nvidia_clock_mhz() -> int | None:
-    if shutil.which("nvidia-smi") is None:
-        return None
-    query = ["nvidia-smi", "--query-gpu=clocks.sm", "--format=csv,noheader,nounits"]
-    clocks = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    return max((int(clock) for clock in clocks if clock.isdigit()), default=None)
+def host_seconds(work: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+class Rounds:
+    """Each call of this runs `call` on the next few of `copies` under `stopwatch`, and returns the seconds of one.
+
+    A round has `calls` calls if that is given, or else enough to outweigh its own start.
+    """
+
+    def __init__(
+        self,
+        call: Callable[[int], object],
+        copies: int,
+        stopwatch: Callable[[Callable[[], None]], float] = host_seconds,
+        *,
+        calls: int | None = None,
+        before: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._call, self._copies, self._stopwatch = call, itertools.cycle(range(copies)), stopwatch
+        self._fixed_calls, self._calls, self._before = calls, calls or 1, before
+        self.host_seconds: list[float] = []  # That each call took to return.
+
+    def __call__(self) -> float:
+        self._before()
+        seconds = self._stopwatch(self._run) / self._calls
+        enough = math.ceil(_ROUND_SECONDS / max(seconds, _ROUND_SECONDS / MOST_CALLS_PER_ROUND))
+        self._calls = self._fixed_calls or enough
+        return seconds
+
+    def _run(self) -> None:
+        for copy in itertools.islice(self._copies, self._calls):
+            start = time.perf_counter()
+            self._call(copy)
+            self.host_seconds.append(time.perf_counter() - start)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.path import Path
-from matplotlib.ticker import LogLocator, NullFormatter
+from matplotlib.ticker import LogLocator
 from matplotlib.transforms import Bbox
 
-_DPI = 144
+from longfold._plots import log_axes
+
 _MARKER_PIXELS = 16
 _OURS, _PEERS = "#0b5cad", "#b8480a"
 
@@ -33,15 +33,9 @@ class Point:
 
 def draw(points: Sequence[Point], title: str) -> Figure:
     """A cache that changes no prediction has no place on a log scale, so it is named below the axes."""
-    figure = Figure(figsize=(10, 7), dpi=_DPI)
-    FigureCanvasAgg(figure)
-    axes = figure.add_axes((0.08, 0.1, 0.89, 0.84), xscale="log", yscale="log")
-    axes.set_title(title, parse_math=False)
-    axes.set(xlabel="Bytes a token, every overhead counted", ylabel="KL divergence from Transformers' own cache (nats)")
+    labels = "Bytes a token, every overhead counted", "KL divergence from Transformers' own cache (nats)"
+    figure, axes = log_axes(title, *labels, size=(10, 7))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 4, 5, 6, 7, 8)))
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.grid(color="0.92")
     axes.margins(0.12, 0.08)
 
     if exact := [point.name for point in points if point.kl_divergence <= 0]:

@@ -5,25 +5,29 @@ from pathlib import Path
 
 from longfold._bench.delta_workload import ERROR_BOUNDS
 from longfold._bench.workload import WrongResultError
-from longfold.cli import bench_decode, bench_delta_rule, bench_generate
-from longfold.cli.files import check_writable
+from longfold.cli import bench_attention, bench_delta_rule, bench_generate
+from longfold.cli.files import add_plot_argument, check_writable
 from longfold.cli.options import DEFAULT_MODEL, add_device_argument, at_least
 from longfold.cli.output import CommandError
 
-HELP = "Time decode attention beside PyTorch's, or the gated delta rule or `generate` beside Transformers'."
+HELP = "Time Longfold beside its peers, and check each result."
 
 EXAMPLES = """
 longfold bench
-longfold bench --device webgpu --tokens 131072 --formats f16,int4
-longfold bench --heads 24 --kv-heads 4 --head-dim 256 --json
+longfold bench --device webgpu --tokens 2048,32768,131072 --plot decode.svg --json decode.json
+longfold bench --sweep --no-peers
+longfold bench --work prefill --formats f16,int4
 longfold bench --work delta-rule --device cpu --tokens 2048,20480
 longfold bench --work generate --tokens 256,8192
 """
 
 _HEADS = ("heads", "kv_heads", "head_dim")
+_CACHE = (*_HEADS, "formats", "chunk", "batch")
 # What runs each work, and the options that it takes beside --device, --tokens, --no-peers and --json.
 _WORKS = {
-    "decode": (bench_decode.run, {*_HEADS, "formats", "chunk"}),
+    "decode": (bench_attention.run, {*_CACHE, "queries", "append", "sweep", "plot"}),
+    "prefill": (bench_attention.run, {*_CACHE, "queries", "append"}),
+    "encode": (bench_attention.run, {*_CACHE}),
     "delta-rule": (bench_delta_rule.run, {*_HEADS, "dtype"}),
     "generate": (bench_generate.run, {"formats", "dtype", "model"}),
 }
@@ -35,24 +39,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add_count(flag: str, meaning: str) -> None:
         parser.add_argument(flag, type=count, metavar="N", help=meaning)
 
+    def add_switch(flag: str, meaning: str) -> None:
+        parser.add_argument(flag, action="store_true", default=None, help=meaning)
+
     parser.add_argument("--work", choices=_WORKS, default="decode", help="what to time (default: %(default)s)")
     add_device_argument(parser)
     parser.add_argument(
         "--tokens",
         type=lambda text: [count(part.strip()) for part in text.split(",")],
         metavar="N",
-        help="decode: in the cache (default: 32768); delta-rule: lengths separated by commas "
-        "(default: 2048, or 8192 on a GPU); generate: lengths of prompts (default: 256,8192)",
+        help="lengths separated by commas "
+        "(default: 32768; prefill and delta-rule: 2048, or 8192 on a GPU; generate: 256,8192)",
     )
-    add_count("--heads", "decode: query heads (default: 32); delta-rule: value heads (default: 16, or 32 on a GPU)")
-    add_count("--kv-heads", "decode: key and value heads (default: 8); delta-rule: key heads (default: --heads)")
+    add_count("--heads", "query heads (default: 32); delta-rule: value heads (default: 16, or 32 on a GPU)")
+    add_count("--kv-heads", "key and value heads (default: 8); delta-rule: key heads (default: --heads)")
     add_count("--head-dim", "the size of a head (default: 128)")
     parser.add_argument(
         "--formats",
-        help=f"decode: separated by commas (default: {bench_decode.FORMATS}); "
-        f"generate: the same (default: {bench_generate.FORMATS})",
+        help=f"separated by commas (default: {bench_attention.FORMATS}; generate: {bench_generate.FORMATS})",
     )
-    add_count("--chunk", "decode: fill the cache N tokens at a time")
+    add_count("--queries", "attend for the newest N tokens at once (default: 1; prefill: all)")
+    add_count("--batch", "sequences in one call (default: 1)")
+    add_switch("--append", "also time the append of the queries' tokens")
+    add_count("--chunk", "fill the cache N tokens at a time")
+    add_switch("--sweep", "decode: also with other heads, groups, queries and batches, to show any cliff")
+    add_plot_argument(parser, "decode: draw the time against --tokens, by default from 2048 to 131072")
     parser.add_argument(
         "--dtype",
         choices=ERROR_BOUNDS,

@@ -139,6 +139,7 @@ def _check_caches(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
 
 def _plot(args: argparse.Namespace, rows: list[Row], title: str) -> None:
     from longfold._evaluation.plot import Point, draw
+    from longfold._plots import save
 
     peers = set(map(str, args.peer))
     points = [
@@ -146,7 +147,7 @@ def _plot(args: argparse.Namespace, rows: list[Row], title: str) -> None:
         for row in rows
         if "missing" not in row
     ]
-    draw(points, title).savefig(args.plot)
+    save(draw(points, title), args.plot)
 
 
 def _choose_tokens(args: argparse.Namespace, checkpoint: Checkpoint, text: str) -> list[int]:

@@ -1,0 +1,115 @@
+"""The shapes of attention, their data, and the float64 answers that each contestant is checked against."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from longfold._bench.workload import Floats, Shape, WrongResultError
+
+# KV heads take turns in holding the tokens of this many streams, each in memory of its own. A kernel's work is the
+# same as for distinct heads, but its check has far fewer tokens to decode.
+STREAMS = 2
+
+_CHECKED_QUERIES = 16
+
+
+@dataclass(frozen=True)
+class Case(Shape):
+    """Causal attention of the newest `queries` of `tokens`, in each of `batch` sequences."""
+
+    queries: int = 1
+    batch: int = 1
+    append: bool = False  # The call also appends the queries' tokens, which the cache does not hold yet.
+
+    def __str__(self) -> str:
+        parts = [f"{self.tokens:,} tokens", self.geometry]
+        parts += [f"{self.queries:,} queries"] if self.queries > 1 else []
+        parts += [f"batch {self.batch}"] if self.batch > 1 else []
+        return ", ".join([*parts, "with the append"] if self.append else parts)
+
+    @property
+    def geometry(self) -> str:
+        return f"{self.heads} heads on {self.kv_heads} of {self.head_dim}"
+
+    @property
+    def stored_tokens(self) -> int:
+        return self.tokens - self.queries if self.append else self.tokens
+
+    @property
+    def streams(self) -> NDArray[np.intp]:
+        """The one that each KV head holds."""
+        return np.arange(self.kv_heads) % STREAMS
+
+    @property
+    def flops(self) -> int:
+        pairs = self.queries * self.tokens - self.queries * (self.queries - 1) // 2
+        return 4 * self.batch * self.heads * self.head_dim * pairs
+
+    def f16_bytes(self, tokens: int) -> int:
+        """Of the keys and values of so many tokens in each sequence."""
+        return 4 * self.batch * tokens * self.kv_heads * self.head_dim
+
+
+def sweep(base: Case) -> dict[str, Case]:
+    """The shapes on which a fast path tends to end. Those with the same tokens come together."""
+    appending = replace(base, tokens=2 * base.tokens, heads=24, kv_heads=4, head_dim=256, append=True)
+    return {
+        "base": base,
+        **{f"groups of {group}": replace(base, heads=group * base.kv_heads) for group in (1, 3, 8)},
+        "4 queries": replace(base, queries=4),
+        "batch 16": replace(base, batch=16),
+        **{f"heads of {size}": replace(base, head_dim=size) for size in (64, 256)},
+        "appending 1": replace(appending, queries=1),
+        "appending 4": replace(appending, queries=4),
+    }
+
+
+@dataclass(frozen=True)
+class Inputs:
+    q: Floats  # [batch * queries, heads, dim]
+    k: Floats  # [tokens, STREAMS, dim], for every sequence.
+    v: Floats
+
+
+def make_inputs(case: Case) -> Inputs:
+    """Read-only float16 views. Each vector starts one place further in a random series, which is quick to draw."""
+
+    def vectors(seed: int, rows: int, heads: int) -> Floats:
+        series = np.random.default_rng(seed).standard_normal(rows * heads + case.head_dim - 1).astype(np.float16)
+        return sliding_window_view(series, case.head_dim).reshape(rows, heads, case.head_dim)
+
+    return Inputs(
+        vectors(0, case.batch * case.queries, case.heads), *(vectors(i, case.tokens, STREAMS) for i in (1, 2))
+    )
+
+
+class Answers:
+    """Every head of some evenly spread queries, the first and the last among them."""
+
+    def __init__(self, case: Case, inputs: Inputs) -> None:
+        self._shape = inputs.q.shape
+        self._rows = np.unique(np.linspace(0, len(inputs.q) - 1, _CHECKED_QUERIES).astype(int))
+        positions = case.tokens - case.queries + self._rows % case.queries
+        hidden = np.arange(case.tokens) > positions[:, None, None]
+        q = inputs.q[self._rows].astype(np.float64) / math.sqrt(case.head_dim)
+        self._out = np.empty_like(q)
+        for stream in np.unique(case.streams):
+            heads = np.repeat(case.streams == stream, case.heads // case.kv_heads)
+            k, v = (x[:, stream].astype(np.float64) for x in (inputs.k, inputs.v))
+            scores = np.tensordot(q[:, heads], k.T, axes=1)
+            np.copyto(scores, -np.inf, where=hidden)
+            scores -= scores.max(axis=-1, keepdims=True)
+            weights = np.exp(scores, out=scores)
+            self._out[:, heads] = np.tensordot(weights, v, axes=1) / weights.sum(axis=-1, keepdims=True)
+
+    def checked_error(self, out: NDArray[Any], bound: float) -> float:
+        """The largest relative error of a query's output. Raises if it is beyond `bound`."""
+        difference = out.reshape(self._shape)[self._rows] - self._out
+        error = float(np.max(np.linalg.norm(difference, axis=(1, 2)) / np.linalg.norm(self._out, axis=(1, 2))))
+        if not error <= bound:
+            raise WrongResultError(f"off by {error:.2g} from float64 attention, beyond the bound of {bound:g}")
+        return error

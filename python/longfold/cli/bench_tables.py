@@ -1,0 +1,97 @@
+"""The figures of attention's benchmark, as JSON and as tables."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import longfold as lf
+from longfold._bench.contest import Result
+from longfold._bench.jobs import Timing
+from longfold.cli.output import note, print_table
+
+_COLUMNS = {  # A figure's heading and format.
+    "microseconds": ("µs", "{:,.1f}"),
+    "tflops": ("TFLOP/s", "{:,.3f}"),
+    "gb_per_second": ("GB/s", "{:,.1f}"),
+    "ceiling_share": ("Ceiling", "{:.0%}"),
+    "speed_over_peer": ("Speed", "{:.2f}x"),
+    "speed_over_f16": ("Over f16", "{:.2f}x"),
+    "error": ("Error", "{:.0e}"),
+    "host_microseconds": ("Host µs", "{:,.0f}"),
+    "clock_mhz": ("MHz", "{}"),
+}
+_SWEEP_TITLES = {
+    "microseconds": "µs",
+    "speed_over_f16": "Speed against Longfold's f16",
+    "gb_per_second": "GB/s of the cache's bytes",
+}
+
+_Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Tables:
+    work: str
+    device: lf.Device
+    ceiling: float | None  # In GB/s.
+    results: dict[str, Result]  # By label.
+
+    def as_json(self) -> list[dict[str, object]]:
+        return [
+            {
+                "shape": asdict(result.case),
+                "longfold": [self._row(result, timing) for timing in result.ours],
+                "peers": [self._row(result, timing) for timing in result.peers],
+            }
+            for result in self.results.values()
+        ]
+
+    def print_cases(self) -> None:
+        for result in self.results.values():
+            rows = [self._row(result, timing) for timing in result.ours + result.peers]
+            if not rows:
+                continue
+            peer = result.best_peer
+            rates = ["tflops"] if self.work == "prefill" else ["gb_per_second", "ceiling_share"]
+            speed = "speed_over_peer" if peer else "speed_over_f16"
+            figures = ["microseconds", *rates, speed, "error", "host_microseconds", "clock_mhz"]
+            figures = [figure for figure in figures if any(row[figure] is not None for row in rows)]
+            print_table(
+                ["Cache", *(_COLUMNS[figure][0] for figure in figures)],
+                [[row["name"], *(_cell(row, figure) for figure in figures)] for row in rows],
+                title=f"{self.work.capitalize()}, {result.case}: {self.device.name}",
+                caption=(f"Speed is against {peer.name}. " if peer else "") + self._ceiling_note(),
+            )
+
+    def print_sweep(self) -> None:
+        results = self.results.values()
+        formats = list(dict.fromkeys(timing.name for result in results for timing in result.ours))
+        has_peers = any(result.peers for result in results)
+        for figure, title in _SWEEP_TITLES.items():
+            rows = []
+            for label, result in self.results.items():
+                timings = [*map(result.of_format, formats), *([result.best_peer] if has_peers else [])]
+                rows.append([label, *(_cell(self._row(result, x), figure) if x else "" for x in timings)])
+            if any(any(row[1:]) for row in rows):
+                print_table(["Decode", *formats, *(["Best peer"] if has_peers else [])], rows, title=title)
+        base, *_, appending = (result.case for result in results)
+        where = f"The base is {base}. Appending is at {appending.tokens:,} tokens, {appending.geometry}."
+        note(f"{self.device.name}. {where} {self._ceiling_note()}")
+
+    def _row(self, result: Result, timing: Timing) -> _Row:
+        def speed_over(other: Timing | None) -> float | None:
+            return other.microseconds / timing.microseconds if other else None
+
+        return asdict(timing) | {
+            "tflops": None if self.work == "encode" else result.case.flops / timing.microseconds / 1e6,
+            "gb_per_second": timing.gb_per_second,
+            "ceiling_share": timing.gb_per_second / self.ceiling if self.ceiling else None,
+            "speed_over_peer": speed_over(result.best_peer),
+            "speed_over_f16": speed_over(result.of_format("f16")),
+        }
+
+    def _ceiling_note(self) -> str:
+        return f"The device reads at most {self.ceiling:,.1f} GB/s." if self.ceiling else ""
+
+
+def _cell(row: _Row, figure: str) -> str:
+    return "" if row[figure] is None else _COLUMNS[figure][1].format(row[figure])
