@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> None:
         "longfold": [asdict(timing) for ours, _ in runs for timing in ours],
         "peers": [asdict(timing) for _, peers in runs for timing in peers],
     }
-    title = f"Generate with {checkpoint.name}, {dtype}, {threads} threads: {device.name}"
+    title = f"Generate with {checkpoint.name} in {dtype}, on {threads} thread{'s' * (threads > 1)}: {device.name}"
     report(document, lambda: _print(title, runs), args.json)
 
 
