@@ -17,6 +17,18 @@ constexpr std::int64_t kMinSplitTokens = 1024;
 
 std::int64_t length_of(core::KeyRange range) { return std::max<std::int64_t>(range.end - range.begin, 0); }
 
+/// Enough for a slow thread to be helped out. Where a few less give each thread as many tasks, those.
+int count_splits(std::int64_t tiles, std::int64_t tokens) {
+  const std::int64_t threads = thread_count();
+  if (threads == 1) return 1;
+  const auto most =
+      static_cast<int>(std::min(core::ceil_div(kTasksPerThread * threads, tiles), tokens / kMinSplitTokens));
+  for (int splits = most; splits > 0; --splits) {
+    if (splits * tiles % threads == 0) return splits;
+  }
+  return most;
+}
+
 /// One task for each KV head and tile of rows, over all the pages that the tile sees; the longest come first.
 void list_tiles(const core::AttendCall& call, std::vector<AttendTask>& tiles) {
   tiles.clear();
@@ -58,8 +70,7 @@ void attend(const core::AttendCall& call) {
     most_rows = std::max(most_rows, tile.rows);
   }
   const std::size_t stride = Partial::floats(most_rows, call.value_dim());
-  const std::int64_t wanted = thread_count() == 1 ? 1 : std::int64_t{kTasksPerThread} * thread_count();
-  const auto splits = static_cast<int>(std::min(core::ceil_div(wanted, count), longest / kMinSplitTokens));
+  const int splits = count_splits(count, longest);
 
   if (splits <= 1) {
     parallel_for(count, work, [&](std::int64_t index) {

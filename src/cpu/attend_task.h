@@ -1,6 +1,7 @@
 // The unit of work of attention on the CPU.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/backend.h"
@@ -20,6 +21,10 @@ struct AttendTask {
   std::int64_t first_row;
   int rows;
   core::KeyRange pages;
+
+  std::array<std::int64_t, 2> query_and_head(int row, int group) const {
+    return {(first_row + row) / group, kv_head * group + (first_row + row) % group};
+  }
 };
 
 /// The softmax of some rows so far, in base 2: with weights 2^(score - top), their total and their sum of values.

@@ -62,7 +62,7 @@ class BasisScores {
       return;
     }
     multiply_floats<kRows>({queries_.data + first * queries_.stride, queries_.stride},
-                           Rows<float>{tile_, core::kPageTokens}, dim_, 0, core::kPageTokens, ahead,
+                           Panels<float>{tile_, core::kPageTokens}, dim_, 0, core::kPageTokens, ahead,
                            [scores](int r, int slot, Floats score)
                                HWY_ATTR { store(score, scores + r * core::kPageTokens + slot); });
   }

@@ -76,9 +76,9 @@ class BasisSums {
       for (int row = 0; row < basis_rows_; ++row) {
         for (int r = 0; r < kBlockRows; ++r) weights[r][row] = bins[kBlockRows * row + r];
       }
-      Lookahead nothing;
-      multiply_floats<kBlockRows>({weights[0], core::kMaxBasisRows}, Rows<hwy::bfloat16_t>{basis_, dim_}, basis_rows_,
-                                  0, dim_, nothing, [this, first](int r, int j, Floats sum) HWY_ATTR {
+      Lookahead ahead{reinterpret_cast<std::uintptr_t>(basis_)};
+      multiply_floats<kBlockRows>({weights[0], core::kMaxBasisRows}, Panels<const hwy::bfloat16_t>{basis_, dim_},
+                                  basis_rows_, 0, dim_, ahead, [this, first](int r, int j, Floats sum) HWY_ATTR {
                                     float* at = sums_ + (first + r) * stride_ + j;
                                     store(hn::MulAdd(load(at), splat(keep_[first + r]), sum), at);
                                   });

@@ -34,8 +34,7 @@ void merge_partials(const core::AttendCall& call, const AttendTask& task, float*
   const core::Channels& channels = call.channels;
   const auto partial = [&](int split) { return Partial(partials + split * stride, task.rows, dim); };
   for (int row = 0; row < task.rows; ++row) {
-    const std::int64_t query = (task.first_row + row) / call.group();
-    const std::int64_t head = task.kv_head * call.group() + (task.first_row + row) % call.group();
+    const auto [query, head] = task.query_and_head(row, call.group());
     const float sink = call.sink_logits.empty() ? -INFINITY : call.sink_logits[head] * kLog2E;
     float top = sink;
     for (int split = 0; split < count; ++split) top = std::max(top, partial(split).tops[row]);

@@ -1,5 +1,5 @@
-// The two matrix products of attention, in f32 and in bytes. Each multiplies a few rows by one side of a page, and
-// serves for keys and values alike: scores = queries x [dim][token], and sums = weights x [token][dim].
+// The matrix product of attention in f32. It multiplies a few rows by one side of a page, and serves for keys and
+// values alike: scores = queries x [dim][token], and sums = weights x [token][dim].
 #if defined(LONGFOLD_CPU_PRODUCTS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LONGFOLD_CPU_PRODUCTS_INL_H
 #undef LONGFOLD_CPU_PRODUCTS_INL_H
@@ -18,17 +18,26 @@ namespace longfold::cpu::HWY_NAMESPACE {
 
 /// The sums of a tile take half of the registers.
 constexpr int kSumRegisters = HWY_REGISTERS / 2;
+constexpr int kLineBytes = 64;
+constexpr int kPanelColumns = 16;
 
-/// Memory that is needed next. The products fetch it a little at each step, so that loads overlap with arithmetic.
+/// The page that is needed next. A product fetches it at the pace at which it reads its own, so that memory is never
+/// idle and never asked for a burst.
 struct Lookahead {
-  const std::byte* next = nullptr;
-  const std::byte* end = nullptr;
+  std::uintptr_t next = 0;
+  int passes = 1;  ///< Over the open page, which share the fetching.
 
-  HWY_INLINE void fetch() {
-    if (next >= end) return;
-    hwy::Prefetch(next);
-    hwy::Prefetch(next + 64);
-    next += 128;
+  /// The distance between two fetches, in a loop that reads kBytes at each turn.
+  template <int kBytes>
+  int pace() const {
+    return core::ceil_div(std::min(kBytes, kLineBytes), passes);
+  }
+
+  template <int kBytes>
+  HWY_INLINE void fetch(int distance) {
+    for (int i = 0; i < kBytes; i += kLineBytes, next += distance) {
+      hwy::Prefetch(reinterpret_cast<const std::byte*>(next));  // NOLINT(performance-no-int-to-ptr): may lie outside.
+    }
   }
 };
 
@@ -39,18 +48,34 @@ struct Rows {
   int stride;
 };
 
+/// A matrix that is cut into panels of `kPanelColumns`. By default they lie side by side, which makes it row-major.
+template <typename T>
+struct Panels {
+  T* data;
+  int row_stride;
+  int panel_stride = kPanelColumns;
+
+  T* at(int row, unsigned column) const {
+    return data + row * row_stride + column / kPanelColumns * panel_stride + column % kPanelColumns;
+  }
+  Panels from(int row) const { return {at(row, 0), row_stride, panel_stride}; }
+};
+
 template <int kRows, int kVectors, typename T, typename Finish>
-HWY_INLINE void float_tile(Rows<float> a, Rows<T> b, int depth, int column, Lookahead& ahead, const Finish& finish) {
+HWY_INLINE void float_tile(Rows<float> a, Panels<T> b, int depth, int column, Lookahead& ahead, const Finish& finish) {
+  constexpr int kRowBytes = kVectors * kLanes * sizeof(T);
+  const int distance = ahead.pace<kRowBytes>();
   Floats sums[kRows][kVectors];
   for (auto& row : sums) std::fill_n(row, kVectors, hn::Zero(kFloats));
-  const T* b_row = b.data + column;
-  for (int k = 0; k < depth; ++k, b_row += b.stride) {
-    ahead.fetch();
-    Floats right[kVectors];
-    for (int v = 0; v < kVectors; ++v) right[v] = load(b_row + v * kLanes);
-    for (int r = 0; r < kRows; ++r) {
-      const Floats left = splat(a.data[r * a.stride + k]);
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = hn::MulAdd(left, right[v], sums[r][v]);
+  b.data = b.at(0, column);
+#pragma GCC unroll 4
+  for (const float* end = a.data + depth; a.data != end; ++a.data, b.data += b.row_stride) {
+    ahead.fetch<kRowBytes>(distance);
+    Floats left[kRows];
+    for (int r = 0; r < kRows; ++r) left[r] = splat(a.data[r * a.stride]);
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats right = load(b.at(0, v * kLanes));
+      for (int r = 0; r < kRows; ++r) sums[r][v] = hn::MulAdd(left[r], right, sums[r][v]);
     }
   }
 #pragma GCC unroll 16
@@ -60,101 +85,16 @@ HWY_INLINE void float_tile(Rows<float> a, Rows<T> b, int depth, int column, Look
 }
 
 /// Calls finish(row, column, vector) for columns [begin, end) of a x b, where a is [kRows][depth]. `begin` is a whole
-/// number of vectors, and the last vector may reach beyond `end`.
+/// number of panels, and the last vector may reach beyond `end`.
 template <int kRows, typename T, typename Finish>
-HWY_INLINE void multiply_floats(Rows<float> a, Rows<T> b, int depth, int begin, int end, Lookahead& lookahead,
+HWY_INLINE void multiply_floats(Rows<float> a, Panels<T> b, int depth, int begin, int end, Lookahead& lookahead,
                                 const Finish& finish) {
-  constexpr int kVectors = kSumRegisters / 4;
+  constexpr int kVectors = kRows * 4 + kRows < HWY_REGISTERS ? 4 : 2;
   Lookahead ahead = lookahead;  // A local copy stays in registers.
   for (; begin + (kVectors - 1) * kLanes < end; begin += kVectors * kLanes) {
     float_tile<kRows, kVectors>(a, b, depth, begin, ahead, finish);
   }
   for (; begin < end; begin += kLanes) float_tile<kRows, 1>(a, b, depth, begin, ahead, finish);
-  lookahead = ahead;
-}
-
-/// A row of floats as step * (128 * high + low), with both digits within +-64. One byte is too coarse for real
-/// queries, and would drop the small weights beside a large one. Larger digits would saturate `pmaddubsw`.
-struct Digits {
-  float step;
-  float sum;  ///< Of 128 * high + low.
-};
-
-/// Added before rounding, so that a long run of equal small weights rounds right on average and not all one way.
-HWY_ALIGN constexpr float kDither[16] = {-15 / 32.0F, 1 / 32.0F,  -7 / 32.0F,  9 / 32.0F, -11 / 32.0F, 5 / 32.0F,
-                                         -3 / 32.0F,  13 / 32.0F, -13 / 32.0F, 3 / 32.0F, -5 / 32.0F,  11 / 32.0F,
-                                         -9 / 32.0F,  7 / 32.0F,  -1 / 32.0F,  15 / 32.0F};
-
-/// Writes `count` high digits, and as many low ones `stride` bytes later. `row` holds zeros up to a whole vector.
-HWY_INLINE Digits to_digits(const float* row, int count, std::int8_t* digits, int stride) {
-  Floats largest = hn::Zero(kFloats);
-  Floats nan_if_any = hn::Zero(kFloats);
-  for (int j = 0; j < count; j += kLanes) {
-    largest = hn::Max(largest, hn::Abs(load(row + j)));
-    nan_if_any = hn::MulAdd(load(row + j), hn::Zero(kFloats), nan_if_any);
-  }
-  if (!hn::AllFalse(kFloats, hn::IsNaN(nan_if_any))) return {NAN, 0};
-  const float step = std::max(hn::ReduceMax(kFloats, largest), 1e-30F) / 8192;
-  const hn::Rebind<std::int8_t, decltype(kInts)> narrow;
-  Ints sum = hn::Zero(kInts);
-  for (int j = 0; j < count; j += kLanes) {
-    const Ints whole = hn::NearestInt(hn::MulAdd(load(row + j), splat(1 / step), load(kDither + j % 16)));
-    const Ints high = hn::ShiftRight<7>(hn::Add(whole, hn::Set(kInts, 64)));
-    hn::StoreU(hn::DemoteTo(narrow, high), narrow, digits + j);
-    hn::StoreU(hn::DemoteTo(narrow, hn::Sub(whole, hn::ShiftLeft<7>(high))), narrow, digits + stride + j);
-    sum = hn::Add(sum, whole);
-  }
-  return {step, static_cast<float>(hn::ReduceSum(kInts, sum))};
-}
-
-/// Adds to each lane the dot product of its four levels with the four digits at `quad`.
-HWY_INLINE Ints add_quad_products(Bytes levels, const std::int8_t* quad, Ints sum) {
-  const auto word = core::read_as<std::int32_t>(reinterpret_cast<const std::byte*>(quad));
-  const auto digits = hn::BitCast(hn::ScalableTag<std::int8_t>(), hn::Set(kInts, word));
-#if HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3_DL  // No VNNI.
-  const hn::ScalableTag<std::int16_t> shorts;
-  return hn::Add(
-      sum, hn::WidenMulPairwiseAdd(kInts, hn::SatWidenMulPairwiseAdd(shorts, levels, digits), hn::Set(shorts, 1)));
-#else
-  return hn::SumOfMulQuadAccumulate(kInts, levels, digits, sum);
-#endif
-}
-
-template <int kRows, int kVectors, typename Finish>
-HWY_INLINE void byte_tile(Rows<std::int8_t> digits, Rows<std::uint8_t> levels, int slices, int column, Lookahead& ahead,
-                          const Finish& finish) {
-  Ints sums[2 * kRows][kVectors];
-  for (auto& row : sums) std::fill_n(row, kVectors, hn::Zero(kInts));
-  const std::uint8_t* slice = levels.data + 4 * column;
-  for (int k = 0; k < slices; ++k, slice += levels.stride) {
-    ahead.fetch();
-    Bytes right[kVectors];
-    for (int v = 0; v < kVectors; ++v) right[v] = hn::LoadU(kBytes, slice + v * 4 * kLanes);
-    for (int r = 0; r < 2 * kRows; ++r) {
-      for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = add_quad_products(right[v], digits.data + r * digits.stride + 4 * k, sums[r][v]);
-      }
-    }
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    const int r = i / kVectors;
-    const int v = i % kVectors;
-    finish(r, column + v * kLanes,
-           hn::ConvertTo(kFloats, hn::Add(hn::ShiftLeft<7>(sums[2 * r][v]), sums[2 * r + 1][v])));
-  }
-}
-
-/// As `multiply_floats`, for rows of digits (each row's high ones, then its low ones) and [slices][column][4] levels.
-template <int kRows, typename Finish>
-HWY_INLINE void multiply_bytes(Rows<std::int8_t> digits, Rows<std::uint8_t> levels, int slices, int begin, int end,
-                               Lookahead& lookahead, const Finish& finish) {
-  constexpr int kVectors = kSumRegisters / (kRows > 2 ? 8 : 4);
-  Lookahead ahead = lookahead;
-  for (; begin + (kVectors - 1) * kLanes < end; begin += kVectors * kLanes) {
-    byte_tile<kRows, kVectors>(digits, levels, slices, begin, ahead, finish);
-  }
-  for (; begin < end; begin += kLanes) byte_tile<kRows, 1>(digits, levels, slices, begin, ahead, finish);
   lookahead = ahead;
 }
 

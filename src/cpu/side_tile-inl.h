@@ -10,126 +10,136 @@
 
 #include "core/quad_layout.h"
 #include "cpu/backend.h"
-#include "cpu/products-inl.h"
+#include "cpu/code_products-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
-/// One stage of one head as [slices][column][4] levels: `tile`, or the page itself if its codes are already bytes.
-inline const std::uint8_t* unpack_levels(const core::QuadLayout& layout, int stage, const core::Grid& grid,
-                                         const std::byte* head, std::uint8_t* tile) {
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(head);
-  const core::QuadLayout::Plane low = layout.stages[stage].low;
-  const core::QuadLayout::Plane high = layout.stages[stage].high;
-  if (grid.bits == 8) return bytes + low.offset;
-
-  HWY_ALIGN std::uint8_t table_bytes[16] = {};
-  std::ranges::copy(grid.levels, table_bytes);
-  const Bytes table = hn::LoadDup128(kBytes, table_bytes);
-  const Bytes low_mask = hn::Set(kBytes, (1U << low.width) - 1);
-  const std::size_t row_bytes = layout.row_bytes();
-  const int slices = layout.slices;
-  const auto shifted = [](const std::uint8_t* from, int shift) HWY_ATTR {
-    const auto words = hn::BitCast(hn::ScalableTag<std::uint16_t>(), hn::LoadU(kBytes, from));
-    return hn::BitCast(kBytes, hn::ShiftRightSame(words, shift));
-  };
-  // A last vector that overhangs its slice is overwritten by the next slice.
-  for (int slice = 0; slice < slices; ++slice) {
-    const std::uint8_t* low_row = bytes + low.offset + low.row_of(slice) * row_bytes;
-    const std::uint8_t* high_row = bytes + high.offset + high.row_of(slice) * row_bytes;
-    for (std::size_t i = 0; i < row_bytes; i += sizeof(Bytes)) {
-      Bytes codes = hn::And(shifted(low_row + i, low.shift_of(slice)), low_mask);
-      if (high.width != 0) {
-        const Bytes bit = hn::Set(kBytes, 1U << high.shift_of(slice));
-        codes =
-            hn::Or(codes, hn::IfThenElseZero(hn::TestBit(hn::LoadU(kBytes, high_row + i), bit), hn::Set(kBytes, 4)));
-      }
-      hn::StoreU(hn::TableLookupBytes(table, codes), kBytes, tile + slice * row_bytes + i);
-    }
+/// A page is used where it lies. The caller's tensors, and an exact page that many blocks of rows read, are first
+/// copied into panels of f32, which a product reads from end to end.
+class SideTile {
+ public:
+  static std::size_t scratch_floats(const core::SideFormat& side) {
+    return std::size_t{core::kPageTokens + kLanes} * core::round_up(side.dim, kPanelColumns);
   }
-  return tile;
-}
 
-/// An exact page is used where it lies. Codes are unpacked into levels, and the caller's tensors converted to f32.
-struct SideTile {
-  SideTile(const core::SideFormat& side, std::byte* tile_scratch)
+  SideTile(const core::SideFormat& side, int blocks, float* scratch)
       : format(side),
         stages(side.stages()),
         layout(side),
-        dtype(side.dense ? DType::kF32 : side.dtype),
-        row_stride(side.dense ? core::round_up(side.dim, kLanes) : side.dim),
-        bytes(head_bytes(side)),
-        scratch(tile_scratch) {}
-
-  static std::size_t level_bytes(int dim) { return std::size_t{core::kPageTokens} * dim + 64; }
-  static std::size_t scratch_bytes(const core::SideFormat& side) {
-    if (side.dense) return sizeof(float) * (core::kPageTokens + kLanes) * core::round_up(side.dim, 16);
-    return side.stages().size() * level_bytes(side.dim);
+        ahead{.passes = blocks},
+        is_keys_(side.side == core::Side::kKeys),
+        is_copied_(side.dense || (stages.empty() && blocks >= kBlocksWorthACopy)),
+        bytes_(head_bytes(side)),
+        padded_dim_(core::round_up(side.dim, kPanelColumns)),
+        copy_{scratch, kPanelColumns, kPanelColumns * (is_keys_ ? padded_dim_ : core::kPageTokens)} {
+    for (int stage = 0; stage < std::ssize(stages); ++stage) codes_[stage] = {layout, stage, stages[stage].grid};
   }
 
-  void open(const core::Span& span, const core::Span* next, int kv_head) {
+  void open(const core::Span& span, const core::Span& next, int kv_head) {
     if (format.dense) {
-      convert(span, *format.dense, kv_head);
+      ahead.next = reinterpret_cast<std::uintptr_t>(copy_.data);
+      copy_tensor(span, *format.dense, kv_head);
       return;
     }
-    head = span.side(format.side).host() + kv_head * bytes;
-    ahead = {};
-    if (next != nullptr) {
-      ahead.next = next->side(format.side).host() + kv_head * bytes;
-      ahead.end = ahead.next + bytes;
-    }
-    for (int stage = 0; stage < std::ssize(stages); ++stage) {
-      auto* tile = reinterpret_cast<std::uint8_t*>(scratch + stage * level_bytes(format.dim));
-      levels[stage] = unpack_levels(layout, stage, stages[stage].grid, head, tile);
-    }
+    head_ = span.side(format.side).host() + kv_head * bytes_;
+    const std::byte* next_head = next.side(format.side).host() + kv_head * bytes_;
+    ahead.next = reinterpret_cast<std::uintptr_t>(next_head);
+    if (is_copied_) copy_page(span.count);
+    if (stages.empty()) return;
+    for (std::size_t at = layout.stages[0].scales_offset; at < bytes_; at += kLineBytes) hwy::Prefetch(next_head + at);
   }
 
-  void convert(const core::Span& span, core::Strides strides, int kv_head) {
+  /// Calls body(panels) with an exact side: [dim][token] for keys, and [token][dim] for values.
+  template <typename Body>
+  HWY_INLINE void with_panels(const Body& body) const {
+    if (is_copied_ || format.dtype == DType::kF32) {
+      body(is_copied_ ? copy_ : page<float>());
+    } else if (format.dtype == DType::kF16) {
+      body(page<hwy::float16_t>());
+    } else {
+      body(page<hwy::bfloat16_t>());
+    }
+  }
+  const Panels<float>& copy() const { return copy_; }
+
+  template <int kRows>
+  void multiply_codes(int stage, Rows<std::int32_t> pairs, std::int32_t* products) {
+    codes_[stage].multiply<kRows>(pairs, head_, ahead, products);
+  }
+  const hwy::bfloat16_t* scales(int stage) const { return part<hwy::bfloat16_t>(layout.stages[stage].scales_offset); }
+  const hwy::bfloat16_t* mean() const { return part<hwy::bfloat16_t>(layout.tail_offset); }
+  const std::uint8_t* basis_rows() const { return part<std::uint8_t>(layout.tail_offset); }
+
+  const core::SideFormat& format;
+  const std::span<const core::Stage> stages;
+  const core::QuadLayout layout;
+  Lookahead ahead;
+  bool is_finite = true;  ///< Only the values of a caller's tensor may not be.
+
+ private:
+  static constexpr int kBlocksWorthACopy = 8;
+
+  template <typename T>
+  T* part(std::size_t offset) const {
+    return reinterpret_cast<T*>(head_ + offset);
+  }
+  template <typename T>
+  Panels<T> page() const {
+    return {part<T>(0), is_keys_ ? core::kPageTokens : format.dim};
+  }
+
+  HWY_NOINLINE void copy_page(int tokens) const {
+    with_elements(format.dtype, head_, [&]<typename T>(T*) HWY_ATTR {
+      const Panels<T> from = page<T>();
+      const Panels<float> to = copy_;
+      const int rows = is_keys_ ? format.dim : tokens;
+      const int columns = is_keys_ ? tokens : format.dim;
+      for (int column = 0; column < columns; column += kPanelColumns) {
+        for (int row = 0; row < rows; ++row) {
+          for (int i = 0; i < kPanelColumns; i += kLanes) store(load(from.at(row, column) + i), to.at(row, column) + i);
+        }
+      }
+    });
+  }
+
+  HWY_NOINLINE void copy_tensor(const core::Span& span, core::Strides strides, int kv_head) {
     const auto size = static_cast<std::int64_t>(size_of(format.dtype));
     std::byte* source = span.side(format.side).host() + kv_head * strides.head * size;
+    const int dim = format.dim;
+    const Panels<float> to = copy_;
+    float* rows = to.data + core::kPageTokens * padded_dim_;
     const auto read_token = [&](int token, float* row) HWY_ATTR {
-      read_row(format.dtype, source + token * strides.token * size, strides.dim * size, format.dim, row);
+      read_row(format.dtype, source + token * strides.token * size, strides.dim * size, dim, row);
     };
-    head = scratch;
-    auto* tile = reinterpret_cast<float*>(scratch);
-    if (format.side == core::Side::kValues) {
+    if (!is_keys_) {
       auto any_odd = hn::MaskFalse(kFloats);
-      for (int token = 0; token < span.count; ++token, tile += row_stride) {
-        read_token(token, tile);
-        for (int j = 0; j < row_stride; j += kLanes) any_odd = hn::Or(any_odd, hn::Not(hn::IsFinite(load(tile + j))));
+      for (int token = 0; token < span.count; ++token) {
+        read_token(token, rows);
+        for (int j = 0; j < dim; j += kLanes) {
+          any_odd = hn::Or(any_odd, hn::Not(hn::IsFinite(load(rows + j))));
+          store(load(rows + j), to.at(token, j));
+        }
       }
       is_finite = hn::AllFalse(kFloats, any_odd);
       return;
     }
-    float* rows = tile + core::kPageTokens * row_stride;
     for (int first = 0; first < span.count; first += kLanes) {
-      for (int i = 0; i < kLanes; ++i) read_token(std::min(first + i, span.count - 1), rows + i * row_stride);
-      for (int j = 0; j < row_stride; j += kLanes) {
-        const auto row = [&](int i) HWY_ATTR { return load(rows + i * row_stride + j); };
-        transpose_block(row, tile + j * core::kPageTokens + first, core::kPageTokens);
+      for (int i = 0; i < kLanes; ++i) read_token(std::min(first + i, span.count - 1), rows + i * padded_dim_);
+      for (int j = 0; j < dim; j += kLanes) {
+        transpose_block([&](int i) HWY_ATTR { return load(rows + i * padded_dim_ + j); }, to.at(j, first),
+                        kPanelColumns);
       }
     }
   }
 
-  const hwy::bfloat16_t* bf16_at(std::size_t offset) const {
-    return reinterpret_cast<const hwy::bfloat16_t*>(head + offset);
-  }
-  const hwy::bfloat16_t* scales(int stage) const { return bf16_at(layout.stages[stage].scales_offset); }
-  const std::uint8_t* basis_rows() const { return reinterpret_cast<const std::uint8_t*>(head + layout.tail_offset); }
-  Rows<std::uint8_t> level_rows(int stage) const { return {levels[stage], static_cast<int>(layout.row_bytes())}; }
-
-  const core::SideFormat& format;
-  std::span<const core::Stage> stages;
-  core::QuadLayout layout;
-  DType dtype;     ///< Of the elements at `head`, if there are no stages.
-  int row_stride;  ///< Between their tokens, for values.
-  std::size_t bytes;
-  std::byte* scratch;
-
-  std::byte* head = nullptr;
-  bool is_finite = true;
-  Lookahead ahead;
-  const std::uint8_t* levels[core::kMaxStages] = {};
+  bool is_keys_;
+  bool is_copied_;
+  std::size_t bytes_;
+  int padded_dim_;
+  Panels<float> copy_;
+  CodeMatrix codes_[core::kMaxStages];
+  std::byte* head_ = nullptr;
 };
 
 }  // namespace longfold::cpu::HWY_NAMESPACE
