@@ -118,12 +118,12 @@ class CudaBackend final : public core::Backend {
   void expand(const core::ExpandCall& /*call*/) override { refuse(); }
 
   void delta_forward(const core::DeltaCall& delta, const DeltaOutputs& outputs) override {
-    run(cuda::delta_forward, delta, outputs);
+    run(cuda::delta_forward, delta, outputs, max_buffer_bytes());
   }
 
   void delta_backward(const core::DeltaCall& delta, const DeltaOutputs& upstream,
                       const DeltaInputs& gradients) override {
-    run(cuda::delta_backward, delta, upstream, gradients);
+    run(cuda::delta_backward, delta, upstream, gradients, max_buffer_bytes());
   }
 
   double time(const std::function<void()>& work) override {

@@ -6,8 +6,9 @@
 
 namespace longfold::cuda {
 
-void delta_forward(Call& call, const core::DeltaCall& delta, const DeltaOutputs& outputs);
+/// The workspace is one buffer.
+void delta_forward(Call& call, const core::DeltaCall& delta, const DeltaOutputs& outputs, std::size_t max_buffer_bytes);
 void delta_backward(Call& call, const core::DeltaCall& delta, const DeltaOutputs& upstream,
-                    const DeltaInputs& gradients);
+                    const DeltaInputs& gradients, std::size_t max_buffer_bytes);
 
 }  // namespace longfold::cuda

@@ -31,6 +31,8 @@ struct DeltaSpec {
   bool has_initial_state = true;
   bool has_final_state = true;
   bool has_final_gradient = true;
+  /// Tensor cores round the factors of each product to `dtype`, so its bound is that of the results in f32 too.
+  bool on_tensor_cores = false;
 };
 
 /// How the arguments are held.

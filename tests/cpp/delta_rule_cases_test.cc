@@ -156,6 +156,63 @@ std::vector<Case> cases() {
   return list;
 }
 
+/// CUDA takes these on tensor cores: 16 bits, keys of 64 to 128, and values in multiples of 32.
+std::vector<Case> tensor_core_cases() {
+  const std::set<std::string> shared{"plain",
+                                     "batch",
+                                     "grouped_heads",
+                                     "no_norm",
+                                     "given_scale",
+                                     "no_final_state",
+                                     "no_final_gradient",
+                                     "no_initial_state",
+                                     "bf16_gates",
+                                     "beta_from_0_to_2",
+                                     "every_g_minus_infinity",
+                                     "padded",
+                                     "misaligned",
+                                     "column_major",
+                                     "broadcast",
+                                     "broadcast_rows",
+                                     "packed",
+                                     "packed_without_states",
+                                     "whole_chunks",
+                                     "one_head_many_tokens",
+                                     "no_decay",
+                                     "fast_decay",
+                                     "zero_rows_under_norm",
+                                     "one_key_repeated",
+                                     "some_g_minus_infinity",
+                                     "decay_10_over_64",
+                                     "decay_10_over_65",
+                                     "strong_decay_20_over_129",
+                                     "strong_decay_10000_over_63"};
+  std::vector<Case> shapes{
+      {"keys_64", {.key_dim = 64, .value_dim = 64}},
+      {"keys_104_values_96", {.key_dim = 104, .value_dim = 96}},
+      {"values_256", {.key_dim = 128, .value_dim = 256}},
+      {"more_blocks_than_multiprocessors", {.tokens = 70, .key_heads = 9, .group = 8, .key_dim = 64, .value_dim = 64}},
+      {"many_sequences", {.batch = 131, .tokens = 17, .group = 1, .key_dim = 64}},
+      {"slow_decay", {.tokens = 4000, .group = 1, .key_dim = 128, .decay = 1e-4F}},
+  };
+  for (Case c : cases()) {
+    c.spec.key_dim = c.spec.value_dim = 128;
+    if (shared.contains(c.name)) shapes.push_back(c);
+  }
+  std::vector<Case> list;
+  for (const DType dtype : {DType::kBF16, DType::kF16}) {
+    for (Case c : shapes) {
+      // There the roundings of a chunk's updates add up, past the bound of bf16. docs/delta-rule.md says so.
+      if (dtype == DType::kBF16 && c.name == "one_key_repeated") continue;
+      c.name = "tiled_" + std::string(name_of(dtype)) + "_" + c.name;
+      c.spec.dtype = dtype;
+      c.spec.on_tensor_cores = true;
+      list.push_back(c);
+    }
+  }
+  return list;
+}
+
 using DeviceAndCase = std::tuple<std::string, Case>;
 
 /// The reference takes only the cases in which it is given other tensors than for the expected results.
@@ -167,6 +224,9 @@ std::vector<DeviceAndCase> cases_on_devices() {
     for (const std::string& device : device_names()) {
       if (device != "reference" || !is_plain) list.emplace_back(device, c);
     }
+  }
+  if (std::ranges::count(device_names(), "cuda") > 0) {
+    for (const Case& c : tensor_core_cases()) list.emplace_back("cuda", c);
   }
   return list;
 }

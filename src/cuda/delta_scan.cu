@@ -1,0 +1,287 @@
+// The chunked form's serial part: it carries a state, or its gradient, from chunk to chunk.
+//
+// A warp keeps 16 columns of the state in f32 registers, transposed. Everything else is transposed too, so each
+// product's result is the next one's left factor and never leaves the registers, and warps need nothing of each other.
+// Four more warps do all the copying, a few chunks ahead, so that the first kind only multiply.
+#include <algorithm>
+
+#include "cuda/delta_tiled.cuh"
+
+namespace longfold::cuda::tiled {
+namespace {
+
+constexpr int kCopiers = 4 * kWarp;
+constexpr int kSliceThreads = kSlice / kBlock * kWarp;
+constexpr int kMaxSlices = 2;
+constexpr int kMaxStages = 4;
+
+/// One chunk in shared memory. A `ValueTile` follows for each of the block's slices: it brings v or the gradient of
+/// out, and takes away out, e or x.
+struct Stage {
+  KeyTile k;
+  KeyTile q;
+  ScanTerms terms;
+
+  __device__ ValueTile& values(int slice) { return reinterpret_cast<ValueTile*>(this + 1)[slice]; }
+};
+
+constexpr int stage_bytes(int slices) { return sizeof(Stage) + slices * sizeof(ValueTile); }
+
+struct Scan {
+  DeltaRound round;
+  int slices;  ///< Of a block.
+  int stages;
+};
+
+/// What one block does.
+struct Task {
+  __device__ explicit Task(const Scan& launch)
+      : scan(launch),
+        head(blockIdx.x / (scan.round.value_dim / (kSlice * scan.slices))),
+        first_column(blockIdx.x * kSlice * scan.slices - head * scan.round.value_dim),
+        start(scan.round, blockIdx.y),
+        steps(start.chunks_left()) {}
+
+  __device__ static bool is_reverse() { return blockIdx.z == kReverse; }
+  __device__ Chunk chunk(int step) const { return start.later(is_reverse() ? steps - 1 - step : step); }
+  __device__ Stage& stage(int slot) const {
+    return *reinterpret_cast<Stage*>(&shared_memory<std::byte>() + slot * stage_bytes(scan.slices));
+  }
+  __device__ int slot_after(int slot) const { return slot + 1 == scan.stages ? 0 : slot + 1; }
+
+  const Scan& scan;
+  int head;
+  int first_column;
+  Chunk start;
+  int steps;
+};
+
+__device__ void fetch(const Task& task, int step, Stage& stage, int thread) {
+  const DeltaRound& round = task.scan.round;
+  const Chunk chunk = task.chunk(step);
+  const int key_head = task.head / round.group;
+  stage.k.fetch<kCopiers>(rows_of(round.inputs.k, chunk, key_head, 0, round.key_dim), thread);
+  if (round.pass == DeltaPass::kOutputs || task.is_reverse()) {
+    stage.q.fetch<kCopiers>(rows_of(round.inputs.q, chunk, key_head, 0, round.key_dim), thread);
+  }
+  fetch_object<kCopiers>(stage.terms, &Record::of(round, chunk, task.head).scan, thread);
+  const View& values = task.is_reverse() ? round.out : round.inputs.v;
+  for (int slice = 0; slice < task.scan.slices; ++slice) {
+    const int column = task.first_column + slice * kSlice;
+    stage.values(slice).fetch<kCopiers>(rows_of(values, chunk, task.head, column, kSlice), thread);
+  }
+}
+
+__device__ void write_back(const Task& task, int step, Stage& stage, int thread) {
+  const DeltaRound& round = task.scan.round;
+  const Chunk chunk = task.chunk(step);
+  for (int slice = 0; slice < task.scan.slices; ++slice) {
+    const int column = task.first_column + slice * kSlice;
+    const GlobalRows rows =
+        round.pass == DeltaPass::kOutputs || task.is_reverse()
+            ? rows_of(task.is_reverse() ? round.gradients.v : round.out, chunk, task.head, column, kSlice)
+            : Record::of(round, chunk, task.head).errors(round, chunk, column);
+    stage.values(slice).write_back<kCopiers>(rows, thread);
+  }
+}
+
+/// The two roles meet before each step and after the last. The step has then arrived, and the one before it is done.
+__device__ void copy_ahead(const Task& task, int thread) {
+  const int ahead = task.scan.stages - 1;
+  for (int step = -ahead, slot = 0; step <= task.steps; ++step, slot = task.slot_after(slot)) {
+    if (step >= 0) {
+      wait_for_copies(ahead - 1);
+      meet_other_roles();
+    }
+    if (step > 0) write_back(task, step - 1, task.stage(slot), thread);
+    if (step + ahead < task.steps) fetch(task, step + ahead, task.stage(slot), thread);
+    end_group_of_copies();
+  }
+}
+
+/// One warp's columns of the state. Blocks over tokens have those columns as rows.
+template <typename T>
+class Strip {
+ public:
+  __device__ explicit Strip(const Task& task) : task_(task), round_(task.scan.round) {}
+
+  template <bool kGivesOutputs>
+  __device__ void run() {
+    visit_state(round_.states[blockIdx.z].source, [](const StateColumn& own, int key, float& x) { x = own.load(key); });
+    for (int step = 0, slot = 0; step < task_.steps; ++step, slot = task_.slot_after(slot)) {
+#pragma unroll
+      for (int b = 0; b < kKeyBlocks; ++b) before_[b] = rounded<T>(state_[b]);
+      if constexpr (!kGivesOutputs) record_state(step);
+      meet_other_roles();
+      if (!kGivesOutputs && task_.is_reverse()) {
+        go_back(task_.stage(slot));
+      } else {
+        go_forward<kGivesOutputs>(task_.stage(slot));
+      }
+    }
+    meet_other_roles();
+    visit_state(round_.states[blockIdx.z].target, [](const StateColumn& own, int key, float& x) { own.store(key, x); });
+  }
+
+ private:
+  template <typename Visit>
+  __device__ void visit_state(const View& states, Visit visit) {
+    const int first = task_.first_column + warp_ * kBlock;
+    const StateColumn upper(round_, states, blockIdx.y, task_.head, first + Sums::row(0));
+    const StateColumn lower(round_, states, blockIdx.y, task_.head, first + Sums::row(2));
+#pragma unroll
+    for (int b = 0; b < kKeyBlocks; ++b) {
+#pragma unroll
+      for (int e = 0; e < Sums::kSize; ++e) {
+        visit(e / 2 % 2 == 0 ? upper : lower, b * kBlock + Sums::column(e), state_[b].at[e]);
+      }
+    }
+  }
+
+  __device__ void record_state(int step) const {
+    StateStrip* strips = Record::of(round_, task_.chunk(step), task_.head).strips(round_, blockIdx.z);
+#pragma unroll
+    for (int b = 0; b < kKeyBlocks; ++b) strips[task_.first_column / kBlock + warp_].blocks[b].store(before_[b]);
+  }
+
+  __device__ static Sums of_tokens(const float* terms, int i) { return Sums::in_each_row(terms + i * kBlock); }
+  __device__ Left take(Stage& stage, int i) const {
+    return stage.values(warp_ / 2).block(i, warp_ % 2).left_transposed();
+  }
+  __device__ void give(Stage& stage, int i, const Sums& block) const {
+    stage.values(warp_ / 2).store_transposed(i, warp_ % 2, rounded<T>(block));
+  }
+
+  /// Adds the state before the chunk times each token's row.
+  __device__ void recall(KeyTile& rows, Sums (&sums)[kTokenBlocks]) const {
+#pragma unroll
+    for (int b = 0; b < kKeyBlocks; ++b) {
+#pragma unroll
+      for (int i = 0; i < kTokenBlocks; ++i) add_product<T>(sums[i], before_[b], rows.block(i, b).right_transposed());
+    }
+  }
+  /// Adds to the state the rows of the tokens of block `i`, with these weights.
+  __device__ void learn(KeyTile& rows, int i, const Sums& weights) {
+    const Left left = rounded<T>(weights);
+#pragma unroll
+    for (int b = 0; b < kKeyBlocks; ++b) add_product<T>(state_[b], left, rows.block(i, b).right());
+  }
+  __device__ void scale_state(float factor) {
+#pragma unroll
+    for (Sums& block : state_) block = block * factor;
+  }
+
+  template <bool kGivesOutputs>
+  __device__ void go_forward(Stage& stage) {
+    ScanTerms& terms = stage.terms;
+    Sums errors[kTokenBlocks]{};
+    Sums out[kTokenBlocks]{};
+    recall(stage.k, errors);
+    scale_state(terms.decay);
+    if constexpr (kGivesOutputs) recall(stage.q, out);
+#pragma unroll
+    for (int i = 0; i < kTokenBlocks; ++i) {
+      errors[i] = widened<T>(take(stage, i)) - errors[i] * of_tokens(terms.k_entering, i);
+      if constexpr (kGivesOutputs) out[i] = out[i] * of_tokens(terms.q_entering, i);
+    }
+#pragma unroll
+    for (int j = 0; j < kTokenBlocks; ++j) {
+      const Sums beta = of_tokens(terms.beta, j);
+      add_product<T>(errors[j], rounded<T>(errors[j] * beta), terms.solver.at(j, j).block().right_transposed());
+      const Left updates = rounded<T>(errors[j] * beta);
+#pragma unroll
+      for (int i = j; i < kTokenBlocks; ++i) {
+        if (i > j) add_product<T>(errors[i], updates, terms.solver.at(i, j).block().right_transposed());
+        if constexpr (kGivesOutputs) add_product<T>(out[i], updates, terms.scores.at(i, j).block().right_transposed());
+      }
+      learn(stage.k, j, errors[j] * beta * of_tokens(terms.k_leaving, j));
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTokenBlocks; ++i) give(stage, i, kGivesOutputs ? out[i] : errors[i]);
+  }
+
+  /// In f16 the reverse scan's weights would underflow after a strong decay, or beside long rows. So they are raised
+  /// until the chunk's largest factor is one, and the state with them.
+  __device__ static float gain_for(const ScanTerms& terms) {
+    if constexpr (!std::is_same_v<T, __half>) return 1;
+    float largest = 0x1p-30F;
+    for (const int token : {lane(), lane() + kWarp}) {
+      largest = fmaxf(largest, fmaxf(fabsf(terms.q_entering[token]), terms.k_entering[token]));
+    }
+    return 1 / fminf(warp_max(largest), 1);
+  }
+
+  __device__ void go_back(Stage& stage) {
+    ScanTerms& terms = stage.terms;
+    const float gain = gain_for(terms);
+    Sums x[kTokenBlocks]{};
+    recall(stage.k, x);
+    scale_state(terms.decay * gain);
+#pragma unroll
+    for (int j = 0; j < kTokenBlocks; ++j) x[j] = x[j] * of_tokens(terms.k_leaving, j);
+#pragma unroll
+    for (int i = kTokenBlocks - 1; i >= 0; --i) {
+      const Left d_out = take(stage, i);
+#pragma unroll
+      for (int j = i; j >= 0; --j) add_product<T>(x[j], d_out, terms.scores.at(i, j).block().right());
+      learn(stage.q, i, widened<T>(d_out) * (of_tokens(terms.q_entering, i) * gain));
+      const Sums beta = of_tokens(terms.beta, i);
+      add_product<T>(x[i], rounded<T>(x[i] * beta), terms.solver.at(i, i).block().right());
+      const Left d_v = rounded<T>(x[i] * beta);
+#pragma unroll
+      for (int j = i - 1; j >= 0; --j) add_product<T>(x[j], d_v, terms.solver.at(i, j).block().right());
+      learn(stage.k, i, x[i] * beta * (of_tokens(terms.k_entering, i) * -gain));
+    }
+    scale_state(1 / gain);
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTokenBlocks; ++i) give(stage, i, x[i]);
+  }
+
+  const Task& task_;
+  const DeltaRound& round_;
+  const int warp_ = threadIdx.x / kWarp;
+  Sums state_[kKeyBlocks];
+  Left before_[kKeyBlocks];  ///< The state before the chunk, rounded.
+};
+
+/// Without outputs it keeps records.
+template <typename T, bool kGivesOutputs>
+__global__ void __launch_bounds__(kMaxSlices* kSliceThreads + kCopiers, 1)
+    scan_chunks(const __grid_constant__ Scan scan) {
+  const Task task(scan);
+  const int copier = threadIdx.x - scan.slices * kSliceThreads;
+  if (copier >= 0) {
+    copy_ahead(task, copier);
+  } else {
+    Strip<T>(task).template run<kGivesOutputs>();
+  }
+}
+
+template <typename T>
+auto kernel_for(DeltaPass pass) {
+  return pass == DeltaPass::kOutputs ? scan_chunks<T, true> : scan_chunks<T, false>;
+}
+
+}  // namespace
+
+void scan(Call& call, const DeltaRound& round) {
+  if (round.chunks() > 0) prepare(call, round);
+  const cudaDeviceProp& gpu = call.properties();
+  const auto stages_with = [&](int slices) {
+    return static_cast<int>(gpu.sharedMemPerBlockOptin) / stage_bytes(slices);
+  };
+  // Two slices share their copies of q and k, which pays once every multiprocessor has work.
+  dim3 blocks(round.heads * round.value_dim / kSlice, round.sequences, round.directions());
+  const bool has_enough_work = static_cast<int>(blocks.x * blocks.y * blocks.z) > gpu.multiProcessorCount;
+  const int slices =
+      has_enough_work && round.value_dim % (kMaxSlices * kSlice) == 0 && stages_with(kMaxSlices) > 1 ? kMaxSlices : 1;
+  blocks.x /= slices;
+  const Scan parameters{round, slices, std::min(kMaxStages, stages_with(slices))};
+  call.launch(
+      round.inputs.q.dtype == DType::kF16 ? kernel_for<__half>(round.pass) : kernel_for<__nv_bfloat16>(round.pass),
+      {blocks, slices * kSliceThreads + kCopiers, parameters.stages * stage_bytes(slices)}, parameters);
+}
+
+}  // namespace longfold::cuda::tiled
