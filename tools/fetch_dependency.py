@@ -90,6 +90,7 @@ class WgpuWheel:
 DEPENDENCIES: dict[str, CondaPackages | WgpuWheel] = {
     "highway": CondaPackages(("libhwy ==1.4.0",)),
     "googletest": CondaPackages(("gtest ==1.15.2",)),
+    "google-benchmark": CondaPackages(("benchmark ==1.9.1",)),
     "nlohmann-json": CondaPackages(("nlohmann_json ==3.12.0",)),
     "wgpu-native": WgpuWheel("0.32.0"),
     # For `./dev arm`. This build of Highway needs a newer libgcc than GCC 12's, so it brings one.

@@ -81,7 +81,7 @@ def test_the_sweep_has_each_shape(capsys, tmp_path):
     shapes = [cases.Case(**case["shape"]) for case in found]
     assert {shape.heads // shape.kv_heads for shape in shapes} >= {1, 3, 8}
     assert {(shape.head_dim, shape.queries, shape.batch) for shape in shapes} >= {(64, 1, 1), (128, 4, 1), (128, 1, 16)}
-    assert cases.Case(600, 24, 4, 256, queries=4, append=True) in shapes
+    assert cases.Case(604, 24, 4, 256, queries=4, append=True) in shapes
     assert all(len(case["longfold"]) == 2 for case in found)
     assert capsys.readouterr().out.count("batch 16") == 3
 

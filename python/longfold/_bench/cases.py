@@ -56,15 +56,14 @@ class Case(Shape):
 
 def sweep(base: Case) -> dict[str, Case]:
     """The shapes on which a fast path tends to end. Those with the same tokens come together."""
-    appending = replace(base, tokens=2 * base.tokens, heads=24, kv_heads=4, head_dim=256, append=True)
+    appending = replace(base, heads=24, kv_heads=4, head_dim=256, append=True)
     return {
         "base": base,
         **{f"groups of {group}": replace(base, heads=group * base.kv_heads) for group in (1, 3, 8)},
         "4 queries": replace(base, queries=4),
         "batch 16": replace(base, batch=16),
         **{f"heads of {size}": replace(base, head_dim=size) for size in (64, 256)},
-        "appending 1": replace(appending, queries=1),
-        "appending 4": replace(appending, queries=4),
+        **{f"appending {n}": replace(appending, tokens=2 * base.tokens + n, queries=n) for n in (1, 4)},
     }
 
 

@@ -17,6 +17,7 @@ from longfold._device import open_device
 _ERROR_BOUND = 2e-3  # For float16 queries.
 _LOSS_BOUND = 1.02  # Times the loss of the float64 encoder,
 _LOSS_TOKENS = 512  # over this many tokens.
+_CHECKING_THREADS = 4  # Each holds the streams in float64.
 _PAGE_TOKENS = 64
 _MAX_PIECE_ELEMENTS = 2**26  # What any GPU can bind.
 _SCORES = _options.scores(None, None, None, False)
@@ -33,23 +34,37 @@ class _Decoded:
     nbytes: int
 
 
+@dataclass(frozen=True)
+class _Expected:
+    answers: Answers
+    layer_bytes: int
+
+    def checked_error(self, out: _core.Tensor) -> float:
+        return self.answers.checked_error(out.numpy(), _ERROR_BOUND)
+
+
 class Ours:
     """Heads are encoded each on its own, so a small cache of the streams alone tells what a large one holds."""
 
     def __init__(self, device: Device, formats: list[str], chunk: int | None, encodes: bool) -> None:
         self._device, self._formats, self._chunk, self._encodes = device, formats, chunk, encodes
         self._streams: _Loader | None = None
-        self._decoded: dict[str, Future[_Decoded]] = {}
+        self._decoded: dict[str, _Decoded] = {}
 
     def entries(self, case: Case) -> list[Entry]:
         chunk = min(self._chunk or case.tokens, max(_MAX_PIECE_ELEMENTS // (case.kv_heads * case.head_dim), 1))
         streams = _Loader(Case(max(case.stored_tokens, 1), STREAMS, STREAMS, case.head_dim), self._device, chunk)
-        if streams != self._streams:  # Decoding is slow, and takes one core.
-            with ThreadPoolExecutor() as pool:
-                self._streams, self._decoded = streams, {x: pool.submit(streams.decoded, x) for x in self._formats}
+        if streams != self._streams:
+            self._streams, self._decoded = streams, {}
         loader = _Loader(case, self._device, chunk)
+
+        def expect(name: str) -> _Expected:
+            decoded = self._decoded[name] = self._decoded.get(name) or streams.decoded(name)
+            return _Expected(loader.answers(decoded), decoded.nbytes * case.batch * case.kv_heads // STREAMS)
+
         prepare = _encoding if self._encodes else _attending
-        return [(name, partial(prepare, loader, name, self._decoded[name])) for name in self._formats]
+        with ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+            return [(name, partial(prepare, loader, name, pool.submit(expect, name))) for name in self._formats]
 
 
 @dataclass(frozen=True)
@@ -99,12 +114,12 @@ class _Loader:
         k, v = (x.numpy() for x in sequence.read(0))
         return _Decoded(k, v, cache.nbytes)
 
-    def checked_error(self, out: _core.Tensor, decoded: _Decoded) -> float:
+    def answers(self, decoded: _Decoded) -> Answers:
         k, v = decoded.k, decoded.v
         if self.case.append:  # The new tokens are attended at their full precision.
             stored = self.case.stored_tokens
             k, v = (np.concatenate((x[:stored], new[stored:])) for x, new in ((k, self.inputs.k), (v, self.inputs.v)))
-        return Answers(self.case, Inputs(self.inputs.q, k, v)).checked_error(out.numpy(), _ERROR_BOUND)
+        return Answers(self.case, Inputs(self.inputs.q, k, v))
 
 
 def _fill(sequences: list[_core.Sequence], layer: int, pieces: list[_Piece]) -> None:
@@ -113,10 +128,10 @@ def _fill(sequences: list[_core.Sequence], layer: int, pieces: list[_Piece]) -> 
             sequence.append(layer, k, v, [])
 
 
-def _attending(loader: _Loader, name: str, decoding: Future[_Decoded]) -> Job:
-    case, decoded = loader.case, decoding.result()
+def _attending(loader: _Loader, name: str, expecting: Future[_Expected]) -> Job:
+    case, expected = loader.case, expecting.result()
     new_bytes = case.f16_bytes(case.tokens - case.stored_tokens)
-    layers = copies_to_rotate(decoded.nbytes * case.batch * case.kv_heads // STREAMS + new_bytes)
+    layers = copies_to_rotate(expected.layer_bytes + new_bytes)
     cache = loader.cache(name, layers)
     sequences = loader.sequences(cache)
     for layer in range(layers):
@@ -129,7 +144,7 @@ def _attending(loader: _Loader, name: str, decoding: Future[_Decoded]) -> Job:
         def attend(layer: int) -> _core.Tensor:
             return cache.attend(layer, sequences, counts, q, True, _SCORES)[0]
 
-        return Job(size, loader.checked_error(attend(layers - 1), decoded), Rounds(attend, layers, loader.native.time))
+        return Job(size, expected.checked_error(attend(layers - 1)), Rounds(attend, layers, loader.native.time))
 
     # A round appends a page's worth of tokens to forks. The layers start at staggered lengths, so that it also fills
     # and encodes a page, as a model's layer does in so many steps.
@@ -147,11 +162,11 @@ def _attending(loader: _Loader, name: str, decoding: Future[_Decoded]) -> Job:
         return cache.step(layer, forks, counts, q, k, v, _SCORES, [])[0]
 
     fork()
-    error = loader.checked_error(step(0), decoded)
+    error = expected.checked_error(step(0))
     return Job(size, error, Rounds(step, layers, loader.native.time, calls=calls, before=fork))
 
 
-def _encoding(loader: _Loader, name: str, decoding: Future[_Decoded]) -> Job:
+def _encoding(loader: _Loader, name: str, expecting: Future[_Expected]) -> Job:
     case = loader.case
     _check_loss(Case(min(case.tokens, _LOSS_TOKENS), STREAMS, STREAMS, case.head_dim), loader.device, name)
     count = copies_to_rotate(replace(case, batch=1).f16_bytes(case.tokens), at_least=1)
@@ -167,7 +182,7 @@ def _encoding(loader: _Loader, name: str, decoding: Future[_Decoded]) -> Job:
 
     encode(0)
     out, _ = cache.attend(0, sequences, [case.queries] * case.batch, loader.q, True, _SCORES)
-    error = loader.checked_error(out, decoding.result())
+    error = expecting.result().checked_error(out)
     rounds = Rounds(encode, count, loader.native.time, calls=1, before=start_afresh)
     return Job(case.f16_bytes(case.tokens), error, rounds)
 

@@ -44,7 +44,10 @@ def entries(case: Case, on_gpu: bool) -> list[Entry]:
 
     def prepare(dtype: torch.dtype, kernel: SDPBackend | None, as_rows: bool) -> Job:
         with nullcontext() if kernel is None else sdpa_kernel(kernel), warnings.catch_warnings(action="ignore"):
-            return _job(case, *load(dtype), as_rows)
+            try:
+                return _job(case, *load(dtype), as_rows)
+            except RuntimeError as error:  # This kernel does not take this shape, or the GPU is full.
+                raise UnsupportedError(str(error).splitlines()[0]) from None
 
     ways = (False, True) if case.queries <= _MAX_QUERIES_AS_ROWS and case.heads > case.kv_heads else (False,)
     return [(name, partial(prepare, *variant, way)) for name, variant in _VARIANTS[device].items() for way in ways]
@@ -64,13 +67,9 @@ def _job(case: Case, tensors: list[torch.Tensor], answers: Answers, as_rows: boo
         keys, values = layers[layer]
         return F.scaled_dot_product_attention(query, keys, values, **options)
 
-    try:
-        out = attend(0)
-    except RuntimeError as error:
-        raise UnsupportedError(str(error).splitlines()[0]) from None
-    found = out.reshape(q.shape).transpose(1, 2).float().contiguous().cpu().numpy()
-    error_size = answers.checked_error(found, _ERROR_BOUNDS[q.dtype])
-    return Job(size, error_size, _Replay(attend, len(layers)) if q.is_cuda else Rounds(attend, len(layers)))
+    found = attend(0).reshape(q.shape).transpose(1, 2).float().contiguous().cpu().numpy()
+    error = answers.checked_error(found, _ERROR_BOUNDS[q.dtype])
+    return Job(size, error, _Replay(attend, len(layers)) if q.is_cuda else Rounds(attend, len(layers)))
 
 
 def _masking(case: Case, query: torch.Tensor, as_rows: bool) -> dict[str, Any]:

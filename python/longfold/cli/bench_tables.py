@@ -74,7 +74,7 @@ class Tables:
             if any(any(row[1:]) for row in rows):
                 print_table(["Decode", *formats, *(["Best peer"] if has_peers else [])], rows, title=title)
         base, *_, appending = (result.case for result in results)
-        where = f"The base is {base}. Appending is at {appending.tokens:,} tokens, {appending.geometry}."
+        where = f"The base is {base}. Appending is to {appending.stored_tokens:,} tokens, {appending.geometry}."
         note(f"{self.device.name}. {where} {self._ceiling_note()}")
 
     def _row(self, result: Result, timing: Timing) -> _Row:
