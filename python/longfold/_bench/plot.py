@@ -12,7 +12,7 @@ from longfold._plots import log_axes
 
 def draw(results: Sequence[Result], title: str) -> Figure:
     results = sorted(results, key=lambda result: result.case.tokens)
-    figure, axes = log_axes(title, "Tokens in the cache", "Time of one layer's attention (µs)", size=(9, 5.5))
+    figure, axes = log_axes(title, "Tokens in the cache", "Time of one layer's attention (µs)", size=(10, 5.5))
     lines: dict[tuple[bool, str], list[tuple[int, float]]] = {}
     for result in results:
         for is_peer, timings in ((False, result.ours), (True, result.peers)):
@@ -30,5 +30,6 @@ def draw(results: Sequence[Result], title: str) -> Figure:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:,.0f}")
     axes.minorticks_off()
-    axes.legend(loc="upper left", fontsize=9)
+    axes.set_position(axes.get_position().shrunk(0.8, 1))
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), fontsize=9, frameon=False)
     return figure
