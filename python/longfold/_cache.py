@@ -110,7 +110,7 @@ class Cache:
 
     `keys` and `values` are names from `FORMATS`. They, `window`, `rope` and `device` may be lists with an entry for
     each layer. `rope` is what has turned the keys, each by its position in the sequence; a basis format undoes it.
-    A quantized format keeps the first `exact_prefix` tokens and at least the newest `hot_tokens` exact, in `dtype`.
+    A quantized format keeps at least the first `exact_prefix` tokens and the newest `hot_tokens` exact, in `dtype`.
     """
 
     def __init__(

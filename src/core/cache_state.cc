@@ -36,7 +36,7 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
               .options = options,
               .window = bounded(options.window.value_or(AttendCall::kUnbounded)),
               .hot_tokens = tiered ? bounded(cache.hot_tokens) : 0,
-              .exact_prefix = tiered ? bounded(cache.exact_prefix) : 0,
+              .exact_prefix = tiered ? round_up(bounded(cache.exact_prefix), kPageTokens) : 0,
               .rollback = std::max<std::int64_t>(bounded(cache.hot_tokens), kPageTokens),
               .basis_rows = 0,
               .exact = nullptr,
@@ -51,8 +51,7 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
   }
   layer.cold = make_pool(format, {kMinSlabPages, kMinSlabPages, std::max(kMinSlabPages, window_pages / 4)});
   // One slab for all the exact tokens of a sequence, with a page to spare for the one that is ageing.
-  const std::size_t exact_pages =
-      ceil_div(layer.exact_prefix, kPageTokens) + ceil_div(layer.hot_tokens, kPageTokens) + 2;
+  const std::size_t exact_pages = layer.exact_prefix / kPageTokens + ceil_div(layer.hot_tokens, kPageTokens) + 2;
   layer.exact = tiered ? make_pool({format.keys.exact(), format.values.exact()}, {std::min(exact_pages, kMinSlabPages)})
                        : layer.cold;
   return layer;

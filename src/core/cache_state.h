@@ -18,11 +18,11 @@ namespace longfold::core {
 struct Layer {
   Device device;
   LayerOptions options;
-  std::int64_t window;      ///< `AttendCall::kUnbounded` for none.
-  std::int64_t hot_tokens;  ///< Both are zero if nothing is quantized.
-  std::int64_t exact_prefix;
-  std::int64_t rollback;  ///< Tokens kept behind the window, so that drafts can be undone.
-  int basis_rows;         ///< The most that a basis may have; zero if neither side has one.
+  std::int64_t window;        ///< `AttendCall::kUnbounded` for none.
+  std::int64_t hot_tokens;    ///< Both are zero if nothing is quantized.
+  std::int64_t exact_prefix;  ///< Whole pages: the rest of its last one is paid for anyway.
+  std::int64_t rollback;      ///< Tokens kept behind the window, so that drafts can be undone.
+  int basis_rows;             ///< The most that a basis may have; zero if neither side has one.
   std::shared_ptr<PagePool> exact;
   std::shared_ptr<PagePool> cold;  ///< The same pool if nothing is quantized.
 };

@@ -28,7 +28,7 @@ std::vector<Sequence> family_in(const Cache& cache) {
   std::vector<Sequence> sequences;
   sequences.push_back(cache.sequence());
   sequences.push_back(Tokens::normal(30, kHeads, kDim, 1).stored_in(cache));
-  sequences.push_back(Tokens::normal(250, kHeads, kDim, 2).stored_in(cache));
+  sequences.push_back(Tokens::normal(310, kHeads, kDim, 2).stored_in(cache));
   sequences.push_back(sequences[2].fork());
   sequences.push_back(sequences[2].fork());
   return sequences;

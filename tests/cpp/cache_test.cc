@@ -39,13 +39,13 @@ class CacheLife : public OnEachDevice {
 };
 
 TEST_P(CacheLife, OnlyThePrefixAndTheHotTierAreExact) {
-  const Tokens tokens = some_tokens(452, 1);
-  for (const auto& [prefix, hot] : {std::pair{4, 128}, {0, 0}, {1, 1}, {100, 70}}) {
+  const Tokens tokens = some_tokens(449, 1);
+  for (const auto& [asked, prefix, hot] : {std::tuple{4, 64, 128}, {0, 0, 0}, {64, 64, 1}, {65, 128, 70}}) {
     CacheOptions options = options_for(kInt4);
-    options.exact_prefix = prefix;
+    options.exact_prefix = asked;
     options.hot_tokens = hot;
     Sequence sequence = Cache(options).sequence();
-    for (const int length : {3, 195, 196, 197, 451, 452}) {
+    for (const int length : {3, 255, 256, 257, 447, 448, 449}) {
       tokens.slice(sequence.length(), length - sequence.length()).append_to(sequence);
       const Tokens stored = Tokens::read(sequence);
       const int cold_end = prefix + std::max(length - hot - prefix, 0) / kPageTokens * kPageTokens;
@@ -73,8 +73,8 @@ TEST_P(CacheLife, TruncatesAnywhereAndGrowsAgain) {
   const Tokens second = some_tokens(270, 2);
   for (const Format format : kExactAndQuantized) {
     const Cache cache(options_for(format));
-    // In int4 the prefix ends at 4, and the cold pages at 68, 132, 196 and 260.
-    for (const int length : {0, 2, 4, 5, 64, 68, 100, 259, 260, 261, 324, 399, 400}) {
+    // In int4 the prefix ends at 64, and the cold pages at 128, 192 and 256.
+    for (const int length : {0, 2, 63, 64, 65, 100, 128, 255, 256, 257, 320, 399, 400}) {
       SCOPED_TRACE(std::string(name_of(format)) + " cut to " + std::to_string(length));
       Sequence sequence = first.stored_in(cache);
       const Tokens before = Tokens::read(sequence);
@@ -84,7 +84,7 @@ TEST_P(CacheLife, TruncatesAnywhereAndGrowsAgain) {
 
       second.append_in_chunks(sequence, 90);
       expect_holds(sequence, first.slice(0, length).followed_by(second), format);
-      const int settled = std::min(length, 260);
+      const int settled = std::min(length, 256);
       EXPECT_EQ(Tokens::read(sequence).slice(0, settled), before.slice(0, settled));
       EXPECT_EQ(Tokens::read(sequence).last(128), second.last(128));
     }
@@ -97,13 +97,13 @@ TEST_P(CacheLife, APrefixThatWasCutFillsWithExactTokens) {
   Sequence sequence = first.stored_in(Cache(options_for(kInt4)));
   sequence.truncate(1);
   second.append_to(sequence);
-  EXPECT_EQ(Tokens::read(sequence).slice(0, 4), first.slice(0, 1).followed_by(second.slice(0, 3)));
+  EXPECT_EQ(Tokens::read(sequence).slice(0, 64), first.slice(0, 1).followed_by(second.slice(0, 63)));
 }
 
 TEST_P(CacheLife, ForksNeverAffectEachOther) {
   for (const Format format : kExactAndQuantized) {
     const Cache cache(options_for(format));
-    for (const int length : {2, 68, 300}) {
+    for (const int length : {2, 128, 300}) {
       SCOPED_TRACE(std::string(name_of(format)) + " forked at " + std::to_string(length));
       const Tokens shared = some_tokens(length, 1);
       const Tokens for_parent = some_tokens(1, 2);
@@ -327,7 +327,7 @@ TEST_P(CacheLife, TakesEmptyArguments) {
 }
 
 TEST_P(CacheLife, TensorsOnTheDeviceGiveTheSameResults) {
-  const Tokens tokens = some_tokens(323, 1);
+  const Tokens tokens = some_tokens(319, 1);
   const Tokens next = some_tokens(1, 2);
   const Array q = some_query();
   Sequence from_host = tokens.stored_in(Cache(options_for(kInt4)));
@@ -390,7 +390,7 @@ TEST_P(GpuTensors, BadElementsBecomeZerosAndAreReportedOnce) {
   };
   std::size_t turn = 0;
   for (const float bad : {NAN, -INFINITY, 1e5F}) {
-    for (const int token : {1, 30, 299}) {  // In the prefix, in a cold page and in the hot tier.
+    for (const int token : {1, 90, 299}) {  // In the prefix, in a cold page and in the hot tier.
       Tokens tokens = some_tokens(300, 1);
       float& element = (turn % 2 == 0 ? tokens.k : tokens.v).at(token, 1, 5);
       element = bad;

@@ -182,7 +182,7 @@ class Refusal : public OnEachDevice {
 
  private:
   Cache cache_{one_layer(kInt4, kHeads, kDim)};
-  Sequence sequence_ = Tokens::normal(200, kHeads, kDim, 1).stored_in(cache_);
+  Sequence sequence_ = Tokens::normal(260, kHeads, kDim, 1).stored_in(cache_);
   Tokens before_ = Tokens::read(sequence_);
   std::size_t bytes_ = cache_.nbytes();
 };
@@ -221,12 +221,12 @@ TEST_P(Refusal, OfWrongLayersAndPositions) {
     expect_refused([&] { sequence().length(layer); }, "length" + cause);
     expect_refused([&] { cache().device(layer); }, "device" + cause);
   }
-  expect_refused([&] { sequence().attend(0, zeros(201)); }, "q has 201 queries, but layer 0 holds only 200");
+  expect_refused([&] { sequence().attend(0, zeros(261)); }, "q has 261 queries, but layer 0 holds only 260");
   for (const std::int64_t wrong : {std::int64_t{-1}, INT64_MAX}) {
     expect_refused([&] { sequence().attend(0, zeros(1), {{}, true, wrong}); }, "query_position must be from 0");
   }
-  for (const int wrong : {-1, 201}) {
-    expect_refused([&] { sequence().truncate(wrong); }, "length must be from 0 to the sequence's 200");
+  for (const int wrong : {-1, 261}) {
+    expect_refused([&] { sequence().truncate(wrong); }, "length must be from 0 to the sequence's 260");
   }
   const float zero = 0;
   const Tensor endless = Tensor::view(&zero, DType::kF32, {std::int64_t{1} << 32, kHeads, kDim}, {0, 0, 0});

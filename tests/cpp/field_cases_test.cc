@@ -173,7 +173,7 @@ TEST_P(FieldCase, ARollbackLeavesNoTraceOfDrafts) {
     options.hot_tokens = 8;
     options.layers[0].window = window;
     const Cache cache(options);
-    for (const int length : {10, 66, 74, 202}) {  // At the later ones, the drafts open a page or make one cold.
+    for (const int length : {10, 126, 134, 262}) {  // At the later ones, the drafts open a page or make one cold.
       const Tokens prompt = Tokens::normal(length, kHeads, kDim, 1);
       Sequence sequence = prompt.stored_in(cache);
       drafts.append_to(sequence);

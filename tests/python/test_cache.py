@@ -14,7 +14,7 @@ from longfold._evaluation.capture import Capture
 
 QUANTIZED_KERNEL_BOUND = 2e-3
 
-Q, K, V = normal(200, 4, 64, seed=1), normal(200, 2, 64, seed=2), normal(200, 2, 64, seed=3)
+Q, K, V = normal(260, 4, 64, seed=1), normal(260, 2, 64, seed=2), normal(260, 2, 64, seed=3)
 
 
 def cpu_cache(layers=1, kv_heads=2, head_dim=64, **options):
@@ -131,7 +131,7 @@ def test_wrong_options_are_refused(options, error, message):
         (lambda s: s.append(0, as_kind(K, "torch", "int32"), V), TypeError, "not torch.int32"),
         (lambda s: s.append(0, as_kind(K, "torch", "float32").to("meta"), V), TypeError, "in host memory"),
         (lambda s: s.append(0, np.array(1, np.float32), V), ValueError, "k is a scalar"),
-        (lambda s: s.append(0, K[None], V), ValueError, r"k has the shape \[1, 200, 2, 64\]"),
+        (lambda s: s.append(0, K[None], V), ValueError, r"k has the shape \[1, 260, 2, 64\]"),
         (lambda s: s.append(0, K, V + np.nan), ValueError, r"v\[0, 0, 0\] is NaN"),
         (lambda s: s.append(0, K + 1e5, V), ValueError, "beyond the range of int4"),
         (lambda s: s.append("0", K, V), TypeError, "layer must be an integer"),
@@ -142,7 +142,7 @@ def test_wrong_options_are_refused(options, error, message):
         (lambda s: s.step(0, Q, K, V, sink_logits=[]), ValueError, "sink_logits is empty"),
         (lambda s: s.attend(0, Q, sink_logits=normal(4, 2)), TypeError, "sink_logits must be a flat"),
         (lambda s: s.attend(0, Q, False), TypeError, "positional"),
-        (lambda s: s.truncate(201), ValueError, "length must be from 0"),
+        (lambda s: s.truncate(261), ValueError, "length must be from 0"),
         (lambda s: s.truncate(2**70), ValueError, "length is"),
     ],
 )

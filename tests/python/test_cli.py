@@ -171,7 +171,7 @@ def test_eval(longfold, model_folder, document):
     report = result_of(longfold(*command, "--needles", 2, "--json"))
     rows = report["results"]
     assert (report["tokens"], report["scored_tokens"]) == (len(TEXT.encode()), 16)
-    assert (report["needles"], report["cold_share"]) == (2, 256 / 451)  # A fifth page is compressed at 452 tokens.
+    assert (report["needles"], report["cold_share"]) == (2, 256 / 464)  # The last scored token follows four cold pages.
     assert [row["cache"] for row in rows] == ["transformers", "f16", "int8", "int8/int4", "tq2"]
     assert rows[0]["cache_bytes"] == report["tokens"] * 2 * 2 * 2 * 16 * 4  # Layers, K and V, heads, dim, f32.
     assert (rows[0]["kl_divergence"], rows[0]["top1_agreement"]) == (0, 1)
@@ -183,7 +183,7 @@ def test_eval(longfold, model_folder, document):
     table = longfold(*command, "--needles", 0)[1]  # Which changes no other figure.
     assert all(f"{row['kl_divergence']:.2e}" in table and f"{row['perplexity']:,.3f}" in table for row in rows[1:])
     assert " transformers " in table  # Not folded.
-    assert "At least 56% of each one's context is in the cold tier" in table
+    assert "At least 55% of each one's context is in the cold tier" in table
 
 
 def test_eval_plots_formats_and_peers(longfold, document, tmp_path):
@@ -229,7 +229,7 @@ def test_a_peer_that_is_not_installed_is_reported(longfold, model_folder, monkey
         ("eval long.txt", "pass --tokens 1024"),
         ("eval --tokens 1025", "1,024-token context"),
         ("eval notes.txt --tokens 1000", "notes.txt has 466"),
-        ("eval --tokens 400", "only 40% of a scored token's context"),
+        ("eval --tokens 400", "only 20% of a scored token's context"),
         ("eval --scored-tokens 5000", "only 0%"),
         ("eval --needles 33", "at most 32"),
         ("eval --needles 32", "no room for 32 needles"),

@@ -129,27 +129,27 @@ def test_needles_are_answered_through_the_cache_under_test():
 )
 def test_the_peer_keeps_the_same_tokens_exact_and_counts_its_scales(settings, bits, error):
     peer, config = installed_peer(settings), tiny_model().config
-    true = [tuple(torch.randn(2, 1, 2, 330, 64)) for _ in range(2)]
-    cache = PeerCache(peer, Tiers(), config, [(k[:, :, :200], v[:, :, :200]) for k, v in true])
+    true = [tuple(torch.randn(2, 1, 2, 390, 64)) for _ in range(2)]
+    cache = PeerCache(peer, Tiers(), config, [(k[:, :, :260], v[:, :, :260]) for k, v in true])
     for layer, (k, v) in enumerate(true):
-        cache.update(k[:, :, 200:], v[:, :, 200:], layer)
+        cache.update(k[:, :, 260:], v[:, :, 260:], layer)
     cache.compress_aged_tokens()
 
     for layer, pair in zip(cache.layers, true, strict=True):
         for decoded, x in zip((layer.keys, layer.values), pair, strict=True):
-            assert (decoded != x.half()).any(dim=(0, 1, 3)).nonzero().flatten().tolist() == list(range(4, 196))
-            assert error / 2 < (decoded - x)[:, :, 4:196].norm() / x[:, :, 4:196].norm() < error
+            assert (decoded != x.half()).any(dim=(0, 1, 3)).nonzero().flatten().tolist() == list(range(64, 256))
+            assert error / 2 < (decoded - x)[:, :, 64:256].norm() / x[:, :, 64:256].norm() < error
     numbers_per_token = 2 * 2 * 2 * 64
-    assert cache.nbytes == numbers_per_token * (192 * bits / 8 + 138 * 2)
+    assert cache.nbytes == numbers_per_token * (192 * bits / 8 + 198 * 2)
 
 
 @pytest.mark.parametrize(("head_dim", "sizes"), [(64, (64, 64)), (128, (128, 64)), (192, (64, 64)), (96, (1, 1))])
 def test_q4_0_is_rotated_as_in_llama_cpp(head_dim, sizes):
-    x = torch.randn(1, 2, 196, head_dim, generator=torch.Generator().manual_seed(0)).half().float()
+    x = torch.randn(1, 2, 256, head_dim, generator=torch.Generator().manual_seed(0)).half().float()
     layer = PeerCache(installed_peer("q4_0"), Tiers(), tiny_model().config, [(x, x)]).layers[0]
     for decoded, size in zip((layer.keys, layer.values), sizes, strict=True):
         hadamard = np.array([[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]) / np.sqrt(size)
-        true, found = ((y[:, :, 4:68].numpy().reshape(-1, size) @ hadamard).reshape(-1, 32) for y in (x, decoded))
+        true, found = ((y[:, :, 64:128].numpy().reshape(-1, size) @ hadamard).reshape(-1, 32) for y in (x, decoded))
         scale = np.take_along_axis(true, abs(true).argmax(axis=1, keepdims=True), axis=1) / -8
         expected = np.floor(true / scale + 0.5).clip(-8, 7) * scale.astype(np.float16)
         assert np.isclose(found, expected, atol=1e-4).mean() > 0.995  # The rest are ties, settled in float32.

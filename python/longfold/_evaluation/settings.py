@@ -70,8 +70,9 @@ class Tiers:
 
     def compressed(self, length: int) -> range:
         """The positions that a Longfold sequence of `length` tokens holds compressed."""
-        pages = max(length - self.exact_prefix - self.hot_tokens, 0) // PAGE_TOKENS
-        return range(self.exact_prefix, self.exact_prefix + pages * PAGE_TOKENS)
+        start = self.exact_prefix + -self.exact_prefix % PAGE_TOKENS  # The prefix fills its last page.
+        pages = max(length - start - self.hot_tokens, 0) // PAGE_TOKENS
+        return range(start, start + pages * PAGE_TOKENS)
 
     def least_cold_share(self, positions: range) -> float:
         """Each token at `positions` finds at least this share of the tokens before it compressed."""

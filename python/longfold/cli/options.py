@@ -56,7 +56,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         type=at_least(0),
         default=Tiers.exact_prefix,
         metavar="N",
-        help="keep the first N tokens exact (default: %(default)s)",
+        help="keep the first N tokens exact, and the rest of their 64-token page (default: %(default)s)",
     )
 
 

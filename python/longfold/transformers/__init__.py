@@ -49,7 +49,7 @@ def enable(
         device: Where the cache lives and the kernels run; or a list with one for each layer.
         dtype: The type of the tokens kept exact. By default "bf16" for a bfloat16 model, and "f16" for others.
         hot_tokens: At least this many of the newest tokens stay exact.
-        exact_prefix: This many of the first tokens stay exact.
+        exact_prefix: At least this many of the first tokens stay exact.
         seed: Of the formats' rotation.
 
     Raises:
