@@ -1,7 +1,10 @@
 #include "core/basis.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <map>
+#include <random>
 #include <utility>
 
 #include "core/numbers.h"
@@ -11,7 +14,21 @@ namespace {
 
 /// Of the residuals of one call to the back end, whose own workspace is somewhat larger.
 constexpr std::size_t kBlockBytes = std::size_t{32} << 20;
-constexpr std::size_t kFirstBlockPages = 4;
+constexpr std::size_t kMaxBlockTokens = std::size_t{BasisCall::kMaxPages} * kPageTokens;
+
+/// The inverses of exponential variates. The largest product of one and a weight falls on each token with a chance in
+/// proportion to its weight. The seeds of a block cannot see each other, so the furthest tokens would crowd one
+/// cluster.
+std::span<const float> luck_of(std::int64_t first_position, std::size_t tokens) {
+  static const auto table = [] {
+    std::array<float, 2 * kMaxBlockTokens> luck{};
+    std::mt19937 random;
+    // Twelve bits bound the luck, so that its product with the largest squared distance is finite in f32.
+    for (float& x : luck) x = static_cast<float>(-1 / std::log((static_cast<double>(random() >> 20) + 0.5) / 4096));
+    return luck;
+  }();
+  return std::span(table).subspan(first_position % kMaxBlockTokens, tokens);
+}
 
 /// The ids that are frequent enough among `token_ids` to repay a row and have none yet, most frequent first.
 std::vector<std::int64_t> ids_worth_a_row(std::span<const std::int64_t> token_ids, std::span<const Basis::Row> rows) {
@@ -64,11 +81,9 @@ class BasisEncoder {
     const std::size_t count = pages_.jobs.size();
     exact_ = backend_.allocate(std::min(count, most) * exact_bytes_);
     residuals_ = backend_.allocate(std::min(count, most) * page_bytes);
-    // A block's seeds cannot see each other, and crowd into one cluster unless ids or earlier rows have spread out.
-    const bool has_ids = pages_.token_ids.back() != kNoTokenId;
+
     for (std::size_t first = 0; first < count;) {
-      const std::size_t limit = has_ids ? most : std::min(most, std::max(rows_.size(), kFirstBlockPages));
-      const std::size_t size = ceil_div(count - first, ceil_div(count - first, limit));
+      const std::size_t size = ceil_div(count - first, ceil_div(count - first, most));
       encode_block(pages_.jobs.subspan(first, size), pages_.token_ids.subspan(first * kPageTokens, size * kPageTokens));
       first += size;
     }
@@ -100,6 +115,7 @@ class BasisEncoder {
                              .keyed_rows = keyed_rows,
                              .rows = static_cast<int>(end),
                              .own_rows = own_rows,
+                             .luck = luck_of(born, token_ids.size()),
                              .residuals = residuals_.get()});
 
     SideFormat residual_format = format_;

@@ -161,15 +161,15 @@ class Learner {
   }
 
   void start_moving_rows(int head) const {
-    const auto distance = [&](int token) {
-      return among_fixed_[index(head, token / kPageTokens)].distances[token % kPageTokens];
+    const auto bid = [&](int token) {
+      return call_.luck[token] * among_fixed_[index(head, token / kPageTokens)].distances[token % kPageTokens];
     };
     for (int row = call_.keyed_rows; row < call_.rows; ++row) {
-      int furthest = call_.stretch_begin(row);
-      for (int token = furthest, end = call_.stretch_begin(row + 1); token < end; ++token) {
-        if (distance(token) > distance(furthest)) furthest = token;
+      int seed = call_.stretch_begin(row);
+      for (int token = seed, end = call_.stretch_begin(row + 1); token < end; ++token) {
+        if (bid(token) > bid(seed)) seed = token;
       }
-      set_row(head, row, [&](int j) { return token_of(head, furthest)[j * kPageTokens]; });
+      set_row(head, row, [&](int j) { return token_of(head, seed)[j * kPageTokens]; });
     }
   }
 

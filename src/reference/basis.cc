@@ -30,12 +30,13 @@ class Learner {
       move_to_mean(row, call_.own_rows);
     }
     const std::vector<std::int32_t> before = nearest_rows(call_.keyed_rows);
+    const auto bid = [&](int token) { return call_.luck[token] * distance(token, before[token]); };
     for (int row = call_.keyed_rows; row < call_.rows; ++row) {
-      int worst = call_.stretch_begin(row);
-      for (int token = worst; token < call_.stretch_begin(row + 1); ++token) {
-        if (distance(token, before[token]) > distance(worst, before[worst])) worst = token;
+      int seed = call_.stretch_begin(row);
+      for (int token = seed; token < call_.stretch_begin(row + 1); ++token) {
+        if (bid(token) > bid(seed)) seed = token;
       }
-      set_row(row, tokens_[worst]);
+      set_row(row, tokens_[seed]);
     }
     for (int step = 0; step < core::BasisCall::kSteps; ++step) {
       const std::vector<std::int32_t> nearest = nearest_rows(call_.rows);

@@ -6,7 +6,7 @@ namespace longfold::webgpu {
 namespace {
 
 /// `params.mode` in basis/set_rows.wgsl.
-enum class Members : std::uint8_t { kOwn, kWorst, kNearest };
+enum class Members : std::uint8_t { kOwn, kSeed, kNearest };
 
 class Learner {
  public:
@@ -23,7 +23,7 @@ class Learner {
     dispatch("basis/unturn.wgsl", 0, pages, pages);
     set_rows(call_.old_rows, call_.keyed_rows, Members::kOwn);
     match(0, call_.keyed_rows);
-    set_rows(call_.keyed_rows, call_.rows, Members::kWorst);
+    set_rows(call_.keyed_rows, call_.rows, Members::kSeed);
     for (int step = 0; step < core::BasisCall::kSteps; ++step) {
       match(call_.keyed_rows, call_.rows);
       set_rows(call_.keyed_rows, call_.rows, Members::kNearest);
@@ -45,7 +45,7 @@ class Learner {
   void dispatch(std::string_view operation, int first, int end, std::size_t workgroups, Members members = {}) {
     struct Params {
       RotaryTable rotary;
-      std::uint32_t heads, dim, dtype, is_keys, pages, page_count, head_words, basis_rows, first, end, mode, own_rows;
+      std::uint32_t heads, dim, dtype, is_keys, pages, page_count, head_words, basis_rows, first, end, mode, by_token;
     };
     if (first == end) return;
     const Pipeline& pipeline = context_.pipelines.get(ShaderKey(operation), [&] {
@@ -58,19 +58,20 @@ class Learner {
     Tables tables =
         context_.stream.begin_dispatch(RotaryTable::kMaxEntries + pages_.size() + call_.tokens() / 4,
                                        std::int64_t{3} * call_.tokens() * call_.heads * format.dim * (end - first));
-    const Params params{{tables, format.basis.get()},
-                        word(call_.heads),
-                        word(format.dim),
-                        static_cast<std::uint32_t>(format.dtype),
-                        word(format.side == core::Side::kKeys),
-                        tables.add(pages_),
-                        word(pages_.size()),
-                        word(layout_.head_bytes / 4),
-                        word(call_.basis.rows),
-                        word(first),
-                        word(end),
-                        static_cast<std::uint32_t>(members),
-                        tables.add_words(std::as_bytes(call_.own_rows))};
+    const Params params{
+        {tables, format.basis.get()},
+        word(call_.heads),
+        word(format.dim),
+        static_cast<std::uint32_t>(format.dtype),
+        word(format.side == core::Side::kKeys),
+        tables.add(pages_),
+        word(pages_.size()),
+        word(layout_.head_bytes / 4),
+        word(call_.basis.rows),
+        word(first),
+        word(end),
+        static_cast<std::uint32_t>(members),
+        members == Members::kSeed ? tables.add_floats(call_.luck) : tables.add_words(std::as_bytes(call_.own_rows))};
     context_.stream.dispatch(params, {pipeline,
                                       {handle_of(call_.exact), workspace_, handle_of(call_.basis.buffer),
                                        handle_of(call_.residuals), handle_of(target_)},

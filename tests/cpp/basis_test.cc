@@ -17,7 +17,9 @@ constexpr std::int64_t kPageTokens = 64;
 class Text {
  public:
   Text(std::int64_t count, const CacheOptions& options, unsigned seed = 1)
-      : prefix_(options.exact_prefix), ids_(count), tokens_(Tokens::normal(0, 1, 1, 0)) {
+      : prefix_((options.exact_prefix + kPageTokens - 1) / kPageTokens * kPageTokens),
+        ids_(count),
+        tokens_(Tokens::normal(0, 1, 1, 0)) {
     for (std::int64_t t = 0; t < count; ++t)
       ids_[t] = is_word(t) ? (t - prefix_) / (2 * kPageTokens) * 4 + 1 : t / 4 * 4;
     Tokens vocabulary = Tokens::normal(count, options.kv_heads, options.head_dim, seed);
@@ -91,9 +93,9 @@ TEST_P(Basis, UndoesEachKindOfRope) {
   for (std::size_t i = 0; i < ropes.size(); ++i) {
     SCOPED_TRACE("RoPE " + std::to_string(i));
     const CacheOptions options = usual(kBasisTq4, ropes[i]);
-    const Text text(388, options);
+    const Text text(448, options);
     Sequence sequence = Cache(options).sequence();
-    text.append_to(sequence, 388);
+    text.append_to(sequence, 448);
     text.expect_words_almost_exact(sequence, kTq4Loss);
   }
 }
@@ -145,6 +147,20 @@ TEST_P(Basis, FindsClustersWithoutIds) {
     EXPECT_LE(relative_error(stored.k, tokens.k), 0.75 * relative_error(plain.k, tokens.k)) << chunk;
     EXPECT_LE(relative_error(stored.v, tokens.v), 0.75 * relative_error(plain.v, tokens.v)) << chunk;
   }
+}
+
+TEST_P(Basis, RowsLearnedTogetherSpreadOverTightClusters) {
+  constexpr int kClusters = 6;
+  constexpr float kNoise = 0.02F;
+  const Tokens centres = Tokens::normal(kClusters, 1, kSmallDim, 1);
+  const std::vector<std::int64_t> ids = mixed_ids(48 * kPageTokens, kClusters);
+  const Tokens tokens{with_rope(embedded(centres.k, ids, kNoise, 2), Rope{}), embedded(centres.v, ids, kNoise, 3)};
+  CacheOptions options = small();
+  options.dtype = DType::kF32;
+  const Tokens stored = Tokens::read(tokens.stored_in(Cache(options)));
+  // Only the noise is left to encode. One cluster without a row would make the error twenty times this.
+  EXPECT_LE(relative_error(stored.k, tokens.k), 1.5 * kNoise * kInt8Loss);
+  EXPECT_LE(relative_error(stored.v, tokens.v), 1.5 * kNoise * kInt8Loss);
 }
 
 TEST_P(Basis, IsExactAtPositionOneMillion) {

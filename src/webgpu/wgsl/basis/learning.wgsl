@@ -15,8 +15,8 @@ struct Params {
     first: u32,
     end: u32,
     mode: u32,
-    // A table with a word for each token.
-    own_rows: u32,
+    // A table with a word for each token: its luck while seeds are drawn, and otherwise its own row.
+    by_token: u32,
 }
 
 @group(0) @binding(2) var<storage, read> exact_pages: array<u32>;
