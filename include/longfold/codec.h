@@ -32,6 +32,7 @@ enum class Format : std::uint8_t {
   kBasisTq4,
   kBasisTq3,
   kBasisTq2,
+  kBasisTq1,  ///< Signs. For the layers that matter least.
 };
 
 std::span<const Format> formats();

@@ -19,10 +19,10 @@ struct Definition {
   bool has_basis = false;
 };
 
-constexpr std::array kFormats{Format::kF16,      Format::kBF16,    Format::kInt8,      Format::kInt4,
-                              Format::kTq4,      Format::kTq3,     Format::kTq2,       Format::kTq4Qjl,
-                              Format::kTq3Qjl,   Format::kTq2Qjl,  Format::kBasisInt8, Format::kBasisTq4,
-                              Format::kBasisTq3, Format::kBasisTq2};
+constexpr std::array kFormats{Format::kF16,      Format::kBF16,     Format::kInt8,      Format::kInt4,
+                              Format::kTq4,      Format::kTq3,      Format::kTq2,       Format::kTq4Qjl,
+                              Format::kTq3Qjl,   Format::kTq2Qjl,   Format::kBasisInt8, Format::kBasisTq4,
+                              Format::kBasisTq3, Format::kBasisTq2, Format::kBasisTq1};
 
 constexpr std::array<Definition, kFormats.size()> kDefinitions{{
     {"f16", Family::kExact, 16},
@@ -39,6 +39,7 @@ constexpr std::array<Definition, kFormats.size()> kDefinitions{{
     {"basis-tq4", Family::kLloydMax, 4, true},
     {"basis-tq3", Family::kLloydMax, 3, true},
     {"basis-tq2", Family::kLloydMax, 2, true},
+    {"basis-tq1", Family::kLloydMax, 1, true},
 }};
 
 const Definition& definition_of(Format format) {

@@ -24,6 +24,8 @@ struct Case {
   int exact_prefix = 4;
   std::optional<std::int64_t> window{};
   int chunk = 0;  ///< Tokens in each append; all at once if zero.
+  int cut =
+      0;  ///< First, tokens are appended and cut back to this many: a short cold page puts later ones off the grid.
   bool steps = false;
   AttendOptions options{};
   std::optional<Rope> rope{};
@@ -39,6 +41,8 @@ std::vector<Case> basis_cases(const AttendOptions& capped, const AttendOptions& 
       {.name = "decode", .tokens = 1400},
       {.name = "prefill", .queries = 300, .kv_heads = 1, .group = 3},
       {.name = "in_chunks", .tokens = 600, .chunk = 50},
+      {.name = "after_a_cut_decode", .tokens = 600, .cut = 101},
+      {.name = "after_a_cut_prefill", .queries = 350, .kv_heads = 1, .group = 3, .cut = 101},
       {.name = "many_splits", .tokens = 2500, .kv_heads = 1},
       {.name = "group_of_1", .group = 1},
       {.name = "group_of_40", .queries = 2, .kv_heads = 1, .group = 40},
@@ -48,7 +52,7 @@ std::vector<Case> basis_cases(const AttendOptions& capped, const AttendOptions& 
       {.name = "softcap", .options = capped},
       {.name = "sink_logits", .options = sinks},
       {.name = "earlier_queries", .queries = 20, .options = {{}, true, 60}},
-      {.name = "step_that_ages", .tokens = 324, .steps = true},
+      {.name = "step_that_ages", .tokens = 320, .steps = true},
       {.name = "step_prefill", .tokens = 500, .queries = 200, .kv_heads = 1, .steps = true},
       {.name = "interleaved", .rope = Rope{.interleaved = true}},
       {.name = "partial", .rope = Rope{.rotary_dim = 42}},
@@ -58,6 +62,8 @@ std::vector<Case> basis_cases(const AttendOptions& capped, const AttendOptions& 
       {.name = "keys_only", .keys = kBasisTq4, .values = kInt4},
       {.name = "values_only", .keys = kF16, .values = kBasisTq4, .chunk = 50},
       {.name = "tq2", .keys = kBasisTq2},
+      {.name = "tq1", .keys = kBasisTq1},
+      {.name = "tq1_dim72_prefill", .keys = kBasisTq1, .queries = 9, .dim = 72, .on_gpus = false},
       {.name = "tq3_dim80", .keys = kBasisTq3, .queries = 9, .dim = 80, .rope = Rope{.rotary_dim = 20}},
       {.name = "int8_dim24", .keys = kBasisInt8, .dim = 24},
       {.name = "int8_prefill", .keys = kBasisInt8, .queries = 40, .on_gpus = false},
@@ -115,6 +121,8 @@ std::vector<Case> cases() {
                   {.name = "group_of_2", .group = 2},
                   {.name = "group_of_7", .group = 7},
                   {.name = "group_of_40", .queries = 2, .kv_heads = 1, .group = 40},
+                  {.name = "after_a_cut_decode", .tokens = 600, .cut = 101},
+                  {.name = "after_a_cut_prefill", .queries = 350, .kv_heads = 1, .group = 3, .cut = 101},
                   {.name = "token_by_token", .tokens = 270, .chunk = 1},
                   {.name = "f16_arguments", .queries = 3, .dtype = DType::kF16},
                   {.name = "bf16_arguments", .queries = 3, .dtype = DType::kBF16, .exact_dtype = DType::kBF16},
@@ -135,9 +143,9 @@ std::vector<Case> cases() {
                   {.name = "not_causal", .queries = 20, .options = {{}, false}},
                   {.name = "earlier_queries", .queries = 20, .options = {{}, true, 60}},
                   {.name = "later_queries", .queries = 2, .window = 300, .options = {{}, true, 450}},
-                  {.name = "step_decode", .tokens = 324, .steps = true},
+                  {.name = "step_decode", .tokens = 320, .steps = true},
                   {.name = "step_decode_f16", .tokens = 330, .dtype = DType::kF16, .steps = true},
-                  {.name = "step_that_ages_f16", .tokens = 324, .dtype = DType::kF16, .steps = true},
+                  {.name = "step_that_ages_f16", .tokens = 320, .dtype = DType::kF16, .steps = true},
                   {.name = "step_prefill", .tokens = 620, .queries = 300, .kv_heads = 1, .steps = true},
                   {.name = "step_first_chunk", .tokens = 300, .queries = 300, .kv_heads = 1, .steps = true},
                   {.name = "step_exact", .keys = kF16, .queries = 100, .dtype = DType::kF16, .steps = true},
@@ -180,7 +188,11 @@ void check(const Case& c, const Device& device) {
 
   Sequence sequence = cache.sequence();
   const int appended = c.steps ? c.tokens - c.queries : c.tokens;
-  for (int first = 0, count = 0; first < appended; first += count) {
+  if (c.cut > 0) {
+    sequence.append(0, k.tensor(c.dtype), v.tensor(c.dtype), ids);
+    sequence.truncate(c.cut);
+  }
+  for (int first = c.cut, count = 0; first < appended; first += count) {
     count = std::min(c.chunk == 0 ? appended : c.chunk, appended - first);
     sequence.append(0, k.slice(first, count).tensor(c.dtype), v.slice(first, count).tensor(c.dtype),
                     std::span(ids).subspan(first, count));
@@ -206,6 +218,7 @@ void check(const Case& c, const Device& device) {
 
   // What is stored is what was given, within the loss of the coarsest format of each width.
   const auto loss = [](Format format) {
+    if (format == Format::kBasisTq1) return 0.8;
     const char width = name_of(format)[name_of(format).find_first_of("12348")];
     return std::array{0.003, 0.5, 0.29, 0.17, 0.0, 0.0, 0.0, 0.009}.at(width - '1');
   };
