@@ -1,4 +1,4 @@
-// The PTX instructions behind delta_tiles.cuh. All are Ampere's.
+// The PTX instructions behind delta_blocks.cuh. All are Ampere's.
 #pragma once
 
 #include <type_traits>

@@ -64,20 +64,32 @@ struct DeltaRound {
   unsigned directions() const { return pass == DeltaPass::kGradients ? 2 : 1; }
 };
 
-struct DeltaMethod {
-  int chunk_tokens;
-  int (*record_bytes)(const DeltaRound& round);  ///< It looks only at the sizes and the pass.
-  void (*scan)(Call& call, const DeltaRound& round);
-  void (*find_gradients)(Call& call, const DeltaRound& round);
-};
+// In each method, `record_bytes` looks only at the sizes and the pass, and `find_gradients` follows `scan`.
 
 /// The recurrence in f32, for any sizes, types and strides.
-DeltaMethod plain_delta_method(int key_dim);
+namespace plain {
+
+constexpr int kTokens = 32;
+
+int record_bytes(const DeltaRound& round);
+void scan(Call& call, const DeltaRound& round);
+void find_gradients(Call& call, const DeltaRound& round);
+
+}  // namespace plain
 
 /// The chunked form on tensor cores. Rows of q, k, v and out are contiguous, aligned to 16 bytes and of one type.
-DeltaMethod tiled_delta_method();
-bool suits_tiled_delta_method(DType dtype, int key_dim, int value_dim);
-/// Such rows of a tensor of 16 bits: the tensor itself if it has them, or else a copy.
+namespace tiled {
+
+constexpr int kTokens = 64;
+
+bool takes(DType dtype, int key_dim, int value_dim);
+/// The tensor itself if it has such rows, or else a copy.
 View with_aligned_rows(Call& call, const View& view, const Shape& shape);
+
+int record_bytes(const DeltaRound& round);
+void scan(Call& call, const DeltaRound& round);
+void find_gradients(Call& call, const DeltaRound& round);
+
+}  // namespace tiled
 
 }  // namespace longfold::cuda

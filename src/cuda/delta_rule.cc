@@ -17,6 +17,16 @@ constexpr std::int64_t kMaxChunks = 1 << 20;  ///< Of a round, so that its token
 /// Below this, one launch of the recurrence beats the two of the chunked form. It also keeps the state in f32.
 constexpr std::int64_t kFewestTiledTokens = 16;
 
+struct Method {
+  int chunk_tokens;
+  int (*record_bytes)(const DeltaRound&);
+  void (*scan)(Call&, const DeltaRound&);
+  void (*find_gradients)(Call&, const DeltaRound&);
+};
+
+constexpr Method kPlain{plain::kTokens, plain::record_bytes, plain::scan, plain::find_gradients};
+constexpr Method kTiled{tiled::kTokens, tiled::record_bytes, tiled::scan, tiled::find_gradients};
+
 /// The states of the sequences from `first` on.
 View states_from(View states, std::size_t first) {
   if (states.data) states.data = static_cast<float*>(states.data) + first * states.strides[0];
@@ -81,12 +91,16 @@ class Rounds {
   void choose_method(std::int64_t longest) {
     DeltaRound::Inputs& inputs = round_.inputs;
     if (longest < kFewestTiledTokens || round_.out.dtype != inputs.v.dtype ||
-        !suits_tiled_delta_method(inputs.v.dtype, round_.key_dim, round_.value_dim)) {
+        !tiled::takes(inputs.v.dtype, round_.key_dim, round_.value_dim)) {
       return;
     }
-    method_ = tiled_delta_method();
-    for (View* keys : {&inputs.q, &inputs.k}) *keys = with_aligned_rows(call_, *keys, delta_.inputs.k.shape());
-    for (View* values : {&inputs.v, &round_.out}) *values = with_aligned_rows(call_, *values, delta_.inputs.v.shape());
+    method_ = kTiled;
+    for (View* keys : {&inputs.q, &inputs.k}) {
+      *keys = tiled::with_aligned_rows(call_, *keys, delta_.inputs.k.shape());
+    }
+    for (View* values : {&inputs.v, &round_.out}) {
+      *values = tiled::with_aligned_rows(call_, *values, delta_.inputs.v.shape());
+    }
   }
 
   void take_workspace(std::size_t budget, std::int64_t longest) {
@@ -169,7 +183,7 @@ class Rounds {
 
   Call& call_;
   const core::DeltaCall& delta_;
-  DeltaMethod method_ = plain_delta_method(delta_.key_dim());
+  Method method_ = kPlain;
   DeltaRound round_{};
   std::array<DeltaRound::States, 2> states_{};  ///< Of all sequences.
   std::int64_t max_chunks_ = kMaxChunks;

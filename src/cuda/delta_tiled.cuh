@@ -12,12 +12,11 @@
 // Rows of q and k enter the products as the caller gave them: their norms go into the factors above.
 #pragma once
 
+#include "cuda/delta_blocks.cuh"
 #include "cuda/delta_chunk.cuh"
-#include "cuda/delta_tiles.cuh"
 
 namespace longfold::cuda::tiled {
 
-constexpr int kTokens = 64;
 constexpr int kKeyWidth = 128;  ///< Shorter keys are filled with zeros.
 constexpr int kSlice = 32;      ///< The size of values is a multiple of this.
 constexpr int kTokenBlocks = kTokens / kBlock;
@@ -113,8 +112,7 @@ __device__ inline float2 running_sums(float2 pair) {
   return {lane() == 0 ? pair.x : before + pair.x, sum};
 }
 
+/// Fills the beginning of each record. `scan` calls it.
 void prepare(Call& call, const DeltaRound& round);
-void scan(Call& call, const DeltaRound& round);
-void find_gradients(Call& call, const DeltaRound& round);
 
 }  // namespace longfold::cuda::tiled

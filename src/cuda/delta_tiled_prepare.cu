@@ -1,10 +1,8 @@
 // What the chunked form can know of each chunk before any state reaches it.
 #include "core/delta_call.h"
-#include "core/numbers.h"
 #include "cuda/delta_tiled.cuh"
 
-namespace longfold::cuda {
-namespace tiled {
+namespace longfold::cuda::tiled {
 namespace {
 
 constexpr int kThreads = kTokenBlocks * kWarp;
@@ -73,6 +71,8 @@ __global__ void __launch_bounds__(kThreads) prepare_chunk(const __grid_constant_
   const int head = blockIdx.x % round.heads;
   const Chunk chunk = Chunk::numbered(round, blockIdx.x / round.heads);
   const int warp = threadIdx.x / kWarp;
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
   rows[0].fetch<kThreads>(rows_of(round.inputs.q, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
   rows[1].fetch<kThreads>(rows_of(round.inputs.k, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
   end_group_of_copies();
@@ -130,25 +130,21 @@ __global__ void copy_rows(const RowCopy copy) {
   }
 }
 
+}  // namespace
+
 int record_bytes(const DeltaRound& round) {
   const int column_bytes = 2 * sizeof(StateStrip) / kBlock + kTokens * sizeof(std::uint16_t);
   return sizeof(Record) + (round.pass == DeltaPass::kOutputs ? 0 : round.value_dim * column_bytes);
 }
 
-}  // namespace
-
 void prepare(Call& call, const DeltaRound& round) {
   const auto kernel = round.inputs.q.dtype == DType::kF16 ? prepare_chunk<__half> : prepare_chunk<__nv_bfloat16>;
-  call.launch(kernel, {dim3(round.chunks() * round.heads), kThreads, sizeof(Memory)}, round);
+  call.launch(kernel, {dim3(round.chunks() * round.heads), kThreads, sizeof(Memory), true}, round);
 }
 
-}  // namespace tiled
-
-DeltaMethod tiled_delta_method() { return {tiled::kTokens, tiled::record_bytes, tiled::scan, tiled::find_gradients}; }
-
-bool suits_tiled_delta_method(DType dtype, int key_dim, int value_dim) {
-  return dtype != DType::kF32 && key_dim >= tiled::kKeyWidth / 2 && key_dim <= tiled::kKeyWidth &&
-         key_dim % kPiece == 0 && value_dim % tiled::kSlice == 0;
+bool takes(DType dtype, int key_dim, int value_dim) {
+  return dtype != DType::kF32 && key_dim >= kKeyWidth / 2 && key_dim <= kKeyWidth && key_dim % kPiece == 0 &&
+         value_dim % kSlice == 0;
 }
 
 View with_aligned_rows(Call& call, const View& view, const Shape& shape) {
@@ -157,9 +153,9 @@ View with_aligned_rows(Call& call, const View& view, const Shape& shape) {
     is_aligned = is_aligned && (shape[axis] == 1 || view.strides[axis] % kPiece == 0);
   if (is_aligned) return view;
   const std::int64_t size = shape[0] * shape[1] * shape[2] * shape[3];
-  const tiled::RowCopy copy{view, call.scratch<std::uint16_t>(size), shape[1], shape[2], shape[3], size};
-  call.launch(tiled::copy_rows, {dim3(8 * call.properties().multiProcessorCount), 256}, copy);
+  const RowCopy copy{view, call.scratch<std::uint16_t>(size), shape[1], shape[2], shape[3], size};
+  call.launch(copy_rows, {dim3(8 * call.properties().multiProcessorCount), 256}, copy);
   return {copy.target, view.dtype, {size / shape[0], shape[2] * shape[3], shape[3], 1}};
 }
 
-}  // namespace longfold::cuda
+}  // namespace longfold::cuda::tiled

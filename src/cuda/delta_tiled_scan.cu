@@ -252,6 +252,8 @@ __global__ void __launch_bounds__(kMaxSlices* kSliceThreads + kCopiers, 1)
     scan_chunks(const __grid_constant__ Scan scan) {
   const Task task(scan);
   const int copier = threadIdx.x - scan.slices * kSliceThreads;
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
   if (copier >= 0) {
     copy_ahead(task, copier);
   } else {
@@ -281,7 +283,7 @@ void scan(Call& call, const DeltaRound& round) {
   const Scan parameters{round, slices, std::min(kMaxStages, stages_with(slices))};
   call.launch(
       round.inputs.q.dtype == DType::kF16 ? kernel_for<__half>(round.pass) : kernel_for<__nv_bfloat16>(round.pass),
-      {blocks, slices * kSliceThreads + kCopiers, parameters.stages * stage_bytes(slices)}, parameters);
+      {blocks, slices * kSliceThreads + kCopiers, parameters.stages * stage_bytes(slices), true}, parameters);
 }
 
 }  // namespace longfold::cuda::tiled
