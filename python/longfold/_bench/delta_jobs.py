@@ -19,10 +19,15 @@ Tensors = dict[str, Any]  # Of a contestant's own kind, named as in `Arrays` and
 _STEPS_PER_ROUND = 24
 
 
+class GateRefusedError(Exception):
+    """A contestant can make this call only without g, which is less work."""
+
+
 class Contestant(Protocol):
     name: str
     on_gpu: bool
     warm_up_seconds: float
+    leeway: float  # A factor on the bounds of its errors.
 
     def load(self, array: NDArray[Any], /) -> Any: ...
     def read(self, tensor: Any, /) -> NDArray[Any]: ...
@@ -61,7 +66,7 @@ class _Job:
             results, extra_bytes = call(copies[0]), None
         else:
             results, extra_bytes = memory.with_extra_peak(lambda: call(copies[0]))
-        error = answers.checked_error(contestant.name, results, contestant.read)
+        error = answers.checked_error(contestant.name, results, contestant.read, contestant.leeway)
         self._checked = DeltaTiming(contestant.name, work, tokens, error, extra_bytes)
 
     def time(self, warm_up_seconds: float) -> DeltaTiming:
@@ -101,7 +106,16 @@ def _prepare(
     answers = Answers(arrays, dtype)
     count = copies_to_rotate(sum(x.nbytes for name, x in arrays.items() if name != "grad_out"), at_least=1)
     copies = [_loaded(contestant, arrays) for _ in range(count)]
-    return [_Job(contestant, work, call, copies, answers, shape.tokens) for work, call in calls.items()]
+
+    def job(work: str, call: Callable[[Tensors], Tensors]) -> _Job:
+        try:
+            return _Job(contestant, work, call, copies, answers, shape.tokens)
+        except GateRefusedError:
+            ungated = [{name: x for name, x in inputs.items() if name != "g"} for inputs in copies]
+            undecayed = Answers(arrays | {"g": 0 * arrays["g"]}, dtype)
+            return _Job(contestant, f"{work}, no g", call, ungated, undecayed, shape.tokens)
+
+    return [job(work, call) for work, call in calls.items()]
 
 
 def _loaded(contestant: Contestant, arrays: Arrays) -> Tensors:

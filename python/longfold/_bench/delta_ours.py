@@ -15,6 +15,7 @@ from longfold._device import open_device
 
 class Ours:
     name = "Longfold"
+    leeway = 1.0
 
     def __init__(self, device: Device) -> None:
         self.on_gpu = device.backend != "cpu"

@@ -60,34 +60,37 @@ class Answers:
     """Parts of "out", of each input's gradient under the input's name, and for a decoding step of "state".
 
     They come from the `reference` device: the first, middle and last tokens, each of another key head.
+    Where nothing decays they are only the middle ones, since those then take the whole sequence.
     """
 
     def __init__(self, arrays: Arrays, dtype: str) -> None:
         self._bound = ERROR_BOUNDS[dtype]
         self._parts: dict[str, list[_Part]] = {}
         _, tokens, key_heads, _ = arrays["q"].shape
-        for first, key_head in {(i * max(tokens - _WINDOW, 0) // 2, i * (key_heads - 1) // 2) for i in range(3)}:
-            for name, part in _solve(arrays, first, key_head):
+        margin, places = (_MARGIN, (0, 1, 2)) if arrays["g"].any() else (tokens, (1,))
+        for first, key_head in {(i * max(tokens - _WINDOW, 0) // 2, i * (key_heads - 1) // 2) for i in places}:
+            for name, part in _solve(arrays, first, key_head, margin):
                 self._parts.setdefault(name, []).append(part)
 
-    def checked_error(self, contestant: str, results: dict[str, Any], read: Callable[[Any], NDArray[Any]]) -> float:
+    def checked_error(
+        self, contestant: str, results: dict[str, Any], read: Callable[[Any], NDArray[Any]], leeway: float
+    ) -> float:
         """The largest relative error of `results`, which are read one at a time. Raises if it is beyond the bound."""
-        errors = []
+        errors, bound = [], leeway * self._bound
         for name, result in results.items():
             found = read(result)
             for part in self._parts[name]:
                 difference = _widened(found[part.where]) - part.values
                 errors.append(float(np.linalg.norm(difference) / np.linalg.norm(part.values)))
-                if not errors[-1] <= self._bound:
+                if not errors[-1] <= bound:
                     what = f"gradient of {name}" if name in INPUTS else name
                     raise WrongResultError(
-                        f"{contestant}'s {what} is off by {errors[-1]:.2g} from float64, "
-                        f"beyond the bound of {self._bound:g}"
+                        f"{contestant}'s {what} is off by {errors[-1]:.2g} from float64, beyond the bound of {bound:g}"
                     )
         return max(errors)
 
 
-def _solve(arrays: Arrays, first: int, key_head: int) -> Iterator[tuple[str, _Part]]:
+def _solve(arrays: Arrays, first: int, key_head: int, margin: int) -> Iterator[tuple[str, _Part]]:
     group = arrays["v"].shape[2] // arrays["q"].shape[2]
 
     def where(name: str, begin: int, end: int) -> tuple[slice, ...]:
@@ -95,8 +98,8 @@ def _solve(arrays: Arrays, first: int, key_head: int) -> Iterator[tuple[str, _Pa
         heads = slice(key_head * width, (key_head + 1) * width)
         return (slice(None), heads) if name.endswith("state") else (slice(None), slice(begin, end), heads)
 
-    lead = min(first, _MARGIN)
-    piece: Any = {name: _widened(x[where(name, first - lead, first + _WINDOW + _MARGIN)]) for name, x in arrays.items()}
+    lead = min(first, margin)
+    piece: Any = {name: _widened(x[where(name, first - lead, first + _WINDOW + margin)]) for name, x in arrays.items()}
     piece |= {"use_qk_l2norm_in_kernel": True, "device": "reference"}
     gradients = lf.gated_delta_rule_backward(**piece)
     del piece["grad_out"]

@@ -13,6 +13,7 @@ from longfold.cli.output import CommandError, format_bytes, note, print_table, p
 
 _MAX_ELEMENTS = 2**29  # Of v. The host holds about a dozen arrays of its size.
 _MAX_HEAD_DIM = 256
+_PEER_PACKAGES = {"cpu": ("torch", "transformers"), "cuda": ("torch", "triton", "fla")}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
     for shape in shapes:
         _check(shape)
 
-    contestants: list[Contestant] = [Ours(device), *([] if args.no_peers else _peers(device))]
+    contestants: list[Contestant] = [Ours(device), *([] if args.no_peers else _peers(device, dtype))]
     timings = []
     with progress("Timing", len(contestants) * (1 + 2 * len(shapes))) as advance:
         for contestant in contestants:
@@ -47,15 +48,24 @@ def _check(shape: Shape) -> None:
         raise CommandError(f"--tokens times --heads times --head-dim, and a state, may be at most {_MAX_ELEMENTS}")
 
 
-def _peers(device: lf.Device) -> list[Contestant]:
-    if device.backend != "cpu":
+def _peers(device: lf.Device, dtype: str) -> list[Contestant]:
+    if device.backend not in _PEER_PACKAGES:
         return []
-    if missing := [package for package in ("torch", "transformers") if find_spec(package) is None]:
+    if missing := [package for package in _PEER_PACKAGES[device.backend] if find_spec(package) is None]:
         note(f"Missing peer: {missing[0]} is not installed.")
         return []
-    from longfold._bench.delta_fallback import Fallback
+    if device.backend == "cpu":
+        from longfold._bench.delta_fallback import Fallback
 
-    return [Fallback()]
+        return [Fallback()]
+    import torch
+
+    if not torch.cuda.is_available() or dtype == "f32":
+        note("Missing peer: flash-linear-attention needs 16 bits, and a PyTorch that is built for CUDA.")
+        return []
+    from longfold._bench.delta_fla import FlashLinearAttention
+
+    return [FlashLinearAttention(device)]
 
 
 def _print(shape: Shape, dtype: str, device: lf.Device, ours: list[DeltaTiming], peers: list[DeltaTiming]) -> None:
@@ -65,15 +75,16 @@ def _print(shape: Shape, dtype: str, device: lf.Device, ours: list[DeltaTiming],
         cells = [timing.work, timing.name, f"{timing.tokens:,}", f"{timing.microseconds / 1e3:,.3f}"]
         cells.append(f"{timing.microseconds / timing.tokens:,.2f}")
         if on_gpu:
-            return cells + ["" if x is None else f"{x:,.0f}" for x in (timing.host_microseconds, timing.clock_mhz)]
-        memory = "" if timing.extra_bytes is None else format_bytes(timing.extra_bytes)
-        return [*cells, memory, f"{base.microseconds / timing.microseconds:.1f}x" if base else ""]
+            cells += ["" if x is None else f"{x:,.0f}" for x in (timing.host_microseconds, timing.clock_mhz)]
+        else:
+            cells.append("" if timing.extra_bytes is None else format_bytes(timing.extra_bytes))
+        return [*cells, f"{base.microseconds / timing.microseconds:.1f}x" if base else ""]
 
     rows = []
     for index, timing in enumerate(ours):
         rows += [row(timing, peers[index]), row(peers[index], None)] if peers else [row(timing, None)]
     print_table(
-        ["Work", "By", "Tokens", "ms", "µs/token", *(["Host µs", "MHz"] if on_gpu else ["Memory", "Speed"])],
+        ["Work", "By", "Tokens", "ms", "µs/token", *(["Host µs", "MHz"] if on_gpu else ["Memory"]), "Speed"],
         rows,
         title=f"Gated delta rule, {shape.heads} heads on {shape.kv_heads} of {shape.head_dim}, {dtype}: {device.name}",
         caption=f"Longfold's error against float64 is at most {max(timing.error for timing in ours):.0e}."
