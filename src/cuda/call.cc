@@ -56,6 +56,11 @@ std::byte* Call::take(std::size_t bytes) {
   return allocations_.emplace_back(context_.allocate(bytes), bytes).data();
 }
 
+std::byte* Call::workspace(std::size_t bytes) {
+  context_.keep_spare(bytes);
+  return take(bytes);
+}
+
 std::byte* Call::send(std::span<const std::byte> bytes) {
   std::byte* target = take(bytes.size());
   send_as_parameters(*this, bytes, target);

@@ -40,6 +40,8 @@ class Call {
   T* scratch(std::size_t count) {
     return reinterpret_cast<T*>(take(count * sizeof(T)));
   }
+  /// Scratch of a bounded size, for which no later call has to ask the driver again.
+  std::byte* workspace(std::size_t bytes);
   /// A copy on the GPU of some plain structs. It costs a small launch, so what fits a kernel's parameters goes there.
   template <typename T>
   const T* table(std::span<const T> entries) {

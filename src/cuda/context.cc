@@ -51,8 +51,10 @@ void Context::release(std::byte* address, std::size_t bytes) noexcept {
   set_reserve();
 }
 
+void Context::keep_spare(std::size_t bytes) { workspace_bytes_ = std::max(workspace_bytes_, bytes); }
+
 void Context::set_reserve() noexcept {
-  std::uint64_t bytes = core::round_up(used_bytes_, kSpareBytes) + kSpareBytes;
+  std::uint64_t bytes = core::round_up(used_bytes_ + workspace_bytes_, kSpareBytes) + kSpareBytes;
   if (bytes != reserve_bytes_) cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &bytes);
   reserve_bytes_ = bytes;
 }

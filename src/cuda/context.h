@@ -31,6 +31,8 @@ class Context {
   /// Memory is taken and given back in the stream's order, so neither waits for the GPU.
   std::byte* allocate(std::size_t bytes);
   void release(std::byte* address, std::size_t bytes) noexcept;
+  /// From now on the pool also keeps this much unused, for a workspace that comes back call after call.
+  void keep_spare(std::size_t bytes);
   /// Working memory that every call may overwrite.
   std::byte* arena() const { return arena_; }
   /// Allows a kernel its dynamic shared memory.
@@ -46,6 +48,7 @@ class Context {
   cudaStream_t stream_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
   std::size_t used_bytes_ = 0;
+  std::size_t workspace_bytes_ = 0;
   std::size_t reserve_bytes_ = 0;
   std::byte* arena_ = nullptr;
   std::map<const void*, Kernel> kernels_;

@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::size_t kWorkspaceBytes = std::size_t{512} << 20;
 constexpr std::int64_t kMaxChunks = 1 << 20;  ///< Of a round, so that its tokens and its blocks count in 31 bits.
-/// Below this, one launch of the recurrence beats the two of the chunked form. It also keeps the state in f32.
+/// Below this, one launch of the recurrence beats the two of the chunked forward pass. It also rounds no state.
 constexpr std::int64_t kFewestTiledTokens = 16;
 
 struct Method {
@@ -90,7 +90,8 @@ class Rounds {
 
   void choose_method(std::int64_t longest) {
     DeltaRound::Inputs& inputs = round_.inputs;
-    if (longest < kFewestTiledTokens || round_.out.dtype != inputs.v.dtype ||
+    const bool is_step = round_.pass == DeltaPass::kOutputs && longest < kFewestTiledTokens;
+    if (is_step || round_.out.dtype != inputs.v.dtype ||
         !tiled::takes(inputs.v.dtype, round_.key_dim, round_.value_dim)) {
       return;
     }
@@ -114,7 +115,7 @@ class Rounds {
       max_chunks_ = std::clamp<std::int64_t>(static_cast<std::int64_t>(budget / chunk_bytes), 1, kMaxChunks);
       std::int64_t chunks = 0;
       for (const core::DeltaSequence& sequence : delta_.sequences) chunks += chunks_of(sequence.count);
-      round_.records = call_.scratch<std::byte>(std::min(chunks, max_chunks_) * chunk_bytes);
+      round_.records = call_.workspace(std::min(chunks, max_chunks_) * chunk_bytes);
     }
     const std::int64_t pieces = core::ceil_div(chunks_of(longest), max_chunks_);
     if (pieces <= 1) return;

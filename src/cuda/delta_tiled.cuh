@@ -26,6 +26,12 @@ using Chunk = DeltaChunk<kTokens>;
 using KeyTile = Tile<kTokens, kKeyWidth>;
 using ValueTile = Tile<kTokens, kSlice>;
 
+/// One instruction, since results below 2^-126 may be zero.
+__device__ inline float power_of_two(float exponent) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(exponent));
+  return exponent;
+}
+
 /// A lower triangular matrix over a chunk's tokens.
 struct Triangle {
   static constexpr int kBlocks = kTokenBlocks * (kTokenBlocks + 1) / 2;
@@ -57,7 +63,7 @@ struct TokenTerms {
     const Sums logarithms =
         Sums::in_each_column(log_decay + row * kBlock) - Sums::in_each_row(log_decay + column * kBlock);
     return Sums::from([&](int e) {
-      return (row - column) * kBlock + Sums::row(e) - Sums::column(e) >= gap ? exp2f(logarithms.at[e]) : 0;
+      return (row - column) * kBlock + Sums::row(e) - Sums::column(e) >= gap ? power_of_two(logarithms.at[e]) : 0;
     });
   }
 };

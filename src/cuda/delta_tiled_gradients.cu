@@ -211,8 +211,8 @@ class ChunkGradients {
       const int first = token_block(i) * kBlock;
       const Sums log_decay = Sums::in_each_column(terms.log_decay + first);
       const Sums beta = Sums::in_each_column(terms.beta + first);
-      const Sums entering = Sums::from([&](int e) { return exp2f(log_decay.at[e]); });
-      const Sums leaving = Sums::from([&](int e) { return exp2f(whole - log_decay.at[e]); });
+      const Sums entering = Sums::from([&](int e) { return power_of_two(log_decay.at[e]); });
+      const Sums leaving = Sums::from([&](int e) { return power_of_two(whole - log_decay.at[e]); });
       Sums q_reads{}, k_reads{}, k_writes{};
 #pragma unroll
       for (int b = 0; b < 2; ++b) {
@@ -232,7 +232,7 @@ class ChunkGradients {
       store_row_sums(k_writes * k_factors, shared_.from_earlier[key_part()] + first);
     }
     const float states = warp_sum(sums.states);
-    if (lane() == 0) shared_.from_states[warp_] = states * exp2f(whole);
+    if (lane() == 0) shared_.from_states[warp_] = states * power_of_two(whole);
   }
 
   /// A pair (i, j) counts for each g in (j, i]: so for all up to i, less all up to j.

@@ -56,10 +56,10 @@ __device__ Sums solved(const Sums& negated, const float* beta, float (&matrix)[k
 
 __device__ void store_token(const DeltaRound& round, const TokenTerms& terms, int token, Record& record) {
   const float whole = terms.log_decay[kTokens - 1];
-  const float entering = exp2f(terms.log_decay[token]);
+  const float entering = power_of_two(terms.log_decay[token]);
   record.scan.q_entering[token] = round.scale * entering * terms.factors[0][token];
   record.scan.k_entering[token] = entering * terms.factors[1][token];
-  record.scan.k_leaving[token] = exp2f(whole - terms.log_decay[token]) * terms.factors[1][token];
+  record.scan.k_leaving[token] = power_of_two(whole - terms.log_decay[token]) * terms.factors[1][token];
   record.scan.beta[token] = terms.beta[token];
   if (token == kTokens - 1) record.scan.decay = entering;
 }
@@ -71,8 +71,7 @@ __global__ void __launch_bounds__(kThreads) prepare_chunk(const __grid_constant_
   const int head = blockIdx.x % round.heads;
   const Chunk chunk = Chunk::numbered(round, blockIdx.x / round.heads);
   const int warp = threadIdx.x / kWarp;
-  let_later_kernels_start();
-  wait_for_earlier_kernels();
+
   rows[0].fetch<kThreads>(rows_of(round.inputs.q, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
   rows[1].fetch<kThreads>(rows_of(round.inputs.k, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
   end_group_of_copies();
@@ -139,7 +138,7 @@ int record_bytes(const DeltaRound& round) {
 
 void prepare(Call& call, const DeltaRound& round) {
   const auto kernel = round.inputs.q.dtype == DType::kF16 ? prepare_chunk<__half> : prepare_chunk<__nv_bfloat16>;
-  call.launch(kernel, {dim3(round.chunks() * round.heads), kThreads, sizeof(Memory), true}, round);
+  call.launch(kernel, {dim3(round.chunks() * round.heads), kThreads, sizeof(Memory)}, round);
 }
 
 bool takes(DType dtype, int key_dim, int value_dim) {

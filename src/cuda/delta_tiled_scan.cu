@@ -3,6 +3,7 @@
 // A warp keeps 16 columns of the state in f32 registers, transposed. Everything else is transposed too, so each
 // product's result is the next one's left factor and never leaves the registers, and warps need nothing of each other.
 // Four more warps do all the copying, a few chunks ahead, so that the first kind only multiply.
+// The time of a step is then that of one warp. Where tensor cores are left idle, a helper takes its outputs off it.
 #include <algorithm>
 
 #include "cuda/delta_tiled.cuh"
@@ -11,7 +12,8 @@ namespace longfold::cuda::tiled {
 namespace {
 
 constexpr int kCopiers = 4 * kWarp;
-constexpr int kSliceThreads = kSlice / kBlock * kWarp;
+constexpr int kSliceWarps = kSlice / kBlock;
+constexpr int kSliceThreads = kSliceWarps * kWarp;
 constexpr int kMaxSlices = 2;
 constexpr int kMaxStages = 4;
 
@@ -24,6 +26,25 @@ struct Stage {
 
   __device__ ValueTile& values(int slice) { return reinterpret_cast<ValueTile*>(this + 1)[slice]; }
 };
+
+/// What a warp passes to its helper, lane to lane. One for each follows the stages.
+struct Handover {
+  uint4 state[kKeyBlocks][kWarp];
+  uint4 updates[kTokenBlocks][kWarp];
+
+  __device__ static void put(uint4 (&place)[kWarp], const Left& block) {
+    place[lane()] = {block.words[0], block.words[1], block.words[2], block.words[3]};
+  }
+  __device__ static Left get(const uint4 (&place)[kWarp]) {
+    const auto [a, b, c, d] = place[lane()];
+    return {{a, b, c, d}};
+  }
+  /// The warps of one slice and their helpers: the state has been read, and the updates written.
+  __device__ static void meet() { asm volatile("barrier.sync 2, %0;" ::"n"(2 * kSliceThreads) : "memory"); }
+};
+
+/// What the warps that carry the state make besides.
+enum class Yield { kRecords, kOutputs, kHandovers };
 
 constexpr int stage_bytes(int slices) { return sizeof(Stage) + slices * sizeof(ValueTile); }
 
@@ -85,7 +106,7 @@ __device__ void write_back(const Task& task, int step, Stage& stage, int thread)
   }
 }
 
-/// The two roles meet before each step and after the last. The step has then arrived, and the one before it is done.
+/// All roles meet before each step and after the last. The step has then arrived, and the one before it is done.
 __device__ void copy_ahead(const Task& task, int thread) {
   const int ahead = task.scan.stages - 1;
   for (int step = -ahead, slot = 0; step <= task.steps; ++step, slot = task.slot_after(slot)) {
@@ -103,27 +124,49 @@ __device__ void copy_ahead(const Task& task, int thread) {
 template <typename T>
 class Strip {
  public:
-  __device__ explicit Strip(const Task& task) : task_(task), round_(task.scan.round) {}
+  __device__ Strip(const Task& task, int warp) : task_(task), round_(task.scan.round), warp_(warp) {}
 
-  template <bool kGivesOutputs>
-  __device__ void run() {
+  template <Yield kYield>
+  __device__ void carry() {
     visit_state(round_.states[blockIdx.z].source, [](const StateColumn& own, int key, float& x) { x = own.load(key); });
     for (int step = 0, slot = 0; step < task_.steps; ++step, slot = task_.slot_after(slot)) {
 #pragma unroll
-      for (int b = 0; b < kKeyBlocks; ++b) before_[b] = rounded<T>(state_[b]);
-      if constexpr (!kGivesOutputs) record_state(step);
+      for (int b = 0; b < kKeyBlocks; ++b) {
+        before_[b] = rounded<T>(state_[b]);
+        if constexpr (kYield == Yield::kHandovers) Handover::put(handover().state[b], before_[b]);
+      }
+      if constexpr (kYield == Yield::kRecords) record_state(step);
       meet_other_roles();
-      if (!kGivesOutputs && task_.is_reverse()) {
+      if (kYield == Yield::kRecords && task_.is_reverse()) {
         go_back(task_.stage(slot));
       } else {
-        go_forward<kGivesOutputs>(task_.stage(slot));
+        go_forward<kYield>(task_.stage(slot));
       }
     }
     meet_other_roles();
     visit_state(round_.states[blockIdx.z].target, [](const StateColumn& own, int key, float& x) { own.store(key, x); });
   }
 
+  /// In place of `carry`, for a helper.
+  __device__ void help() {
+    for (int step = 0, slot = 0; step < task_.steps; ++step, slot = task_.slot_after(slot)) {
+      Stage& stage = task_.stage(slot);
+      meet_other_roles();
+#pragma unroll
+      for (int b = 0; b < kKeyBlocks; ++b) before_[b] = Handover::get(handover().state[b]);
+      Sums out[kTokenBlocks]{};
+      begin_outputs(stage, out);
+      Handover::meet();
+#pragma unroll
+      for (int j = 0; j < kTokenBlocks; ++j) add_to_outputs(stage, j, Handover::get(handover().updates[j]), out);
+      give(stage, out);
+    }
+    meet_other_roles();
+  }
+
  private:
+  __device__ Handover& handover() const { return reinterpret_cast<Handover*>(&task_.stage(task_.scan.stages))[warp_]; }
+
   template <typename Visit>
   __device__ void visit_state(const View& states, Visit visit) {
     const int first = task_.first_column + warp_ * kBlock;
@@ -148,8 +191,11 @@ class Strip {
   __device__ Left take(Stage& stage, int i) const {
     return stage.values(warp_ / 2).block(i, warp_ % 2).left_transposed();
   }
-  __device__ void give(Stage& stage, int i, const Sums& block) const {
-    stage.values(warp_ / 2).store_transposed(i, warp_ % 2, rounded<T>(block));
+  __device__ void give(Stage& stage, const Sums (&blocks)[kTokenBlocks]) const {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kTokenBlocks; ++i)
+      stage.values(warp_ / 2).store_transposed(i, warp_ % 2, rounded<T>(blocks[i]));
   }
 
   /// Adds the state before the chunk times each token's row.
@@ -171,34 +217,53 @@ class Strip {
     for (Sums& block : state_) block = block * factor;
   }
 
-  template <bool kGivesOutputs>
+  __device__ void begin_outputs(Stage& stage, Sums (&out)[kTokenBlocks]) const {
+    recall(stage.q, out);
+#pragma unroll
+    for (int i = 0; i < kTokenBlocks; ++i) out[i] = out[i] * of_tokens(stage.terms.q_entering, i);
+  }
+  __device__ static void add_to_outputs(Stage& stage, int j, const Left& updates, Sums (&out)[kTokenBlocks]) {
+#pragma unroll
+    for (int i = j; i < kTokenBlocks; ++i)
+      add_product<T>(out[i], updates, stage.terms.scores.at(i, j).block().right_transposed());
+  }
+
+  template <Yield kYield>
   __device__ void go_forward(Stage& stage) {
     ScanTerms& terms = stage.terms;
     Sums errors[kTokenBlocks]{};
     Sums out[kTokenBlocks]{};
     recall(stage.k, errors);
     scale_state(terms.decay);
-    if constexpr (kGivesOutputs) recall(stage.q, out);
+    if constexpr (kYield == Yield::kOutputs) begin_outputs(stage, out);
 #pragma unroll
     for (int i = 0; i < kTokenBlocks; ++i) {
       errors[i] = widened<T>(take(stage, i)) - errors[i] * of_tokens(terms.k_entering, i);
-      if constexpr (kGivesOutputs) out[i] = out[i] * of_tokens(terms.q_entering, i);
     }
+    Sums weights[kTokenBlocks];
+    // The state learns the last blocks while the helper finishes the outputs.
+    constexpr int kLag = kYield == Yield::kHandovers ? 2 : 0;
 #pragma unroll
     for (int j = 0; j < kTokenBlocks; ++j) {
       const Sums beta = of_tokens(terms.beta, j);
       add_product<T>(errors[j], rounded<T>(errors[j] * beta), terms.solver.at(j, j).block().right_transposed());
       const Left updates = rounded<T>(errors[j] * beta);
 #pragma unroll
-      for (int i = j; i < kTokenBlocks; ++i) {
-        if (i > j) add_product<T>(errors[i], updates, terms.solver.at(i, j).block().right_transposed());
-        if constexpr (kGivesOutputs) add_product<T>(out[i], updates, terms.scores.at(i, j).block().right_transposed());
+      for (int i = j + 1; i < kTokenBlocks; ++i) {
+        add_product<T>(errors[i], updates, terms.solver.at(i, j).block().right_transposed());
       }
-      learn(stage.k, j, errors[j] * beta * of_tokens(terms.k_leaving, j));
+      if constexpr (kYield == Yield::kOutputs) add_to_outputs(stage, j, updates, out);
+      if constexpr (kYield == Yield::kHandovers) Handover::put(handover().updates[j], updates);
+      weights[j] = errors[j] * beta * of_tokens(terms.k_leaving, j);
+      if (j >= kLag) learn(stage.k, j - kLag, weights[j - kLag]);
     }
-    __syncwarp();
+    if constexpr (kYield == Yield::kHandovers) {
+      Handover::meet();
 #pragma unroll
-    for (int i = 0; i < kTokenBlocks; ++i) give(stage, i, kGivesOutputs ? out[i] : errors[i]);
+      for (int j = kTokenBlocks - kLag; j < kTokenBlocks; ++j) learn(stage.k, j, weights[j]);
+    } else {
+      give(stage, kYield == Yield::kOutputs ? out : errors);
+    }
   }
 
   /// In f16 the reverse scan's weights would underflow after a strong decay, or beside long rows. So they are raised
@@ -234,36 +299,36 @@ class Strip {
       learn(stage.k, i, x[i] * beta * (of_tokens(terms.k_entering, i) * -gain));
     }
     scale_state(1 / gain);
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < kTokenBlocks; ++i) give(stage, i, x[i]);
+    give(stage, x);
   }
 
   const Task& task_;
   const DeltaRound& round_;
-  const int warp_ = threadIdx.x / kWarp;
+  const int warp_;
   Sums state_[kKeyBlocks];
   Left before_[kKeyBlocks];  ///< The state before the chunk, rounded.
 };
 
-/// Without outputs it keeps records.
-template <typename T, bool kGivesOutputs>
+/// With helpers a block has one slice.
+template <typename T, Yield kYield>
 __global__ void __launch_bounds__(kMaxSlices* kSliceThreads + kCopiers, 1)
     scan_chunks(const __grid_constant__ Scan scan) {
   const Task task(scan);
-  const int copier = threadIdx.x - scan.slices * kSliceThreads;
-  let_later_kernels_start();
-  wait_for_earlier_kernels();
+  const int warp = threadIdx.x / kWarp;
+  const int copier = static_cast<int>(threadIdx.x + kCopiers - blockDim.x);
   if (copier >= 0) {
     copy_ahead(task, copier);
+  } else if (kYield == Yield::kHandovers && warp >= kSliceWarps) {
+    Strip<T>(task, warp - kSliceWarps).help();
   } else {
-    Strip<T>(task).template run<kGivesOutputs>();
+    Strip<T>(task, warp).template carry<kYield>();
   }
 }
 
 template <typename T>
-auto kernel_for(DeltaPass pass) {
-  return pass == DeltaPass::kOutputs ? scan_chunks<T, true> : scan_chunks<T, false>;
+auto kernel_for(DeltaPass pass, bool has_helpers) {
+  if (pass != DeltaPass::kOutputs) return scan_chunks<T, Yield::kRecords>;
+  return has_helpers ? scan_chunks<T, Yield::kHandovers> : scan_chunks<T, Yield::kOutputs>;
 }
 
 }  // namespace
@@ -271,19 +336,22 @@ auto kernel_for(DeltaPass pass) {
 void scan(Call& call, const DeltaRound& round) {
   if (round.chunks() > 0) prepare(call, round);
   const cudaDeviceProp& gpu = call.properties();
-  const auto stages_with = [&](int slices) {
-    return static_cast<int>(gpu.sharedMemPerBlockOptin) / stage_bytes(slices);
-  };
-  // Two slices share their copies of q and k, which pays once every multiprocessor has work.
+  const auto room = static_cast<int>(gpu.sharedMemPerBlockOptin);
   dim3 blocks(round.heads * round.value_dim / kSlice, round.sequences, round.directions());
+  // Two slices share their copies of q and k, which pays once every multiprocessor has work.
   const bool has_enough_work = static_cast<int>(blocks.x * blocks.y * blocks.z) > gpu.multiProcessorCount;
-  const int slices =
-      has_enough_work && round.value_dim % (kMaxSlices * kSlice) == 0 && stages_with(kMaxSlices) > 1 ? kMaxSlices : 1;
+  const bool can_share = round.value_dim % (kMaxSlices * kSlice) == 0 && 2 * stage_bytes(kMaxSlices) <= room;
+  const int slices = has_enough_work && can_share ? kMaxSlices : 1;
   blocks.x /= slices;
-  const Scan parameters{round, slices, std::min(kMaxStages, stages_with(slices))};
-  call.launch(
-      round.inputs.q.dtype == DType::kF16 ? kernel_for<__half>(round.pass) : kernel_for<__nv_bfloat16>(round.pass),
-      {blocks, slices * kSliceThreads + kCopiers, parameters.stages * stage_bytes(slices), true}, parameters);
+  constexpr int kHandoverBytes = kSliceWarps * sizeof(Handover);
+  const bool has_helpers =
+      round.pass == DeltaPass::kOutputs && slices == 1 && 2 * stage_bytes(1) + kHandoverBytes <= room;
+  const int handover_bytes = has_helpers ? kHandoverBytes : 0;
+  const int stages = std::min(kMaxStages, (room - handover_bytes) / stage_bytes(slices));
+  const Launch shape{blocks, (has_helpers ? 2 : slices) * kSliceThreads + kCopiers,
+                     stages * stage_bytes(slices) + handover_bytes};
+  const auto choose = round.inputs.q.dtype == DType::kF16 ? kernel_for<__half> : kernel_for<__nv_bfloat16>;
+  call.launch(choose(round.pass, has_helpers), shape, Scan{round, slices, stages});
 }
 
 }  // namespace longfold::cuda::tiled

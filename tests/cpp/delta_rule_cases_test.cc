@@ -177,6 +177,8 @@ std::vector<Case> tensor_core_cases() {
                                      "packed",
                                      "packed_without_states",
                                      "whole_chunks",
+                                     "two_tokens",
+                                     "zero_tokens",
                                      "one_head_many_tokens",
                                      "no_decay",
                                      "fast_decay",
