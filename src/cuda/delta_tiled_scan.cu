@@ -39,8 +39,6 @@ struct Handover {
     const auto [a, b, c, d] = place[lane()];
     return {{a, b, c, d}};
   }
-  /// The warps of one slice and their helpers: the state has been read, and the updates written.
-  __device__ static void meet() { asm volatile("barrier.sync 2, %0;" ::"n"(2 * kSliceThreads) : "memory"); }
 };
 
 /// What the warps that carry the state make besides.
@@ -107,7 +105,8 @@ __device__ void write_back(const Task& task, int step, Stage& stage, int thread)
 }
 
 /// All roles meet before each step and after the last. The step has then arrived, and the one before it is done.
-__device__ void copy_ahead(const Task& task, int thread) {
+/// With helpers they also meet within each step, once the state has been read and the updates written.
+__device__ void copy_ahead(const Task& task, int thread, bool has_helpers) {
   const int ahead = task.scan.stages - 1;
   for (int step = -ahead, slot = 0; step <= task.steps; ++step, slot = task.slot_after(slot)) {
     if (step >= 0) {
@@ -117,6 +116,7 @@ __device__ void copy_ahead(const Task& task, int thread) {
     if (step > 0) write_back(task, step - 1, task.stage(slot), thread);
     if (step + ahead < task.steps) fetch(task, step + ahead, task.stage(slot), thread);
     end_group_of_copies();
+    if (has_helpers && step >= 0 && step < task.steps) meet_other_roles();
   }
 }
 
@@ -156,7 +156,7 @@ class Strip {
       for (int b = 0; b < kKeyBlocks; ++b) before_[b] = Handover::get(handover().state[b]);
       Sums out[kTokenBlocks]{};
       begin_outputs(stage, out);
-      Handover::meet();
+      meet_other_roles();
 #pragma unroll
       for (int j = 0; j < kTokenBlocks; ++j) add_to_outputs(stage, j, Handover::get(handover().updates[j]), out);
       give(stage, out);
@@ -258,7 +258,7 @@ class Strip {
       if (j >= kLag) learn(stage.k, j - kLag, weights[j - kLag]);
     }
     if constexpr (kYield == Yield::kHandovers) {
-      Handover::meet();
+      meet_other_roles();
 #pragma unroll
       for (int j = kTokenBlocks - kLag; j < kTokenBlocks; ++j) learn(stage.k, j, weights[j]);
     } else {
@@ -317,7 +317,7 @@ __global__ void __launch_bounds__(kMaxSlices* kSliceThreads + kCopiers, 1)
   const int warp = threadIdx.x / kWarp;
   const int copier = static_cast<int>(threadIdx.x + kCopiers - blockDim.x);
   if (copier >= 0) {
-    copy_ahead(task, copier);
+    copy_ahead(task, copier, kYield == Yield::kHandovers);
   } else if (kYield == Yield::kHandovers && warp >= kSliceWarps) {
     Strip<T>(task, warp - kSliceWarps).help();
   } else {
