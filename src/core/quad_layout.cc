@@ -7,7 +7,7 @@
 
 namespace longfold::core {
 
-QuadLayout::QuadLayout(const SideFormat& format)
+QuadLayout::QuadLayout(const SideFormat& format, Packing packing)
     : slices((format.side == Side::kKeys ? format.dim : kPageTokens) / 4),
       columns(format.side == Side::kKeys ? kPageTokens : format.dim) {
   const auto add_plane = [&](int width) {
@@ -21,6 +21,10 @@ QuadLayout::QuadLayout(const SideFormat& format)
     stages[stage].low = add_plane(bits == 3 ? 2 : bits);
     stages[stage].high = add_plane(bits == 3 ? 1 : 0);
   }
+  if (packing == Packing::kNibbles && stages[0].high.width == 1 && stages[1].low.width == 1) {
+    stages[0] = {.low = {.width = 3, .rows = slices / 2, .pitch = 4}, .high = {}};
+    stages[1] = {.low = {.width = 1, .rows = slices / 2, .pitch = 4, .first_bit = 3}, .high = {}};
+  }
   for (std::size_t stage = 0; stage < count; ++stage) {
     stages[stage].scales_offset = head_bytes;
     head_bytes += std::size_t{2} * kPageTokens;
@@ -29,8 +33,8 @@ QuadLayout::QuadLayout(const SideFormat& format)
   head_bytes += format.tail_bytes();
 }
 
-void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain) {
-  const QuadLayout quads(format);
+void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain, QuadLayout::Packing packing) {
+  const QuadLayout quads(format, packing);
   const PlainLayout rows(format);
   const auto field = [&](const QuadLayout::Plane& plane, int token, int j) -> unsigned {
     if (plane.width == 0) return 0;

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "core/format.h"
 
@@ -23,9 +24,11 @@ struct QuadLayout {
     int width = 0;  ///< Bits of each code; zero for a plane that is not there.
     int rows = 0;
     std::size_t offset = 0;
+    int pitch = width;  ///< Bits from one slice to the next,
+    int first_bit = 0;  ///< of which this many belong to an earlier stage.
 
-    int row_of(int slice) const { return slice * width / 8; }
-    int shift_of(int slice) const { return slice * width % 8; }
+    int row_of(int slice) const { return slice * pitch / 8; }
+    int shift_of(int slice) const { return slice * pitch % 8 + first_bit; }
   };
   struct StageParts {
     Plane low;
@@ -33,7 +36,11 @@ struct QuadLayout {
     std::size_t scales_offset = 0;
   };
 
-  explicit QuadLayout(const SideFormat& format);
+  /// With `kNibbles`, stages of three bits and of one share the nibbles of one plane, in the same space. That suits a
+  /// device that looks a nibble up as fast as it masks a bit.
+  enum class Packing : std::uint8_t { kPlanes, kNibbles };
+
+  explicit QuadLayout(const SideFormat& format, Packing packing = Packing::kPlanes);
 
   std::size_t row_bytes() const { return std::size_t{4} * columns; }
 
@@ -45,6 +52,7 @@ struct QuadLayout {
 };
 
 /// Reorders one head from the quad layout into the plain one.
-void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain);
+void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain,
+                    QuadLayout::Packing packing = QuadLayout::Packing::kPlanes);
 
 }  // namespace longfold::core

@@ -1,5 +1,5 @@
-// Flash attention for one task. Each block of up to four rows takes its scores, its softmax and its sum of values from
-// a page while that is in the cache. Decode and prefill differ only in the number of blocks.
+// Flash attention for one task. A page's keys give the scores of all its rows, in blocks of up to four; then its values
+// take their weights. Decode and prefill differ only in the number of blocks.
 #include "cpu/attend_task.h"
 
 #include <algorithm>
@@ -34,7 +34,8 @@ struct Workspace {
   Scratch<float> second_stage;  ///< The queries of a second stage, then its sums of values.
   Scratch<float> strip;
   Scratch<std::int32_t> query_pairs;
-  Scratch<float> tiles;
+  Scratch<float> scores;
+  Scratch<float> tile;
   Scratch<float> basis_scores;
   Scratch<float> basis_sums;
 };
@@ -54,6 +55,9 @@ class TaskRunner {
 
   void run() {
     std::fill_n(state_.sums, task_.rows * value_stride_, 0.0F);
+    const int scores = core::round_up(task_.rows, kBlockRows) * kPageTokens;
+    scores_ = workspace_.scores.get(scores);
+    std::fill_n(scores_, scores, 0.0F);
     load_queries();
 
     // Quantized values are summed in their rotated space. They go first, so that the sums are rotated back just once.
@@ -96,7 +100,7 @@ class TaskRunner {
 
   void enter_rotated_space(const core::PageFormat& format) {
     const int floats = task_.rows * key_stride_;
-    strip_ = workspace_.strip.get(std::max(key_dim_, value_dim_) * kLanes);
+    strip_ = workspace_.strip.get(std::max(key_stride_, value_stride_) * kLanes);
     rotated_queries_ = workspace_.rotated_queries.get(floats);
     second_stage_ = workspace_.second_stage.get(task_.rows * std::max(key_stride_, value_stride_));
     query_pairs_ = workspace_.query_pairs.get(kMaxStages * floats);
@@ -139,6 +143,7 @@ class TaskRunner {
   }
 
   std::int32_t* pairs_of(int stage, int row) const { return query_pairs_ + (stage * task_.rows + row) * key_stride_; }
+  float* scores_of(int row) const { return scores_ + row * kPageTokens; }
   float* sums_of(int stage, int row) const { return (stage == 0 ? state_.sums : second_stage_) + row * value_stride_; }
 
   std::span<const core::Span> own_spans(const core::Run& run) const {
@@ -154,57 +159,73 @@ class TaskRunner {
     const std::span<const core::Span> spans = own_spans(run);
     if (spans.empty()) return;
     const int blocks = core::ceil_div(task_.rows, kBlockRows);
-    const std::size_t key_scratch = SideTile::scratch_floats(run.format->keys);
-    float* scratch = workspace_.tiles.get(key_scratch + SideTile::scratch_floats(run.format->values));
-    SideTile keys(run.format->keys, blocks, scratch);
-    SideTile values(run.format->values, blocks, scratch + key_scratch);
+    // The sides take turns with one tile, which then stays in the L1 cache.
+    float* tile = workspace_.tile.get(SideTile::scratch_floats(std::max(key_dim_, value_dim_)));
+    SideTile keys(run.format->keys, blocks, tile);
+    SideTile values(run.format->values, blocks, tile);
     for (const core::Span& span : spans) {
       const core::Span& next = &span == &spans.back() ? span : *(&span + 1);
       keys.open(span, next, task_.kv_head);
-      values.open(span, next, task_.kv_head);
       if (basis_scores_ && keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
-      int row = 0;
-      for (; row + kBlockRows <= task_.rows; row += kBlockRows) attend_block<kBlockRows>(row, span, keys, values);
-      if (task_.rows - row == 3) attend_block<3>(row, span, keys, values);
-      if (task_.rows - row == 2) attend_block<2>(row, span, keys, values);
-      if (task_.rows - row == 1) attend_block<1>(row, span, keys, values);
+      for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR { weigh<kRows>(first, span, slots, keys); });
+      values.open(span, next, task_.kv_head);
+      for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR { sum<kRows>(first, slots, values); });
       if (basis_sums_ && values.format.basis) basis_sums_->end_page();
     }
   }
 
+  /// Calls body<rows>(first row, slots) for each block that sees some slots of the page.
+  template <typename Body>
+  HWY_INLINE void for_each_block(const core::Span& span, const Body& body) const {
+    for (int first = 0; first < task_.rows; first += kBlockRows) {
+      const int rows = std::min(task_.rows - first, kBlockRows);
+      const Slots slots = softmax_.visible_slots(first, first + rows - 1, span);
+      if (slots.begin >= slots.end) continue;
+      if (rows == 4) body.template operator()<4>(first, slots);
+      if (rows == 3) body.template operator()<3>(first, slots);
+      if (rows == 2) body.template operator()<2>(first, slots);
+      if (rows == 1) body.template operator()<1>(first, slots);
+    }
+  }
+
   template <int kRows>
-  HWY_NOINLINE void attend_block(int first, const core::Span& span, SideTile& keys, SideTile& values) {
-    const Slots slots = softmax_.visible_slots(first, first + kRows - 1, span);
-    if (slots.begin >= slots.end) return;
+  HWY_NOINLINE void weigh(int first, const core::Span& span, Slots slots, SideTile& keys) {
     if (keys.stages.empty()) {
       score_exact<kRows>(first, slots, keys);
     } else {
       if (basis_scores_ && keys.format.basis) {
-        basis_scores_->score<kRows>(first, keys.ahead, scores_[0]);
+        basis_scores_->score<kRows>(first, keys.ahead, scores_of(first));
       } else {
         score_mean<kRows>(first, keys);
       }
       add_code_scores<kRows>(first, keys);
     }
-    float keep[kRows];
-    softmax_.to_weights(first, kRows, span, scores_[0], keep);
+    softmax_.to_weights(first, kRows, span, scores_of(first), keep_ + first);
+  }
+
+  template <int kRows>
+  HWY_NOINLINE void sum(int first, Slots slots, SideTile& values) {
     if (!values.is_finite) {
-      for (int r = 0; r < kRows; ++r) sum_visible(first + r, slots, scores_[r], keep[r], values);
+      for (int row = first; row < first + kRows; ++row) sum_visible(row, slots, values);
     } else if (values.stages.empty()) {
-      sum_exact<kRows>(first, slots, keep, values);
+      sum_exact<kRows>(first, slots, values);
     } else {
-      sum_quantized<kRows>(first, keep, values);
-      if (basis_sums_ && values.format.basis) basis_sums_->add(first, kRows, keep, scores_[0], values.basis_rows());
+      sum_quantized<kRows>(first, values);
+      if (basis_sums_ && values.format.basis) {
+        basis_sums_->add(first, kRows, keep_ + first, scores_of(first), values.basis_rows());
+      }
     }
   }
 
   template <int kRows>
-  HWY_NOINLINE void score_exact(int first, Slots slots, SideTile& keys) {
+  void score_exact(int first, Slots slots, SideTile& keys) {
+    float* scores = scores_of(first);
+    const float* offsets = score_offsets_ + first;
     keys.with_panels([&](const auto panels) HWY_ATTR {
       multiply_floats<kRows>({queries_ + first * key_stride_, key_stride_}, panels, key_dim_,
                              slots.begin / kPanelColumns * kPanelColumns, slots.end, keys.ahead,
-                             [this, first](int r, int slot, Floats score) HWY_ATTR {
-                               store(hn::Add(score, splat(score_offsets_[first + r])), scores_[r] + slot);
+                             [=](int r, int slot, Floats score) HWY_ATTR {
+                               store(hn::Add(score, splat(offsets[r])), scores + r * kPageTokens + slot);
                              });
     });
   }
@@ -212,23 +233,25 @@ class TaskRunner {
   template <int kRows>
   void score_mean(int first, const SideTile& keys) {
     const hwy::bfloat16_t* mean = keys.mean();
+    const float* queries = rotated_queries_ + first * key_stride_;
     Floats products[kRows];
-    std::fill_n(products, kRows, hn::Zero(kFloats));
+    for (Floats& product : products) product = hn::Zero(kFloats);
     for (int j = 0; j < key_dim_; j += kLanes) {
-      const Floats part = j + kLanes <= key_dim_ ? load(mean + j) : load_first(mean + j, key_dim_ - j);
-      for (int r = 0; r < kRows; ++r) {
-        products[r] = hn::MulAdd(part, load(rotated_queries_ + (first + r) * key_stride_ + j), products[r]);
-      }
+      const Floats part = kLanes <= 8 ? load(mean + j) : load_first(mean + j, key_dim_ - j);
+      for (int r = 0; r < kRows; ++r) products[r] = hn::MulAdd(part, load(queries + r * key_stride_ + j), products[r]);
     }
+    float* scores = scores_of(first);
+#pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
       const Floats offset = hn::SumOfLanes(kFloats, products[r]);
-      for (int slot = 0; slot < kPageTokens; slot += kLanes) store(offset, scores_[r] + slot);
+      for (int slot = 0; slot < kPageTokens; slot += kLanes) store(offset, scores + r * kPageTokens + slot);
     }
   }
 
   /// The sum over stages of scale * (q . levels - centre * sum of q).
   template <int kRows>
   void add_code_scores(int first, SideTile& keys) {
+    float* scores = scores_of(first);
     for (int stage = 0; stage < std::ssize(keys.stages); ++stage) {
       keys.multiply_codes<kRows>(stage, {pairs_of(stage, first), key_stride_}, products_[0]);
       const hwy::bfloat16_t* scales = keys.scales(stage);
@@ -237,13 +260,14 @@ class TaskRunner {
       for (int r = 0; r < kRows; ++r) {
         const Rounding query = query_roundings_[stage][first + r];
         steps[r] = splat(query.step);
-        offsets[r] = splat(query.sum * keys.stages[stage].grid.centre());
+        offsets[r] = splat(query.sum * query.step * keys.stages[stage].grid.centre());
       }
       for (int slot = 0; slot < kPageTokens; slot += kLanes) {
         const Floats scale = load(scales + slot);
         for (int r = 0; r < kRows; ++r) {
-          const Floats centred = hn::Sub(product(r, slot), offsets[r]);
-          store(hn::MulAdd(centred, hn::Mul(scale, steps[r]), load(scores_[r] + slot)), scores_[r] + slot);
+          const Floats centred = hn::MulSub(product(r, slot), steps[r], offsets[r]);
+          float* score = scores + r * kPageTokens + slot;
+          store(hn::MulAdd(centred, scale, load(score)), score);
         }
       }
     }
@@ -254,9 +278,10 @@ class TaskRunner {
   }
 
   /// For values that hold NaN or inf, which a weight of zero would not hide.
-  HWY_NOINLINE void sum_visible(int row, Slots slots, const float* weights, float keep, const SideTile& values) {
+  HWY_NOINLINE void sum_visible(int row, Slots slots, const SideTile& values) {
+    const float* weights = scores_of(row);
     for (int j = 0; j < value_dim_; j += kLanes) {
-      Floats sum = hn::Mul(load(sums_of(0, row) + j), splat(keep));
+      Floats sum = hn::Mul(load(sums_of(0, row) + j), splat(keep_[row]));
       for (int slot = slots.begin; slot < slots.end; ++slot) {
         if (weights[slot] != 0) sum = hn::MulAdd(splat(weights[slot]), load(values.copy().at(slot, j)), sum);
       }
@@ -265,12 +290,14 @@ class TaskRunner {
   }
 
   template <int kRows>
-  HWY_NOINLINE void sum_exact(int first, Slots slots, const float* keep, SideTile& values) {
+  void sum_exact(int first, Slots slots, SideTile& values) {
+    const float* keep = keep_ + first;
     float* sums = sums_of(0, first);
     const int stride = value_stride_;
     values.with_panels([&](const auto panels) HWY_ATTR {
-      multiply_floats<kRows>({scores_[0] + slots.begin, kPageTokens}, panels.from(slots.begin), slots.end - slots.begin,
-                             0, value_dim_, values.ahead, [=](int r, int j, Floats sum) HWY_ATTR {
+      multiply_floats<kRows>({scores_of(first) + slots.begin, kPageTokens}, panels.from(slots.begin),
+                             slots.end - slots.begin, 0, value_dim_, values.ahead,
+                             [=](int r, int j, Floats sum) HWY_ATTR {
                                float* at = sums + r * stride + j;
                                store(hn::MulAdd(load(at), splat(keep[r]), sum), at);
                              });
@@ -279,7 +306,8 @@ class TaskRunner {
 
   /// A weight that is NaN rounds to anything, but has already made its row's total NaN.
   template <int kRows>
-  void sum_quantized(int first, const float* keep, SideTile& values) {
+  void sum_quantized(int first, SideTile& values) {
+    const float* weights = scores_of(first);
     for (int stage = 0; stage < std::ssize(values.stages); ++stage) {
       const hwy::bfloat16_t* scales = values.scales(stage);
       HWY_ALIGN float scaled[kRows][kPageTokens];
@@ -288,7 +316,7 @@ class TaskRunner {
       for (int slot = 0; slot < kPageTokens; slot += kLanes) {
         const Floats scale = load(scales + slot);
         for (int r = 0; r < kRows; ++r) {
-          const Floats weight = hn::Mul(load(scores_[r] + slot), scale);
+          const Floats weight = hn::Mul(load(weights + r * kPageTokens + slot), scale);
           store(weight, scaled[r] + slot);
           largest[r] = hn::Max(largest[r], weight);
         }
@@ -302,18 +330,18 @@ class TaskRunner {
       const int dim = value_dim_;
       for (int r = 0; r < kRows; ++r) {
         float* sums = sums_of(stage, first + r);
-        const Floats offset = splat(roundings[r].sum * values.stages[stage].grid.centre());
+        const Floats offset = splat(roundings[r].sum * roundings[r].step * values.stages[stage].grid.centre());
         const Floats step = splat(roundings[r].step);
-        const Floats factor = splat(keep[r]);
+        const Floats factor = splat(keep_[first + r]);
+#pragma GCC unroll 4
         for (int j = 0; j < dim; j += kLanes) {
-          store(hn::MulAdd(hn::Sub(product(r, j), offset), step, hn::Mul(load(sums + j), factor)), sums + j);
+          store(hn::MulAdd(load(sums + j), factor, hn::MulSub(product(r, j), step, offset)), sums + j);
         }
       }
     }
   }
 
-  HWY_ALIGN float scores_[kBlockRows][kPageTokens] = {};  ///< Of the current block; then its weights.
-  HWY_ALIGN std::int32_t products_[kBlockRows][CodeMatrix::kStride];
+  HWY_ALIGN std::int32_t products_[kBlockRows][kProductStride];
   const core::AttendCall& call_;
   const AttendTask& task_;
   Workspace& workspace_;
@@ -323,6 +351,8 @@ class TaskRunner {
   int value_stride_;
   Partial state_;
   Softmax softmax_;
+  float* scores_ = nullptr;                         ///< [rows][token] of the open page; then their weights.
+  float keep_[AttendTask::kMaxRows] = {};           ///< By how much the sums of earlier pages shrink.
   float score_offsets_[AttendTask::kMaxRows] = {};  ///< From the bias of the keys.
   float* queries_ = nullptr;                        ///< [rows][key_stride], scaled so that scores are in base 2.
 

@@ -21,7 +21,7 @@ class CpuBackend final : public core::HostBackend {
 
   void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
     if (format.is_quantized()) {
-      core::quads_to_plain(format, head, plain);
+      core::quads_to_plain(format, head, plain, kPacking);
       return;
     }
     const ExactStrides strides(format);

@@ -5,10 +5,13 @@
 #include <memory>
 
 #include "core/backend.h"
+#include "core/quad_layout.h"
 
 namespace longfold::cpu {
 
 std::shared_ptr<core::Backend> open(const DeviceOptions& options);
+
+constexpr auto kPacking = core::QuadLayout::Packing::kNibbles;
 
 /// A quantized head is in `core::QuadLayout`. An exact one is [dim][token] for keys and [token][dim] for values, so
 /// that in both products of attention the axis that is not summed over is the one that fills a vector.

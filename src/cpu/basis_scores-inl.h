@@ -17,7 +17,8 @@ HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
 /// Many queries share one tile of a page's turned rows. A few would not repay it: each block of them turns the rows in
-/// registers, with one pair in each lane.
+/// registers, with one pair in each lane. The queries then turn back by the position of the middle of the page, and the
+/// two tokens at each distance from it share their sines and cosines.
 class BasisScores {
  public:
   BasisScores(const core::Run& run, const AttendTask& task, Rows<float> queries, Scratch<float>& scratch)
@@ -31,15 +32,9 @@ class BasisScores {
       rope_.emplace(rotary_, tile_ + dim_ * core::kPageTokens);
       return;
     }
-    angles_ = scratch.get((kStretch + task.rows) * 2 * stride_);
-    for (int token = 0; token < kStretch; ++token) {
-      HWY_ALIGN float angles[2 * kMaxPairs];
-      store_angles(rotary_, token, angles, angles + stride_);
-      for (int pair = 0; pair < stride_; pair += kLanes) {
-        store_pairs(pairs_at(angles, 0, pair), angles_ + offset<kStretch>(token, pair));
-      }
-    }
-    query_pairs_ = angles_ + 2 * kStretch * stride_;
+    angles_ = scratch.get((kHalfPage + 1 + task.rows) * 2 * stride_);
+    for (int distance = 0; distance < kHalfPage; ++distance) set_angles(distance, distance);
+    query_pairs_ = angles_ + 2 * (kHalfPage + 1) * stride_;
     std::fill_n(query_pairs_, 2 * task.rows * stride_, 0.0F);
     for (int i = 0; i < 2 * task.rows; ++i) {
       for (int pair = 0; pair < rotary_.pairs(); ++pair) {
@@ -50,17 +45,17 @@ class BasisScores {
 
   void open(const std::uint8_t* tail, std::int64_t position) {
     tail_ = tail;
-    position_ = position;
-    if (rope_) rope_->turn_rows(basis_, tail, position, tile_);
+    if (rope_) {
+      rope_->turn_rows(basis_, tail, position, tile_);
+    } else {
+      set_angles(kHalfPage, position + kHalfPage - 1);
+    }
   }
 
   /// Sets [kRows][token] scores of the open page, for the rows from `first`.
   template <int kRows>
   HWY_NOINLINE void score(int first, Lookahead& ahead, float* scores) const {
-    if (!rope_) {
-      for (int slot = 0; slot < core::kPageTokens; slot += kStretch) score_stretch<kRows>(first, slot, scores);
-      return;
-    }
+    if (!rope_) return score_in_registers<kRows>(first, scores);
     multiply_floats<kRows>({queries_.data + first * queries_.stride, queries_.stride},
                            Panels<float>{tile_, core::kPageTokens}, dim_, 0, core::kPageTokens, ahead,
                            [scores](int r, int slot, Floats score)
@@ -69,85 +64,86 @@ class BasisScores {
 
  private:
   static constexpr int kFewRows = 3 * kBlockRows;
-  /// The queries turn back by the first position of this many tokens, and the rows forward by the rest.
-  static constexpr int kStretch = 32;
-  static constexpr int kTokens = kSumRegisters / kBlockRows;
+  static constexpr int kHalfPage = core::kPageTokens / 2;
 
-  /// Into [vector of pairs][kCount][x, y][lane], which the inner loop reads at constant distances.
-  template <int kCount>
-  static std::ptrdiff_t offset(std::ptrdiff_t index, std::ptrdiff_t pair) {
-    return 2 * (pair * kCount + index * kLanes);
-  }
-  static void store_pairs(Pair pairs, float* to) {
-    store(pairs.x, to);
-    store(pairs.y, to + kLanes);
+  /// Sets a row of `angles_` to those of `position` and a half.
+  void set_angles(int row, std::int64_t position) const {
+    float* cosines = angles_ + 2 * row * stride_;
+    store_angles(rotary_, position, cosines, cosines + stride_, /*plus_half=*/true);
   }
   Pair pairs_at(const float* table, int row, int pair) const {
     return {load(table + 2 * row * stride_ + pair), load(table + (2 * row + 1) * stride_ + pair)};
   }
 
   template <int kRows>
-  HWY_INLINE void score_stretch(int first, int begin, float* scores) const {
+  HWY_INLINE void score_in_registers(int first, float* scores) const {
     const int pairs = dim_ / 2;
-    HWY_ALIGN float start[2 * kMaxPairs];
-    HWY_ALIGN float queries[kRows * 2 * kMaxPairs];
-    store_angles(rotary_, position_ + begin, start, start + stride_);
+    HWY_ALIGN float queries[kMaxPairs / kLanes][kRows][2][kLanes];
     for (int pair = 0; pair < pairs; pair += kLanes) {
       for (int r = 0; r < kRows; ++r) {
-        store_pairs(turn_back(pairs_at(query_pairs_, first + r, pair), pairs_at(start, 0, pair)),
-                    queries + offset<kRows>(r, pair));
+        const Pair turned = turn_back(pairs_at(query_pairs_, first + r, pair), pairs_at(angles_, kHalfPage, pair));
+        store(turned.x, queries[pair / kLanes][r][0]);
+        store(turned.y, queries[pair / kLanes][r][1]);
       }
     }
-    for (int token = 0; token < kStretch; token += kTokens) {
-      Floats sums[kSumRegisters];  // [row][token]
-      std::fill_n(sums, kSumRegisters, hn::Zero(kFloats));
-      const float* words[kTokens];
-      for (int t = 0; t < kTokens; ++t)
-        words[t] = reinterpret_cast<const float*>(basis_) + tail_[begin + token + t] * pairs;
-      int pair = 0;
-      for (; pair + kLanes <= pairs; pair += kLanes) {
-        add_products<kRows>([&](int t) HWY_ATTR { return load(words[t] + pair); },
-                            angles_ + offset<kStretch>(token, pair), queries + offset<kRows>(0, pair), sums);
-      }
-      if (pair < pairs) {
-        add_products<kRows>([&](int t) HWY_ATTR { return load_first(words[t] + pair, pairs - pair); },
-                            angles_ + offset<kStretch>(token, pair), queries + offset<kRows>(0, pair), sums);
-      }
-      HWY_ALIGN float totals[kSumRegisters];
-      sum_lanes<kSumRegisters>(sums, totals);
-      for (int r = 0; r < kRows; ++r) {
-        hwy::CopyBytes<sizeof(float) * kTokens>(totals + r * kTokens, scores + r * core::kPageTokens + begin + token);
-      }
+    const float* words[core::kPageTokens];
+    for (int slot = 0; slot < core::kPageTokens; ++slot) {
+      words[slot] = reinterpret_cast<const float*>(basis_) + tail_[slot] * pairs;
     }
-  }
-
-  /// For one vector of pairs, which words(token) loads.
-  template <int kRows, typename Words>
-  static HWY_INLINE void add_products(const Words& words, const float* angles, const float* queries, Floats* sums) {
+    const std::ptrdiff_t stride = stride_;
+    const float* cosines = angles_;
+    Floats lanes[core::kPageTokens][kBlockRows];
+    for (int distance = 0; distance < kHalfPage; ++distance, cosines += 2 * stride) {
+      const int later = kHalfPage + distance;
+      const int earlier = kHalfPage - 1 - distance;
+      Floats sums[2][kBlockRows];
+      for (auto& row : sums) std::fill_n(row, kBlockRows, hn::Zero(kFloats));
+      const auto add_products = [&](std::ptrdiff_t pair, const auto& read) HWY_ATTR {
+        const Pair angle{load(cosines + pair), load(cosines + stride + pair)};
+        const Pair rows[2] = {turn(split_words(read(words[later] + pair)), angle),
+                              turn_back(split_words(read(words[earlier] + pair)), angle)};
+        const float* query = queries[0][0][0] + 2 * kRows * pair;
+        for (int half = 0; half < 2; ++half) {
+          for (int r = 0; r < kRows; ++r) {
+            Floats part = load(query + (2 * r + half) * kLanes);
+            keep_in_register(part);
+            for (int t = 0; t < 2; ++t) sums[t][r] = hn::MulAdd(half == 0 ? rows[t].x : rows[t].y, part, sums[t][r]);
+          }
+        }
+      };
+      std::ptrdiff_t pair = 0;
+      for (; pair + kLanes <= pairs; pair += kLanes)
+        add_products(pair, [](const float* at) HWY_ATTR { return load(at); });
+      if (pair < pairs) add_products(pair, [&](const float* at) HWY_ATTR { return load_first(at, pairs % kLanes); });
 #pragma GCC unroll 4
-    for (int t = 0; t < kTokens; ++t, angles += 2 * kLanes) {
-      const Pair row = turn(split_words(words(t)), {load(angles), load(angles + kLanes)});
-      for (int r = 0; r < kRows; ++r) {
-        const float* query = queries + 2 * r * kLanes;
-        Floats& sum = sums[r * kTokens + t];
-        sum = hn::MulAdd(row.y, load(query + kLanes), hn::MulAdd(row.x, load(query), sum));
+      for (int r = 0; r < kBlockRows; ++r) {
+        lanes[later][r] = sums[0][r];
+        lanes[earlier][r] = sums[1][r];
       }
+    }
+    HWY_ALIGN float by_token[core::kPageTokens][kBlockRows];
+    for (int slot = 0; slot < core::kPageTokens; ++slot) store_lane_sums(lanes[slot], by_token[slot]);
+    for (int slot = 0; slot < core::kPageTokens; slot += kLanes) {
+      Floats rows[kBlockRows];
+      hn::LoadInterleaved4(kFloats, by_token[slot], rows[0], rows[1], rows[2], rows[3]);
+      for (int r = 0; r < kRows; ++r) store(rows[r], scores + r * core::kPageTokens + slot);
     }
   }
 
-  /// Each round adds neighbouring lanes, and so halves the vectors, until a lane is left of each.
-  template <int kCount>
-  static HWY_INLINE void sum_lanes(const Floats* vectors, float* totals) {
-    if constexpr (kCount * kLanes == kSumRegisters) {
-      for (int i = 0; i < kCount; ++i) store(vectors[i], totals + i * kLanes);
+  /// Of four vectors. The shuffles stay within 128 bits, where they are cheap.
+  static HWY_INLINE void store_lane_sums(const Floats* vectors, float* totals) {
+    const auto fold = [](Floats a, Floats b) HWY_ATTR {
+      return hn::Add(hn::InterleaveLower(kFloats, a, b), hn::InterleaveUpper(kFloats, a, b));
+    };
+    store_block_sum(kFloats, fold(fold(vectors[0], vectors[2]), fold(vectors[1], vectors[3])), totals);
+  }
+  template <typename Tag>
+  static HWY_INLINE void store_block_sum(Tag tag, hn::Vec<Tag> vector, float* totals) {
+    if constexpr (hn::MaxLanes(Tag()) == kBlockRows) {
+      hn::Store(vector, tag, totals);
     } else {
-      Floats halved[kCount / 2];
-#pragma GCC unroll 8
-      for (int i = 0; i < kCount / 2; ++i) {
-        halved[i] = hn::Add(hn::ConcatEven(kFloats, vectors[2 * i + 1], vectors[2 * i]),
-                            hn::ConcatOdd(kFloats, vectors[2 * i + 1], vectors[2 * i]));
-      }
-      sum_lanes<kCount / 2>(halved, totals);
+      const hn::Half<Tag> half;
+      store_block_sum(half, hn::Add(hn::LowerHalf(half, vector), hn::UpperHalf(half, vector)), totals);
     }
   }
 
@@ -157,11 +153,10 @@ class BasisScores {
   const std::byte* basis_;
   Rows<float> queries_;
   const std::uint8_t* tail_ = nullptr;
-  std::int64_t position_ = 0;
 
   std::optional<StripRope> rope_;  ///< For many queries,
   float* tile_ = nullptr;          ///< with their [dim][token].
-  float* angles_ = nullptr;        ///< For a few: those of a stretch, by `offset`,
+  float* angles_ = nullptr;        ///< For a few: [distance, then the middle][cosines, sines][stride],
   float* query_pairs_ = nullptr;   ///< and [rows][x, y][stride].
 };
 

@@ -16,13 +16,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
-/// A token adds its weights to the bin of its row of the basis, which has one for each row of a block.
+/// A token adds its weights to the bin of its row of the basis, which has one for each row of a block. Neighbouring
+/// tokens often share a row and would wait for each other, so in a small task they take turns with copies of the bins.
 class BasisSums {
  public:
   BasisSums(const core::BasisRows& basis, const AttendTask& task, int dim, Scratch<float>& scratch)
       : basis_(reinterpret_cast<const hwy::bfloat16_t*>(basis.head(task.kv_head, dim).host())),
         basis_rows_(basis.rows),
-        bin_stride_(core::round_up(basis.rows, 16)),
+        copy_stride_(kBlockRows * core::round_up(basis.rows, 16)),
+        copies_(task.rows <= 2 * kBlockRows ? kMaxCopies : 1),
+        bin_stride_(copies_ * copy_stride_ / kBlockRows),
         rows_(task.rows),
         dim_(dim),
         stride_(Partial::stride(dim)) {
@@ -49,9 +52,13 @@ class BasisSums {
       hn::StoreInterleaved4(row(0), row(1), row(2), row(3), kFloats, by_token[slot]);
     }
     const hn::FixedTag<float, kBlockRows> block;
-    for (int slot = 0; slot < core::kPageTokens; ++slot) {
-      float* bin = bins + kBlockRows * tail[slot];
-      hn::Store(hn::Add(hn::Load(block, bin), hn::Load(block, by_token[slot])), block, bin);
+    const int copy_stride = copies_ == 1 ? 0 : copy_stride_;
+    for (int slot = 0; slot < core::kPageTokens; slot += kMaxCopies) {
+      float* targets[kMaxCopies];
+      for (int i = 0; i < kMaxCopies; ++i) targets[i] = bins + i * copy_stride + kBlockRows * tail[slot + i];
+      for (int i = 0; i < kMaxCopies; ++i) {
+        hn::Store(hn::Add(hn::Load(block, targets[i]), hn::Load(block, by_token[slot + i])), block, targets[i]);
+      }
     }
   }
 
@@ -68,10 +75,15 @@ class BasisSums {
  private:
   /// A bin that took many more tokens would round their weights away.
   static constexpr int kPagesPerBin = 64;
+  static constexpr int kMaxCopies = 4;
 
   HWY_NOINLINE void empty_bins() {
     for (int first = 0; first < rows_; first += kBlockRows) {
       float* bins = bins_ + first * bin_stride_;
+      for (int copy = 1; copy < copies_; ++copy) {
+        for (int i = 0; i < copy_stride_; i += kLanes)
+          store(hn::Add(load(bins + i), load(bins + copy * copy_stride_ + i)), bins + i);
+      }
       HWY_ALIGN float weights[kBlockRows][core::kMaxBasisRows];
       for (int row = 0; row < basis_rows_; ++row) {
         for (int r = 0; r < kBlockRows; ++r) weights[r][row] = bins[kBlockRows * row + r];
@@ -89,12 +101,14 @@ class BasisSums {
 
   const hwy::bfloat16_t* basis_;
   int basis_rows_;
+  int copy_stride_;
+  int copies_;
   int bin_stride_;
   int rows_;
   int dim_;
   int stride_;
   int pages_ = 0;
-  float* bins_;                            ///< [block][bin_stride][kBlockRows]
+  float* bins_;                            ///< [block][copy][row of the basis][kBlockRows]
   float* sums_;                            ///< [rows][stride], of the bins that have been emptied.
   float keep_[AttendTask::kMaxRows] = {};  ///< By how much those have to shrink.
 };

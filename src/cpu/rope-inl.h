@@ -29,7 +29,9 @@ HWY_INLINE Pair turn(Pair pair, Pair by) {
   return {hn::NegMulAdd(pair.y, by.y, hn::Mul(pair.x, by.x)), hn::MulAdd(pair.x, by.y, hn::Mul(pair.y, by.x))};
 }
 
-HWY_INLINE Pair turn_back(Pair pair, Pair by) { return turn(pair, {by.x, hn::Neg(by.y)}); }
+HWY_INLINE Pair turn_back(Pair pair, Pair by) {
+  return {hn::MulAdd(pair.y, by.y, hn::Mul(pair.x, by.x)), hn::NegMulAdd(pair.x, by.y, hn::Mul(pair.y, by.x))};
+}
 
 /// A pair of bf16 is moved as one word, until this.
 HWY_INLINE Pair split_words(Floats words) {
@@ -38,8 +40,9 @@ HWY_INLINE Pair split_words(Floats words) {
 }
 
 /// In units of 2^-32 turns, at any position.
-HWY_INLINE std::int32_t short_phase(const core::Rotary& rotary, int pair, std::int64_t position) {
-  return static_cast<std::int32_t>(rotary.phase(pair, position) >> 32);
+HWY_INLINE std::int32_t short_phase(const core::Rotary& rotary, int pair, std::int64_t position,
+                                    bool plus_half = false) {
+  return static_cast<std::int32_t>((rotary.phase(pair, position) + (plus_half ? rotary.phase(pair, 1) / 2 : 0)) >> 32);
 }
 
 /// Of one vector of such phases.
@@ -53,11 +56,12 @@ HWY_INLINE void store_angles(const std::int32_t* phases, float* cosines, float* 
 }
 
 /// Of every pair, and no turn up to a whole vector.
-HWY_NOINLINE inline void store_angles(const core::Rotary& rotary, std::int64_t position, float* cosines, float* sines) {
+HWY_NOINLINE inline void store_angles(const core::Rotary& rotary, std::int64_t position, float* cosines, float* sines,
+                                      bool plus_half = false) {
   const int pairs = rotary.pairs();
   HWY_ALIGN std::int32_t phases[kMaxPairs];
   hn::Store(hn::Zero(kInts), kInts, phases + (pairs - 1) / kLanes * kLanes);
-  for (int pair = 0; pair < pairs; ++pair) phases[pair] = short_phase(rotary, pair, position);
+  for (int pair = 0; pair < pairs; ++pair) phases[pair] = short_phase(rotary, pair, position, plus_half);
   for (int pair = 0; pair < pairs; pair += kLanes) store_angles(phases + pair, cosines + pair, sines + pair);
 }
 

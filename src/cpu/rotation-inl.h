@@ -79,18 +79,16 @@ inline void rotate_strip(const core::Rotation& rotation, Direction direction, fl
 }
 
 /// Rotates `count` rows in place, through `strip`.
-inline void rotate_rows(const core::Rotation& rotation, Direction direction, float* rows, int count, int stride,
-                        float* strip) {
-  const int dim = rotation.dim();
+HWY_NOINLINE inline void rotate_rows(const core::Rotation& rotation, Direction direction, float* rows, int count,
+                                     int stride, float* strip) {
   for (; count > 0; count -= kLanes, rows += kLanes * stride) {
     const int lanes = std::min(count, kLanes);
-    std::fill_n(strip, dim * kLanes, 0.0F);
-    for (int lane = 0; lane < lanes; ++lane) {
-      for (int j = 0; j < dim; ++j) strip[j * kLanes + lane] = rows[lane * stride + j];
-    }
+    rows_to_lanes(rows, lanes, stride, rotation.dim(), strip, kLanes);
     rotate_strip(rotation, direction, strip);
-    for (int lane = 0; lane < lanes; ++lane) {
-      for (int j = 0; j < dim; ++j) rows[lane * stride + j] = strip[j * kLanes + lane];
+    for (int j = 0; j < rotation.dim(); j += kLanes) {
+      HWY_ALIGN float block[kLanes][kLanes];
+      transpose_block([&](int i) HWY_ATTR { return load(strip + (j + i) * kLanes); }, block[0], kLanes);
+      for (int lane = 0; lane < lanes; ++lane) store(load(block[lane]), rows + lane * stride + j);
     }
   }
 }

@@ -15,25 +15,27 @@
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
-/// A page is used where it lies. The caller's tensors, and an exact page that many blocks of rows read, are first
-/// copied into panels of f32, which a product reads from end to end.
+/// A page that few blocks of rows read is used where it lies. Otherwise it is first copied, in the order in which a
+/// product reads it: exact elements as panels of f32, and codes as their levels. The caller's tensors always are.
 class SideTile {
  public:
-  static std::size_t scratch_floats(const core::SideFormat& side) {
-    return std::size_t{core::kPageTokens + kLanes} * core::round_up(side.dim, kPanelColumns);
+  static std::size_t scratch_floats(int dim) {
+    return std::size_t{core::kPageTokens + kLanes} * core::round_up(dim, std::max(kPanelColumns, kStripColumns));
   }
 
   SideTile(const core::SideFormat& side, int blocks, float* scratch)
       : format(side),
         stages(side.stages()),
-        layout(side),
-        ahead{.passes = blocks},
+        layout(side, kPacking),
+
         is_keys_(side.side == core::Side::kKeys),
-        is_copied_(side.dense || (stages.empty() && blocks >= kBlocksWorthACopy)),
+        is_copied_(side.dense || blocks >= blocks_worth_a_copy()),
         bytes_(head_bytes(side)),
         padded_dim_(core::round_up(side.dim, kPanelColumns)),
         copy_{scratch, kPanelColumns, kPanelColumns * (is_keys_ ? padded_dim_ : core::kPageTokens)} {
-    for (int stage = 0; stage < std::ssize(stages); ++stage) codes_[stage] = {layout, stage, stages[stage].grid};
+    ahead.passes = is_copied_ && !stages.empty() ? blocks + 1 : blocks;
+    if (layout.stages[1].low.first_bit != 0) ahead.passes *= 2;  // The stages read the same bytes.
+    for (int stage = 0; stage < std::ssize(stages); ++stage) shapes_[stage] = {layout, stage, stages[stage].grid};
   }
 
   void open(const core::Span& span, const core::Span& next, int kv_head) {
@@ -45,8 +47,14 @@ class SideTile {
     head_ = span.side(format.side).host() + kv_head * bytes_;
     const std::byte* next_head = next.side(format.side).host() + kv_head * bytes_;
     ahead.next = reinterpret_cast<std::uintptr_t>(next_head);
-    if (is_copied_) copy_page(span.count);
-    if (stages.empty()) return;
+    if (stages.empty()) {
+      if (is_copied_) copy_page(span.count);
+      return;
+    }
+    for (int stage = 0; is_copied_ && stage < std::ssize(stages); ++stage) {
+      with_packed_levels(shapes_[stage], part<std::uint8_t>(0),
+                         [&](auto packed) HWY_ATTR { unpacked(stage).fill(packed, ahead); });
+    }
     for (std::size_t at = layout.stages[0].scales_offset; at < bytes_; at += kLineBytes) hwy::Prefetch(next_head + at);
   }
 
@@ -65,7 +73,9 @@ class SideTile {
 
   template <int kRows>
   void multiply_codes(int stage, Rows<std::int32_t> pairs, std::int32_t* products) {
-    codes_[stage].multiply<kRows>(pairs, head_, ahead, products);
+    const auto multiply = [&](auto levels) HWY_ATTR { multiply_levels<kRows>(pairs, levels, ahead, products); };
+    if (is_copied_) return multiply(unpacked(stage));
+    if constexpr (kHasShuffles) with_packed_levels(shapes_[stage], part<std::uint8_t>(0), multiply);
   }
   const hwy::bfloat16_t* scales(int stage) const { return part<hwy::bfloat16_t>(layout.stages[stage].scales_offset); }
   const hwy::bfloat16_t* mean() const { return part<hwy::bfloat16_t>(layout.tail_offset); }
@@ -78,7 +88,14 @@ class SideTile {
   bool is_finite = true;  ///< Only the values of a caller's tensor may not be.
 
  private:
-  static constexpr int kBlocksWorthACopy = 8;
+  /// Without them, looking levels up takes many instructions, and gains nothing from sharing a loop with the products.
+  static constexpr bool kHasShuffles = HWY_TARGET != HWY_SSE2;
+
+  int blocks_worth_a_copy() const {
+    if (stages.empty()) return 8;
+    if (!kHasShuffles) return 1;
+    return layout.stages[0].low.pitch == 2 ? 2 : 3;  // Codes of two or three bits cost the most to read.
+  }
 
   template <typename T>
   T* part(std::size_t offset) const {
@@ -87,6 +104,11 @@ class SideTile {
   template <typename T>
   Panels<T> page() const {
     return {part<T>(0), is_keys_ ? core::kPageTokens : format.dim};
+  }
+
+  UnpackedLevels unpacked(int stage) const {
+    const int levels = core::kPageTokens * core::round_up(format.dim, kStripColumns);
+    return {shapes_[stage], reinterpret_cast<std::int16_t*>(copy_.data) + stage * levels};
   }
 
   HWY_NOINLINE void copy_page(int tokens) const {
@@ -125,11 +147,9 @@ class SideTile {
       return;
     }
     for (int first = 0; first < span.count; first += kLanes) {
-      for (int i = 0; i < kLanes; ++i) read_token(std::min(first + i, span.count - 1), rows + i * padded_dim_);
-      for (int j = 0; j < dim; j += kLanes) {
-        transpose_block([&](int i) HWY_ATTR { return load(rows + i * padded_dim_ + j); }, to.at(j, first),
-                        kPanelColumns);
-      }
+      const int tokens = std::min(kLanes, span.count - first);
+      for (int i = 0; i < tokens; ++i) read_token(first + i, rows + i * padded_dim_);
+      rows_to_lanes(rows, tokens, padded_dim_, dim, to.at(0, first), kPanelColumns);
     }
   }
 
@@ -138,7 +158,7 @@ class SideTile {
   std::size_t bytes_;
   int padded_dim_;
   Panels<float> copy_;
-  CodeMatrix codes_[core::kMaxStages];
+  CodeShape shapes_[core::kMaxStages];
   std::byte* head_ = nullptr;
 };
 

@@ -77,11 +77,14 @@ class Softmax {
   float total(int row) const { return hn::ReduceSum(kFloats, load(totals_[row])); }
 
  private:
+  /// A top is set this far above the scores so far, so that later ones seldom raise it.
+  static constexpr float kHeadroom = 4;
+
   static HWY_INLINE float raise_top(float& top, const float* scores) {
     Floats largest = load(scores);
     for (int slot = kLanes; slot < core::kPageTokens; slot += kLanes) largest = hn::Max(largest, load(scores + slot));
     if (hn::AllFalse(kFloats, hn::Gt(largest, splat(top)))) return 1;
-    const float old_top = std::exchange(top, hn::ReduceMax(kFloats, largest));
+    const float old_top = std::exchange(top, hn::ReduceMax(kFloats, largest) + kHeadroom);
     return hn::GetLane(exp2(splat(old_top - top)));
   }
 

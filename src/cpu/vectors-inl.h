@@ -31,6 +31,14 @@ static_assert(kLanes >= 4 && kLanes <= 16, "the kernels need fixed-size vectors 
 
 HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 
+/// Stops the compiler from rewriting how a vector is made or loaded.
+template <typename Vector>
+HWY_INLINE void keep_in_register([[maybe_unused]] Vector& vector) {
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC && HWY_TARGET != HWY_EMU128
+  asm("" : "+v"(vector.raw));
+#endif
+}
+
 template <typename T>
 HWY_INLINE Floats load(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
@@ -105,7 +113,9 @@ inline void read_row(DType dtype, std::byte* from, std::int64_t step, int count,
 /// Writes `count` consecutive elements, each times `gain`. `from` is readable up to a whole vector.
 inline void write_row(const float* from, float gain, int count, DType dtype, std::byte* to) {
   with_elements(dtype, to, [&](auto* elements) HWY_ATTR {
-    for (int j = 0; j < count; j += kLanes) store_first(hn::Mul(load(from + j), splat(gain)), elements + j, count - j);
+    int j = 0;
+    for (; j + kLanes <= count; j += kLanes) store_first(hn::Mul(load(from + j), splat(gain)), elements + j, kLanes);
+    if (j < count) store_first(hn::Mul(load(from + j), splat(gain)), elements + j, count - j);
   });
 }
 
@@ -139,6 +149,15 @@ HWY_INLINE void transpose_block(const Row& row, float* to, int to_stride) {
     for (int i = 0; i < kLanes; ++i) rows[i] = mixed[i];
   }
   for (int i = 0; i < kLanes; ++i) store(rows[i], to + i * to_stride);
+}
+
+/// Element j of each of `count` rows goes to a lane of the vector at to[j * to_stride]; the last row fills the rest.
+/// `dim` counts up to a whole vector on both sides.
+inline void rows_to_lanes(const float* rows, int count, int stride, int dim, float* to, int to_stride) {
+  for (int j = 0; j < dim; j += kLanes) {
+    const auto row = [&](int lane) HWY_ATTR { return load(rows + std::min(lane, count - 1) * stride + j); };
+    transpose_block(row, to + j * to_stride, to_stride);
+  }
 }
 
 }  // namespace longfold::cpu::HWY_NAMESPACE

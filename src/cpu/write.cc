@@ -22,12 +22,16 @@ using core::kPageTokens;
 
 constexpr int kStrips = kPageTokens / kLanes;
 
+std::byte* source_head(const core::WriteCall& call, const core::WriteJob& job, int head) {
+  return job.source_page.host() + size_of(call.format.dtype) * head * kPageTokens * call.format.dim;
+}
+
 /// Reads one token of a job, rounded to the format's type.
 void read_token(const core::WriteCall& call, const core::WriteJob& job, int head, int token, float* row) {
   const core::SideFormat& format = call.format;
   if (call.source == nullptr) {
     const ExactStrides strides(format);
-    std::byte* page = job.source_page.host() + size_of(format.dtype) * head * kPageTokens * format.dim;
+    std::byte* page = source_head(call, job, head);
     read_row(format.dtype, page + token * strides.token, static_cast<std::int64_t>(strides.dim), format.dim, row);
     return;
   }
@@ -40,12 +44,38 @@ void read_token(const core::WriteCall& call, const core::WriteJob& job, int head
   read_row(format.dtype, rounded, 2, format.dim, row);
 }
 
+/// Reads a token into each lane of a strip, which has room for a whole number of vectors of dimensions.
+void read_strip(const core::WriteCall& call, const core::WriteJob& job, int head, int first, float* strip) {
+  const core::SideFormat& format = call.format;
+  if (call.source == nullptr && format.side == core::Side::kKeys) {
+    with_elements(format.dtype, source_head(call, job, head), [&](const auto* keys) HWY_ATTR {
+      for (int j = 0; j < format.dim; ++j) store(load(keys + j * kPageTokens + first), strip + j * kLanes);
+    });
+    return;
+  }
+  thread_local Scratch<float> scratch;
+  const int stride = core::round_up(format.dim, kLanes);
+  float* rows = scratch.get(kLanes * stride);
+  for (int i = 0; i < kLanes; ++i) read_token(call, job, head, first + i, rows + i * stride);
+  rows_to_lanes(rows, kLanes, stride, format.dim, strip, kLanes);
+}
+
 void store_exact(const core::WriteCall& call, const core::WriteJob& job, int head, std::byte* page) {
   const core::SideFormat& format = call.format;
   const ExactStrides strides(format);
   HWY_ALIGN float row[core::kMaxDim];
   HWY_ALIGN std::byte elements[4 * core::kMaxDim];
-  for (int token = 0; token < job.count; ++token) {
+  int token = 0;
+  for (; format.side == core::Side::kKeys && token + kLanes <= job.count; token += kLanes) {
+    thread_local Scratch<float> scratch;
+    float* strip = scratch.get(kLanes * core::round_up(format.dim, kLanes));
+    read_strip(call, job, head, token, strip);
+    with_elements(format.dtype, page, [&](auto* keys) HWY_ATTR {
+      for (int j = 0; j < format.dim; ++j)
+        store_first(load(strip + j * kLanes), keys + j * kPageTokens + job.slot + token, kLanes);
+    });
+  }
+  for (; token < job.count; ++token) {
     std::byte* target = page + (job.slot + token) * strides.token;
     read_token(call, job, head, token, row);
     write_row(row, 1, format.dim, format.dtype, format.side == core::Side::kKeys ? elements : target);
@@ -97,17 +127,15 @@ HWY_INLINE Floats divide_or_zero(Floats a, Floats b) { return hn::IfThenElseZero
 class PageEncoder {
  public:
   PageEncoder(const core::SideFormat& format, std::byte* page)
-      : format_(format), dim_(format.dim), layout_(format), page_(page) {
+      : format_(format), dim_(format.dim), layout_(format, kPacking), page_(page) {
     thread_local Scratch<float> strips;
     thread_local Scratch<std::int32_t> quads;
-    strips_ = strips.get(kPageTokens * dim_);
+    strips_ = strips.get(kPageTokens * dim_ + kLanes * kLanes);
     quads_ = quads.get(kPageTokens * dim_ / 4);
   }
 
-  void set_token(int token, const float* row) {
-    float* lane = strip(token / kLanes) + token % kLanes;
-    for (int j = 0; j < dim_; ++j) lane[j * kLanes] = row[j];
-  }
+  /// They must be filled in order, since one may overhang the next.
+  float* strip(int s) const { return strips_ + s * dim_ * kLanes; }
 
   void encode() {
     for (int index = 0; index < std::ssize(format_.stages()); ++index) {
@@ -129,7 +157,6 @@ class PageEncoder {
   }
 
  private:
-  float* strip(int s) const { return strips_ + s * dim_ * kLanes; }
   Floats coordinate(int s, int j) const { return load(strip(s) + j * kLanes); }
 
   float weighted_sum(int j, const Floats* weights) const {
@@ -244,7 +271,7 @@ class PageEncoder {
     const std::uint32_t mask = 0x01010101U * ((1U << plane.width) - 1);
     const int columns = layout_.columns;
     auto* words = reinterpret_cast<std::uint32_t*>(page_ + plane.offset);
-    std::fill_n(words, plane.rows * columns, 0);
+    if (plane.first_bit == 0) std::fill_n(words, plane.rows * columns, 0);
     for (int slice = 0; slice < layout_.slices; ++slice) {
       std::uint32_t* HWY_RESTRICT row = words + plane.row_of(slice) * columns;
       const std::int32_t* HWY_RESTRICT quads = quads_ + slice * columns;
@@ -268,11 +295,7 @@ void write_head(const core::WriteCall& call, const core::WriteJob& job, int head
     return;
   }
   PageEncoder encoder(call.format, page);
-  HWY_ALIGN float row[core::kMaxDim];
-  for (int token = 0; token < kPageTokens; ++token) {
-    read_token(call, job, head, token, row);
-    encoder.set_token(token, row);
-  }
+  for (int s = 0; s < kStrips; ++s) read_strip(call, job, head, s * kLanes, encoder.strip(s));
   encoder.encode();
 }
 
