@@ -1,4 +1,4 @@
-// The host side of attention: ops/prepare.wgsl, then ops/attend.wgsl for each set of pages, then ops/merge.wgsl.
+// The host side of attention: ops/prepare.wgsl if need be, ops/attend.wgsl for each set of pages, and ops/merge.wgsl.
 #include <algorithm>
 #include <numbers>
 
@@ -49,7 +49,6 @@ class BatchRunner {
 
   void run() {
     const std::size_t blocks = batch_.tiles.size() * planner_.tiling().row_blocks * call_.kv_heads;
-    queries_ = stream_.reserve(context_.queries, 16 * blocks * planner_.query_stride());
     const bool merges = !batch_.needs_no_merge();
     if (merges) {
       const auto bytes = [&](bool is_cold, int Tile::* slots) {
@@ -62,8 +61,13 @@ class BatchRunner {
                             : stream_.reserve(context_.exact_partials, exact_bytes);
     }
 
+    if (needs_prepare()) queries_ = stream_.reserve(context_.queries, 16 * blocks * planner_.query_stride());
     place_queries();
-    if (needs_prepare()) prepare();
+    if (needs_prepare()) {
+      prepare();
+    } else {
+      queries_ = source_.buffer;
+    }
     const std::vector<Tensor> masks = views_of(batch_, &core::AttendItem::mask);
     if (!masks.empty()) mask_ = place_input(context_, masks);
     for (const PageSet& set : batch_.page_sets) attend(set, merges);
@@ -75,7 +79,9 @@ class BatchRunner {
   bool needs_prepare() const {
     const core::Channels& channels = call_.channels;
     // A mask would take the queries' place in the staging buffer.
-    return cold_.is_quantized() || call_.items[0].mask || !can_stage(planner_.query_stride(), planner_.tiling()) ||
+    return call_.items[0].mask ||
+           !can_stage(context_.gpu.capabilities(), call_.key_dim(), cold_.keys, planner_.query_stride(),
+                      planner_.tiling()) ||
            !channels.query_bias.empty() || !channels.key_scale.empty() || !channels.key_bias.empty();
   }
 
@@ -131,14 +137,15 @@ class BatchRunner {
       std::array<std::uint32_t, 3> source_strides;
       std::uint32_t source_dtype, source_dim;
       float scale;
-      std::uint32_t items, spans, kv_heads, group, query_stride, window, reach, key_rows, value_rows;
+      RotationTables rotation;
+      std::uint32_t items, spans, kv_heads, group, query_stride, window, reach, key_rows, value_rows, pages, none;
     };
     const core::PageFormat& format = *set.format;
     const core::AttendItem& first = call_.items[0];
     const Pipeline& pipeline =
         attend_pipeline(context_, {format,
                                    planner_.tiling(),
-                                   planner_.query_stride(),
+                                   needs_prepare() ? std::nullopt : std::optional(planner_.query_stride()),
                                    {is_aligned(format.keys, set.spans), is_aligned(format.values, set.spans)},
                                    first.mask ? std::optional(first.mask->dtype()) : std::nullopt,
                                    merges ? std::nullopt : std::optional(first.out.dtype())});
@@ -150,8 +157,9 @@ class BatchRunner {
                                first.mask ? mask_.at(tile.piece, tile.query) : 0,
                                tile.first_head | tile.rows << 16 | (item.continues ? 1 << 24 : 0)));
     }
-    Tables tables =
-        stream_.begin_dispatch(items.size() + set.spans.size() + output_entries() + RotaryTable::kMaxEntries, set.work);
+    Tables tables = stream_.begin_dispatch(
+        items.size() + set.spans.size() + output_entries() + RotaryTable::kMaxEntries + RotationTables::kMaxEntries,
+        set.work);
     const Params params{merges ? OutputParams() : output_params(tables),
                         side_params(format.keys),
                         side_params(format.values),
@@ -159,9 +167,10 @@ class BatchRunner {
                         mask_.three_strides(),
                         call_.softcap * kLog2E,
                         source_.three_strides(),
-                        needs_prepare() ? kNone : static_cast<std::uint32_t>(first.queries.dtype()),
+                        static_cast<std::uint32_t>(first.queries.dtype()),
                         word(call_.key_dim()),
                         call_.scale * kLog2E,
+                        {tables, format.keys},
                         tables.add(items),
                         tables.add(set.spans),
                         word(call_.kv_heads),
@@ -170,9 +179,11 @@ class BatchRunner {
                         word(call_.window),
                         word(call_.causal ? 0 : core::AttendCall::kUnbounded),
                         word(set.bases[0].rows),
-                        word(set.bases[1].rows)};
+                        word(set.bases[1].rows),
+                        word(set.pages_per_step),
+                        kNone};
     Dispatch dispatch{pipeline,
-                      {needs_prepare() ? queries_ : source_.buffer, first.mask ? mask_.buffer : queries_},
+                      {queries_, first.mask ? mask_.buffer : queries_},
                       {word(call_.kv_heads), set.items.size()},
                       {handles_of(set.keys), handles_of(set.values)}};
     if (format.keys.basis || format.values.basis) {
@@ -236,7 +247,7 @@ class BatchRunner {
   Operand source_;
   Operand mask_;
   std::vector<TableEntry> tiles_;
-  WGPUBuffer queries_ = nullptr;
+  WGPUBuffer queries_ = nullptr;  ///< The records of `prepare`, or else the caller's queries.
   WGPUBuffer cold_partials_ = nullptr;
   WGPUBuffer exact_partials_ = nullptr;
 };
@@ -246,7 +257,7 @@ class BatchRunner {
 void attend(Context& context, const core::AttendCall& call) {
   const Capabilities& device = context.gpu.capabilities();
   AttendPlanner planner(
-      call, {device.max_buffer_bytes, device.work_per_submit, device.workgroups, device.slabs_per_dispatch});
+      call, {device.max_buffer_bytes, device.work_per_submit, device.multiprocessors, device.slabs_per_dispatch});
   while (!planner.is_done()) {
     const Batch batch = planner.next_batch();
     BatchRunner(context, call, planner, batch).run();

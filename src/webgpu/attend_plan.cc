@@ -24,6 +24,15 @@ std::int64_t span_count(const core::AttendItem& item) {
   return spans;
 }
 
+/// How many workgroups a multiprocessor runs at once, going by the registers that NVIDIA's compiler gives each shader.
+/// A dispatch of a few more would take up to half as long again.
+std::size_t resident_workgroups(const core::PageFormat& format, Tiling tiling) {
+  const int query_items = tiling.row_blocks * format.keys.dim;
+  const bool is_large = query_items > 128 && query_items <= 256;
+  if (!format.is_quantized()) return is_large ? 3 : 4;
+  return is_large && (has_table(format.keys) || has_table(format.values)) ? 2 : 3;
+}
+
 /// The bytes of a host mask that an item's queries need uploaded: some once, and some for each.
 struct MaskBytes {
   explicit MaskBytes(const core::AttendItem& item) {
@@ -108,6 +117,8 @@ AttendPlanner::AttendPlanner(const core::AttendCall& call, const PlanLimits& lim
   tiling_.row_blocks = static_cast<int>(std::min<std::uint64_t>(blocks, kPagesTimesBlocks));
   while (tiling_.row_blocks > 1 && bytes_per_tile() > scratch_bytes_) tiling_.row_blocks /= 2;
   tiling_.pages = kPagesTimesBlocks / tiling_.row_blocks;
+  const unsigned threads_per_column = std::max(16 * tiling_.pages / (padded(call.value_dim()) / 4), 1);
+  tiling_.teams = std::min(static_cast<int>(std::bit_floor(threads_per_column)), 2 * tiling_.pages);
 
   const MaskBytes mask(call.items[0]);
   const std::size_t needed =
@@ -198,7 +209,6 @@ Batch AttendPlanner::next_batch() {
 /// Splits the spans that each tile sees into equal parts, as few as fill the device.
 void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::size_t> first_spans) const {
   std::vector<std::span<const TableEntry>> seen;
-  std::size_t total_steps = 0;
   for (const Tile& tile : batch.tiles) {
     const auto spans = std::span(set.spans).first(first_spans[tile.piece + 1]).subspan(first_spans[tile.piece]);
     const core::KeyRange range =
@@ -207,24 +217,32 @@ void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::
         std::ranges::partition_point(spans, [&](const TableEntry& s) { return end_of(s) <= range.begin; });
     seen.emplace_back(
         first, std::partition_point(first, spans.end(), [&](const TableEntry& s) { return begin_of(s) < range.end; }));
-    total_steps += core::ceil_div(seen.back().size(), tiling_.pages);
     set.work += std::ssize(seen.back()) * work_per_span(tile.rows);
   }
 
+  const auto all_steps = [&](int pages) {
+    std::size_t steps = 0;
+    for (const auto& spans : seen) steps += core::ceil_div(spans.size(), pages);
+    return std::max<std::size_t>(steps * call_.kv_heads, 1);
+  };
+  const std::size_t workgroups = limits_.multiprocessors * resident_workgroups(*set.format, tiling_);
+  // Where there is little to read, the time is that of one step, and fewer pages make it shorter.
+  int& pages = set.pages_per_step = tiling_.pages;
+  while (pages > 1 && pages >= tiling_.teams && all_steps(pages / 2) <= workgroups) pages /= 2;
+
   const std::size_t tiles = batch.tiles.size();
-  const std::size_t steps_per_item =
-      std::max<std::size_t>(core::ceil_div(total_steps * call_.kv_heads, limits_.workgroups), 1);
+  const std::size_t steps_per_item = core::ceil_div(all_steps(pages), workgroups);
   const std::size_t most_splits = std::max<std::size_t>(scratch_bytes_ / (tiles * bytes_per_tile()), 1);
   // The last tiles see the most under a causal mask, so they start first.
   for (std::size_t index = tiles; index-- > 0;) {
     Tile& tile = batch.tiles[index];
     int& slots = set.format->is_quantized() ? tile.cold_slots : tile.exact_slots;
     const std::size_t count = seen[index].size();
-    const std::size_t steps = core::ceil_div(count, tiling_.pages);
+    const std::size_t steps = core::ceil_div(count, pages);
     const std::size_t splits = std::min(core::ceil_div(steps, steps_per_item), most_splits);
     for (std::size_t split = 0; split < splits; ++split) {
-      const std::size_t begin = steps * split / splits * tiling_.pages;
-      const std::size_t end = std::min(steps * (split + 1) / splits * tiling_.pages, count);
+      const std::size_t begin = steps * split / splits * pages;
+      const std::size_t end = std::min(steps * (split + 1) / splits * pages, count);
       set.items.push_back({static_cast<std::size_t>(&seen[index][begin] - set.spans.data()), end - begin, index,
                            split * tiles + index, static_cast<int>(split) < slots});
     }

@@ -15,6 +15,7 @@ namespace longfold::webgpu {
 struct Tiling {
   int row_blocks;
   int pages;
+  int teams;  ///< That divide a step's values. Each has a thread for every four dimensions, and at least half a page.
 
   int rows() const { return 4 * row_blocks; }
 };
@@ -55,6 +56,7 @@ struct PageSet {
   SlabList values;
   std::vector<TableEntry> spans{};
   std::vector<WorkItem> items{};
+  int pages_per_step = 0;
   std::int64_t work = 0;
 };
 
@@ -71,12 +73,15 @@ struct Batch {
 struct PlanLimits {
   std::size_t buffer_bytes;
   std::int64_t work;
-  int workgroups;  ///< Enough to fill the device once.
+  int multiprocessors;
   std::size_t slabs;
 };
 
 /// The kernels take head sizes in eights.
 constexpr int padded(int dim) { return (dim + 7) / 8 * 8; }
+
+/// Whether the kernels look up the levels of a side's codes.
+inline bool has_table(const core::SideFormat& side) { return side.is_quantized() && !side.stages()[0].grid.uniform; }
 
 class AttendPlanner {
  public:

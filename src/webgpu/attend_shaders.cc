@@ -1,21 +1,49 @@
 #include "webgpu/attend_shaders.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "webgpu/runtime.h"
 
 namespace longfold::webgpu {
 namespace {
 
-/// What 16 KiB of workgroup memory leave for queries, beside the exchange, reductions and tables of ops/attend.wgsl.
-/// More would not pay: prefill with all its queries there took 2.5 times as long.
-constexpr int kMaxStagedItems = (16384 - 8192 - 2048 - 512) / 16;
+constexpr int kExchangeItems = 512;
+/// The most workgroup memory of ops/attend.wgsl beside its queries: the exchange, reductions, levels and the rest.
+constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 2048 + 768;
+
+/// Quantized keys need only the rotated part of a query record, unless they have a basis.
+int first_staged_item(const core::SideFormat& keys) { return keys.is_quantized() && !keys.basis ? keys.dim + 1 : 0; }
+
+void add_reduction(Shader& shader, const Capabilities& device) {
+  shader.include(device.has_subgroups ? "lib/reduce_subgroup.wgsl" : "lib/reduce_portable.wgsl");
+  if (device.has_subgroups) shader.begin_with(runtime::subgroups_directive());
+}
+
+Shader& add_query_digits(Shader& shader, std::size_t stages) {
+  return shader.include("lib/query_digits.wgsl")
+      .include("lib/digits.wgsl")
+      .include("lib/rotation.wgsl")
+      .define("QUERY_STAGES", stages);
+}
+
+void add_queries(Shader& shader, const AttendVariant& variant) {
+  if (!variant.staged_stride) {
+    shader.include("queries/prepared.wgsl");
+    return;
+  }
+  const core::SideFormat& keys = variant.format.keys;
+  const int first = first_staged_item(keys);
+  add_query_digits(shader, keys.stages().size())
+      .include("queries/staged.wgsl")
+      .define("STAGED_FIRST", first)
+      .define("STAGED_ITEMS", (keys.is_quantized() ? *variant.staged_stride : padded(keys.dim) + 1) - first);
+}
 
 void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
   const bool is_keys = side.side == core::Side::kKeys;
   const std::string prefix = is_keys ? "KEY_" : "VALUE_";
   shader.define(prefix + "DIM", padded(side.dim)).define(prefix + "BASIS", side.basis != nullptr);
+  shader.define(prefix + "LEVEL_PAIRS", has_table(side) ? 1 << 2 * side.stages()[0].grid.bits : 0);
   if (side.is_quantized()) {
     shader.include(is_keys ? "codecs/keys_quantized.wgsl" : "codecs/values_quantized.wgsl")
         .include("lib/digits.wgsl")
@@ -33,11 +61,9 @@ void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
       .define(prefix + "TAIL", 0);
 }
 
-Shader compose_attend(const AttendVariant& variant, int staged_first, int staged_items, const Capabilities& device) {
+Shader compose_attend(const AttendVariant& variant, const Capabilities& device) {
   const auto& [keys, values] = variant.format;
-  const auto [row_blocks, pages] = variant.tiling;
-  // As many teams as have a thread for every column, and at least half a page each.
-  const unsigned threads_per_column = std::max(16 * pages / (padded(values.dim) / 4), 1);
+  const auto [row_blocks, pages, teams] = variant.tiling;
   const bool has_basis = keys.basis || values.basis;
   const int reads = has_basis ? 4 : 2;
   Shader shader("ops/attend.wgsl", reads, variant.output ? 2 : 1);
@@ -47,18 +73,16 @@ Shader compose_attend(const AttendVariant& variant, int staged_first, int staged
       .include("lib/float_products.wgsl")
       .include("lib/rope.wgsl")
       .include(has_basis ? "codecs/basis.wgsl" : "codecs/no_basis.wgsl")
-      .include(device.has_subgroups ? "lib/reduce_subgroup.wgsl" : "lib/reduce_portable.wgsl")
       .include(variant.output ? "results/to_output.wgsl" : "results/to_partials.wgsl")
       .define("PARTIALS_BINDING", 2 + reads)
       .define("PAGES", pages)
       .define("ROW_BLOCKS", row_blocks)
-      .define("TEAMS", std::min<unsigned>(std::bit_floor(threads_per_column), 2 * pages))
-      .define("STAGED_FIRST", staged_first)
-      .define("STAGED_ITEMS", staged_items)
+      .define("TEAMS", teams)
       .define("HAS_MASK", variant.mask.has_value())
       .define("MASK_DTYPE", variant.mask.value_or(DType::kBool))
       .define("MASK_HIDES_FROM", core::AttendCall::kHidden);
-  if (device.has_subgroups) shader.begin_with(runtime::subgroups_directive());
+  add_reduction(shader, device);
+  add_queries(shader, variant);
   if (variant.output) shader.include("lib/output.wgsl").define("OUTPUT_DTYPE", *variant.output);
   add_codec(shader, keys, variant.aligned[0]);
   add_codec(shader, values, variant.aligned[1]);
@@ -69,30 +93,28 @@ Shader compose_attend(const AttendVariant& variant, int staged_first, int staged
 
 const Pipeline& prepare_pipeline(Context& context, int dim, std::size_t stages, DType source) {
   return context.pipelines.get(ShaderKey("prepare", padded(dim), stages, source), [&] {
-    return Shader("ops/prepare.wgsl", 1, 1)
+    Shader shader("ops/prepare.wgsl", 1, 1);
+    add_reduction(shader, context.gpu.capabilities());
+    return add_query_digits(shader, stages)
         .include("lib/query_layout.wgsl")
-        .include("lib/digits.wgsl")
-        .include("lib/rotation.wgsl")
         .define("DIM", padded(dim))
-        .define("STAGES", stages)
         .define("SOURCE_DTYPE", source);
   });
 }
 
-bool can_stage(int items, Tiling tiling) { return items * tiling.row_blocks <= kMaxStagedItems; }
+bool can_stage(const Capabilities& device, int key_dim, const core::SideFormat& cold_keys, int query_stride,
+               Tiling tiling) {
+  const int items = query_stride - first_staged_item(cold_keys);
+  return padded(key_dim) * tiling.row_blocks <= kExchangeItems &&
+         kFixedBytes + 16 * items * tiling.row_blocks <= static_cast<int>(device.workgroup_bytes);
+}
 
 const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant) {
-  const Capabilities& device = context.gpu.capabilities();
-  // The part of the query record that these keys need is read from workgroup memory, if it fits there.
-  const int plain_items = padded(variant.format.keys.dim) + 1;
-  const int first = variant.format.keys.is_quantized() ? plain_items : 0;
-  int items = variant.format.keys.is_quantized() ? variant.query_stride - plain_items : plain_items;
-  if (!can_stage(items, variant.tiling)) items = 0;
-
   const auto number = [](std::optional<DType> dtype) { return dtype ? static_cast<int>(*dtype) : -1; };
   const ShaderKey key("attend", variant.format.keys, variant.format.values, variant.tiling.row_blocks,
-                      variant.aligned[0], variant.aligned[1], number(variant.mask), number(variant.output));
-  return context.pipelines.get(key, [&] { return compose_attend(variant, first, items, device); });
+                      variant.staged_stride.has_value(), variant.aligned[0], variant.aligned[1], number(variant.mask),
+                      number(variant.output));
+  return context.pipelines.get(key, [&] { return compose_attend(variant, context.gpu.capabilities()); });
 }
 
 const Pipeline& merge_pipeline(Context& context, int dim, const core::SideFormat& cold, Tiling tiling, DType output) {

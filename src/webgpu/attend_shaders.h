@@ -13,14 +13,15 @@ const Pipeline& prepare_pipeline(Context& context, int dim, std::size_t stages, 
 struct AttendVariant {
   const core::PageFormat& format;
   Tiling tiling;
-  int query_stride;
-  std::array<bool, 2> aligned;  ///< Whether dense keys, and dense values, can be read 16 bytes at a time.
+  std::optional<int> staged_stride;  ///< The size of a query record, if the shader is to make its own.
+  std::array<bool, 2> aligned;       ///< Whether dense keys, and dense values, can be read 16 bytes at a time.
   std::optional<DType> mask;
   std::optional<DType> output;  ///< If there is no merge.
 };
 
-/// Whether this many vec4 of each block's query record fit in workgroup memory.
-bool can_stage(int items, Tiling tiling);
+/// Whether the shaders of a call should make their own query records, and have the workgroup memory to.
+bool can_stage(const Capabilities& device, int key_dim, const core::SideFormat& cold_keys, int query_stride,
+               Tiling tiling);
 
 const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant);
 

@@ -12,6 +12,9 @@ namespace longfold::webgpu {
 namespace {
 
 constexpr std::uint32_t kSlabsInArray = 64;
+constexpr std::uint32_t kDefaultWorkgroupBytes = 16 << 10;
+/// With more, a multiprocessor of an H100 runs two workgroups at once instead of three.
+constexpr std::uint32_t kMostWorkgroupBytes = 20 << 10;
 constexpr std::size_t kDefaultBindingBytes = std::size_t{128} << 20;
 /// Kernels index 16-bit elements with 32 bits, and drivers turn those into signed byte offsets.
 constexpr std::size_t kLargestBufferBytes = std::size_t{1} << 30;
@@ -86,16 +89,18 @@ Gpu::Gpu(const Adapter& adapter, const DeviceOptions& options)
   wgpuAdapterGetLimits(adapter.handle.get(), &offered);
   WGPULimits limits = WGPU_LIMITS_INIT;
   limits.maxStorageBuffersPerShaderStage = 8;
-  limits.maxComputeWorkgroupStorageSize = 16 << 10;
+  limits.maxComputeWorkgroupStorageSize =
+      std::min(offered.maxComputeWorkgroupStorageSize, options.portable ? kDefaultWorkgroupBytes : kMostWorkgroupBytes);
   const bool is_discrete = adapter.type == WGPUAdapterType_DiscreteGPU;
   capabilities_ = {
       .max_buffer_bytes = buffer_limit(offered, options),
+      .workgroup_bytes = limits.maxComputeWorkgroupStorageSize,
       .slabs_per_dispatch = request(runtime::binding_array_features()) ? kSlabsInArray : 1,
       .has_subgroups = request({runtime::subgroups_feature()}),
       .has_timestamps = request({WGPUFeatureName_TimestampQuery}),
       // Half a second at 250 billion multiply-adds a second for a discrete GPU, and at 16 billion for any other.
       .work_per_submit = options.max_work_per_submit.value_or(std::int64_t{1} << (is_discrete ? 37 : 33)),
-      .workgroups = is_discrete ? 512 : 128};
+      .multiprocessors = is_discrete ? 132 : 32};
   core::require(capabilities_.work_per_submit > 0, "Device: max_work_per_submit must be positive, not ",
                 capabilities_.work_per_submit);
 

@@ -29,14 +29,15 @@ void require_own_process();
 /// What the kernels may rely on.
 struct Capabilities {
   std::size_t max_buffer_bytes = 0;
+  std::uint32_t workgroup_bytes = 0;
 
   std::size_t slabs_per_dispatch = 1;  ///< For each side. More than one takes binding arrays.
   bool has_subgroups = false;
   bool has_timestamps = false;
   /// WebGPU tells neither a GPU's speed nor its size, so these two go by its kind. They are the multiply-adds that
-  /// may go into one submit without nearing a driver's watchdog, and the workgroups of attention that fill it once.
+  /// may go into one submit without nearing a driver's watchdog, and the units that run workgroups.
   std::int64_t work_per_submit = 0;
-  int workgroups = 0;
+  int multiprocessors = 0;
 };
 
 class Gpu {

@@ -23,13 +23,16 @@ std::uint32_t Tables::add_words(std::span<const std::byte> words) {
 
 RotationTables::RotationTables(Tables& tables, const core::SideFormat& format) {
   if (!format.is_quantized()) return;
-  std::vector<std::uint32_t> bits(format.dim);
-  int shift = 0;
+  std::vector<TableEntry> masks(format.dim / 8);
+  int byte = 0;
   for (const core::Stage& stage : format.stages()) {
-    for (int j = 0; j < format.dim; ++j) bits[j] |= std::uint32_t{stage.rotation.flips()[j]} << shift;
-    shift += core::Rotation::kRounds;
+    for (int round = 0; round < core::Rotation::kRounds; ++round, ++byte) {
+      for (int j = 0; j < format.dim; ++j) {
+        masks[j / 8][byte / 4] |= (stage.rotation.flips()[j] >> round & 1U) << (8 * (byte % 4) + j % 8);
+      }
+    }
   }
-  flips = tables.add_words(std::as_bytes(std::span(bits)));
+  flips = tables.add(masks);
   const std::span<const double> weights = format.stages()[0].rotation.hartley();
   hartley = tables.add_floats(std::vector<float>(weights.begin(), weights.end()));
 }

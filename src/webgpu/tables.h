@@ -40,7 +40,7 @@ class Tables {
 
 /// The tables of lib/rotation.wgsl.
 struct RotationTables {
-  static constexpr std::size_t kMaxEntries = (core::kMaxDim + core::kMaxDim / 8) / 4 + 2;
+  static constexpr std::size_t kMaxEntries = core::kMaxDim / 8 + core::kMaxDim / 32 + 1;
 
   RotationTables(Tables& tables, const core::SideFormat& format);
 

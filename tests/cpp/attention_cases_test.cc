@@ -117,6 +117,8 @@ std::vector<Case> cases() {
                   {.name = "long_prefix", .tokens = 500, .hot_tokens = 1, .exact_prefix = 100, .chunk = 30},
                   {.name = "many_splits", .tokens = 9000, .kv_heads = 1},
                   {.name = "many_splits_exact", .keys = kF16, .tokens = 9000, .kv_heads = 1, .chunk = 700},
+                  {.name = "many_steps", .tokens = 8400, .kv_heads = 8, .dim = 64},
+                  {.name = "many_steps_exact", .keys = kF16, .tokens = 8400, .kv_heads = 8, .group = 1},
                   {.name = "group_of_1", .group = 1},
                   {.name = "group_of_2", .group = 2},
                   {.name = "group_of_7", .group = 7},

@@ -106,7 +106,7 @@ struct Plan {
     const Tensor rows = Tensor::empty(DType::kF16, {1}).as_strided({queries, 32, kDim}, {0, 0, 0});
     const core::AttendItem item{rows, rows, std::nullopt, std::nullopt, keys - queries, {{&format, spans}}};
     const core::AttendCall call{{&item, 1}, 8, causal, window, 1, 0, {}};
-    webgpu::AttendPlanner planner(call, {std::size_t{128} << 20, kWorkLimit, 128, 1});
+    webgpu::AttendPlanner planner(call, {std::size_t{128} << 20, kWorkLimit, 32, 1});
     while (!planner.is_done()) {
       const webgpu::Batch batch = planner.next_batch();
       std::int64_t batch_work = 0;

@@ -5,7 +5,7 @@
 @group(0) @binding(5) var<storage, read> value_basis: array<vec2u>;
 
 // `words` are one pair of the rows of four tokens.
-fn add_basis_pair(scores: ptr<function, mat4x4f>, record: u32, position: u32, pair: u32, words: vec4u) {
+fn add_basis_pair(scores: ptr<function, mat4x4f>, query: u32, position: u32, pair: u32, words: vec4u) {
     // The tokens are neighbours, so each angle after the first takes one more turn.
     let entry = tables[params.rotary.table + pair];
     let step = bitcast<vec2f>(entry.zw);
@@ -17,23 +17,24 @@ fn add_basis_pair(scores: ptr<function, mat4x4f>, record: u32, position: u32, pa
     let x = bitcast<vec4f>(words << vec4(16u));
     let y = bitcast<vec4f>(words & vec4(0xffff0000u));
     let j = pair_dimensions(params.rotary, pair);
-    add_outer_product(scores, queries[record + j.x], x * directions[0] - y * directions[1]);
-    add_outer_product(scores, queries[record + j.y], x * directions[1] + y * directions[0]);
+    add_outer_product(scores, query_item(query, j.x), x * directions[0] - y * directions[1]);
+    add_outer_product(scores, query_item(query, j.y), x * directions[1] + y * directions[0]);
 }
 
-// `record` is the block's place in `queries`, and `position` that of the quad's first token.
-fn add_basis_scores(scores: ptr<function, mat4x4f>, page: Page, quad: u32, head: u32, record: u32, position: u32) {
+// `position` is that of the quad's first token.
+fn add_basis_scores(scores: ptr<function, mat4x4f>, page: Page, quad: u32, query: u32, part: Part, head: u32,
+                    position: u32) {
     let rows = unpack4xU8(pick(key_piece(page.slab, page.at + KEY_TAIL + quad / 4u), quad % 4u));
     let starts = (head * params.key_rows + rows) * (KEY_DIM / 8u);
-    for (var piece = 0u; piece < KEY_DIM / 8u; piece++) {
+    for (var piece = part.index; piece < KEY_DIM / 8u; piece += part.count) {
         let a = key_basis[starts.x + piece];
         let b = key_basis[starts.y + piece];
         let c = key_basis[starts.z + piece];
         let d = key_basis[starts.w + piece];
-        add_basis_pair(scores, record, position, 4u * piece, vec4(a.x, b.x, c.x, d.x));
-        add_basis_pair(scores, record, position, 4u * piece + 1u, vec4(a.y, b.y, c.y, d.y));
-        add_basis_pair(scores, record, position, 4u * piece + 2u, vec4(a.z, b.z, c.z, d.z));
-        add_basis_pair(scores, record, position, 4u * piece + 3u, vec4(a.w, b.w, c.w, d.w));
+        add_basis_pair(scores, query, position, 4u * piece, vec4(a.x, b.x, c.x, d.x));
+        add_basis_pair(scores, query, position, 4u * piece + 1u, vec4(a.y, b.y, c.y, d.y));
+        add_basis_pair(scores, query, position, 4u * piece + 2u, vec4(a.z, b.z, c.z, d.z));
+        add_basis_pair(scores, query, position, 4u * piece + 3u, vec4(a.w, b.w, c.w, d.w));
     }
 }
 

@@ -2,6 +2,9 @@
 // counts elements. Where rows are contiguous and begin on 16 bytes, they are read 16 bytes at a time.
 
 const VALUES_ARE_FINITE = VALUE_DTYPE == I8;
+// The dimensions of keys, and the quads of values, whose loads are in flight together.
+const KEY_STRETCH = 8u;
+const VALUE_QUADS = 2u;
 
 struct DenseSide {
     is_keys: bool,

@@ -1,5 +1,8 @@
 // The keys of an f32, f16 or bf16 page. A vec4 of the page holds one word of each of four tokens.
 
+// The dimensions whose loads are in flight together. With fewer, blocks that share a page cannot fill the memory bus.
+const KEY_STRETCH = select(8u, 16u, KEY_DIM % 16u == 0u);
+
 fn unpack_key_words(words: vec4u) -> mat2x4f {
     return transpose(mat4x2(unpack_pair(KEY_DTYPE, words.x), unpack_pair(KEY_DTYPE, words.y),
                             unpack_pair(KEY_DTYPE, words.z), unpack_pair(KEY_DTYPE, words.w)));

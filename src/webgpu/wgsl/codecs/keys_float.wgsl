@@ -13,13 +13,18 @@ fn add_dimensions(scores: ptr<function, mat4x4f>, query: u32, j: u32, dimensions
     add_outer_product(scores, query_item(query, j + 3u), dimensions[3]);
 }
 
-fn key_scores(page: Page, quad: u32, query: u32) -> mat4x4f {
-    let offset = bitcast<vec4f>(query_item(query, QUERY_OFFSET));
+fn key_scores(page: Page, quad: u32, query: u32, part: Part) -> mat4x4f {
+    let offset = select(vec4f(), bitcast<vec4f>(query_item(query, QUERY_OFFSET)), part.index == 0u);
     var scores = mat4x4(offset, offset, offset, offset);
-    for (var eighth = 0u; eighth < KEY_DIM / 8u; eighth++) {
-        let dimensions = array(key_tokens(page, quad, 8u * eighth), key_tokens(page, quad, 8u * eighth + 4u));
-        add_dimensions(&scores, query, 8u * eighth, dimensions[0]);
-        add_dimensions(&scores, query, 8u * eighth + 4u, dimensions[1]);
+    for (var j = KEY_STRETCH * part.index; j < KEY_DIM; j += KEY_STRETCH * part.count) {
+        let dimensions = array(key_tokens(page, quad, j), key_tokens(page, quad, j + 4u));
+        if KEY_STRETCH == 16u {
+            let more = array(key_tokens(page, quad, j + 8u), key_tokens(page, quad, j + 12u));
+            add_dimensions(&scores, query, j + 8u, more[0]);
+            add_dimensions(&scores, query, j + 12u, more[1]);
+        }
+        add_dimensions(&scores, query, j, dimensions[0]);
+        add_dimensions(&scores, query, j + 4u, dimensions[1]);
     }
     return scores;
 }

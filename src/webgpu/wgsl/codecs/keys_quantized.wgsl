@@ -1,10 +1,11 @@
 // Scores against quantized keys: q . mean + the sum over stages of scale * (q . levels - centre * sum of q).
 
+fn key_grid(stage: u32) -> Grid {
+    return Grid(KEY_BITS[stage], KEY_UNIFORM[stage], 0u);
+}
+
 fn load_key_levels(thread: u32) {
-    if !KEY_UNIFORM[0] && thread < 16u {
-        var levels = KEY_LEVELS;
-        level_table[thread] = levels[thread] ^ 0x80u;
-    }
+    load_level_pairs(thread, key_grid(0u), KEY_LEVELS);
 }
 
 fn add_mean_pair(sum: vec4f, query: u32, j: u32, word: u32) -> vec4f {
@@ -35,15 +36,14 @@ fn key_row(column: Page, stage: u32, group: u32, i: u32) -> vec4u {
     if bits == 3u && i == 2u {
         return key_piece(column.slab, column.at + KEY_HIGH[stage] + 16u * group);
     }
-    let width = select(bits, 2u, bits == 3u);
-    let row = select(min(group * width + i, (KEY_DIM * width - 1u) / 32u), group * width + i, KEY_DIM % 32u == 0u);
-    return key_piece(column.slab, column.at + KEY_LOW[stage] + 16u * row);
+    let last = (KEY_DIM * select(bits, 2u, bits == 3u) - 1u) / 32u;
+    let row = group * group_rows(bits) + i;
+    return key_piece(column.slab, column.at + KEY_LOW[stage] + 16u * select(min(row, last), row, KEY_DIM % 32u == 0u));
 }
 
 fn key_group(column: Page, stage: u32, g: u32) -> Group {
     return Group(key_row(column, stage, g, 0u), key_row(column, stage, g, 1u), key_row(column, stage, g, 2u),
-                 key_row(column, stage, g, 3u), key_row(column, stage, g, 4u), key_row(column, stage, g, 5u),
-                 key_row(column, stage, g, 6u), key_row(column, stage, g, 7u));
+                 key_row(column, stage, g, 3u));
 }
 
 fn query_digits(query: u32, stage: u32, slice: u32) -> Digits {
@@ -51,33 +51,45 @@ fn query_digits(query: u32, stage: u32, slice: u32) -> Digits {
     return Digits(query_item(query, at), query_item(query, at + 1u));
 }
 
-fn key_stage_scores(page: Page, quad: u32, query: u32, stage: u32) -> mat4x4f {
-    let grid = Grid(KEY_BITS[stage], KEY_UNIFORM[stage], 0u);
+fn key_stage_scores(page: Page, quad: u32, query: u32, part: Part, stage: u32) -> mat4x4f {
+    let grid = key_grid(stage);
     let column = Page(page.slab, page.at + quad, page.tokens);
-    let scale_words = key_piece(page.slab, page.at + KEY_SCALES[stage] + quad / 2u);
+    var scale_words = vec4u();
+    if after_loads(quad) {
+        scale_words = key_piece(page.slab, page.at + KEY_SCALES[stage] + quad / 2u);
+    }
+    let slices = group_slices(grid.bits);
+    let groups = QUERY_SLICES / slices;
+    var next = key_group(column, stage, min(part.index, groups - 1u));
     var products = Products();
-    for (var g = 0u; g < QUERY_SLICES / 8u; g++) {
-        var group = key_group(column, stage, g);
-        add_products(&products, query_digits(query, stage, 8u * g), slice_levels(grid, &group, 0u));
-        add_products(&products, query_digits(query, stage, 8u * g + 1u), slice_levels(grid, &group, 1u));
-        add_products(&products, query_digits(query, stage, 8u * g + 2u), slice_levels(grid, &group, 2u));
-        add_products(&products, query_digits(query, stage, 8u * g + 3u), slice_levels(grid, &group, 3u));
-        add_products(&products, query_digits(query, stage, 8u * g + 4u), slice_levels(grid, &group, 4u));
-        add_products(&products, query_digits(query, stage, 8u * g + 5u), slice_levels(grid, &group, 5u));
-        add_products(&products, query_digits(query, stage, 8u * g + 6u), slice_levels(grid, &group, 6u));
-        add_products(&products, query_digits(query, stage, 8u * g + 7u), slice_levels(grid, &group, 7u));
+    for (var g = part.index; g < groups; g += part.count) {
+        var group = next;
+        if g + part.count < groups {
+            next = key_group(column, stage, g + part.count);
+        }
+        if after_loads(g) {
+            add_products(&products, query_digits(query, stage, slices * g), slice_levels(grid, &group, 0u));
+            add_products(&products, query_digits(query, stage, slices * g + 1u), slice_levels(grid, &group, 1u));
+            add_products(&products, query_digits(query, stage, slices * g + 2u), slice_levels(grid, &group, 2u));
+            add_products(&products, query_digits(query, stage, slices * g + 3u), slice_levels(grid, &group, 3u));
+            if slices == 8u {
+                add_products(&products, query_digits(query, stage, slices * g + 4u), slice_levels(grid, &group, 4u));
+                add_products(&products, query_digits(query, stage, slices * g + 5u), slice_levels(grid, &group, 5u));
+                add_products(&products, query_digits(query, stage, slices * g + 6u), slice_levels(grid, &group, 6u));
+                add_products(&products, query_digits(query, stage, slices * g + 7u), slice_levels(grid, &group, 7u));
+            }
+        }
     }
     let raw = to_floats(products, KEY_DIM);
     let step = bitcast<vec4f>(query_item(query, query_step_at(stage)));
-    let offset = signed_centre(grid) * bitcast<vec4f>(query_item(query, query_step_at(stage) + 1u));
-    let scales = unpack_scales(scale_words, quad);
-    return mat4x4((raw[0] - offset) * step * scales.x, (raw[1] - offset) * step * scales.y,
-                  (raw[2] - offset) * step * scales.z, (raw[3] - offset) * step * scales.w);
+    let centre = select(0.0, signed_centre(grid), part.index == 0u);
+    let offset = -centre * step * bitcast<vec4f>(query_item(query, query_step_at(stage) + 1u));
+    return scale_columns(add_to_columns(scale_rows(raw, step), offset), unpack_scales(scale_words, quad));
 }
 
-fn key_scores(page: Page, quad: u32, query: u32) -> mat4x4f {
+fn key_scores(page: Page, quad: u32, query: u32, part: Part) -> mat4x4f {
     if KEY_STAGES == 2u {
-        return key_stage_scores(page, quad, query, 0u) + key_stage_scores(page, quad, query, 1u);
+        return key_stage_scores(page, quad, query, part, 0u) + key_stage_scores(page, quad, query, part, 1u);
     }
-    return key_stage_scores(page, quad, query, 0u);
+    return key_stage_scores(page, quad, query, part, 0u);
 }

@@ -2,6 +2,8 @@
 
 // Unused slots hold zeros or old values, so a weight of zero hides them.
 const VALUES_ARE_FINITE = true;
+// The quads whose loads are in flight together.
+const VALUE_QUADS = 4u;
 
 // Column i is the column's four dimensions of the quad's token i.
 fn value_tokens(page: Page, quad: u32, column: u32) -> mat4x4f {

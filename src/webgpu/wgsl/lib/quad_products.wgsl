@@ -6,21 +6,46 @@ struct Products {
     low: array<vec4i, 4>,
 }
 
-// Eight slices of four columns: as many vec4 as a code has bits. Three bits are two rows of low bits and one of high.
-alias Group = array<vec4u, 8>;
+// What a thread loads at once: eight slices of four columns, in as many vec4 as a code has bits, or four slices of
+// bytes. Three bits are two rows of low bits and one of high. Each group is loaded during the products of the last.
+alias Group = array<vec4u, 4>;
 
-// The levels of a Lloyd-Max grid, less 128: the keys', then the values'. Sixteen words never share a memory bank.
-var<workgroup> level_table: array<u32, 32>;
+fn group_slices(bits: u32) -> u32 {
+    return select(8u, 4u, bits == 8u);
+}
 
-fn look_up_levels(table: u32, codes: u32) -> u32 {
-    return level_table[table + (codes & 0xffu)] | (level_table[table + ((codes >> 8u) & 0xffu)] << 8u)
-        | (level_table[table + ((codes >> 16u) & 0xffu)] << 16u) | (level_table[table + (codes >> 24u)] << 24u);
+// Of the plane of low bits.
+fn group_rows(bits: u32) -> u32 {
+    return select(min(bits, 4u), 2u, bits == 3u);
 }
 
 struct Grid {
     bits: u32,
     is_uniform: bool,
+    // Where its part of `level_pairs` begins.
     table: u32,
+}
+
+// For two codes of a Lloyd-Max grid side by side, the two bytes of their levels less 128: the keys', then the values'.
+var<workgroup> level_pairs: array<u32, max(KEY_LEVEL_PAIRS + VALUE_LEVEL_PAIRS, 1u)>;
+
+fn load_level_pairs(thread: u32, grid: Grid, all_levels: array<u32, 16>) {
+    var levels = all_levels;
+    for (var i = thread; i < 1u << (2u * grid.bits) && !grid.is_uniform; i += THREADS) {
+        level_pairs[grid.table + i] = (levels[i % (1u << grid.bits)] | (levels[i >> grid.bits] << 8u)) ^ 0x8080u;
+    }
+}
+
+fn look_up_levels(grid: Grid, codes: u32) -> u32 {
+    let pairs = codes + (codes >> (8u - grid.bits));
+    let mask = (1u << (2u * grid.bits)) - 1u;
+    return level_pairs[grid.table + (pairs & mask)] + (level_pairs[grid.table + ((pairs >> 16u) & mask)] << 16u);
+}
+
+// Always true, but no compiler can tell. Products under this condition stay behind the loads that precede them. NVIDIA's
+// compiler would otherwise put each load off until it is needed, and wait for one after the other.
+fn after_loads(counter: u32) -> bool {
+    return counter != params.none;
 }
 
 // What `slice_levels` gives for the grid's centre.
@@ -31,18 +56,18 @@ fn signed_centre(grid: Grid) -> f32 {
 // One slice of a group, as signed bytes.
 fn slice_levels(grid: Grid, group: ptr<function, Group>, slice: u32) -> vec4u {
     if grid.bits == 8u {
-        return (*group)[slice] ^ vec4(0x80808080u);
+        return (*group)[slice % 4u] ^ vec4(0x80808080u);
     }
-    let width = select(grid.bits, 2u, grid.bits == 3u);
-    var codes = ((*group)[slice * width / 8u] >> vec4(slice * width % 8u)) & vec4(0x01010101u * ((1u << width) - 1u));
+    let width = group_rows(grid.bits);
+    var codes = ((*group)[slice * width / 8u % 4u] >> vec4(slice * width % 8u)) & vec4(0x01010101u * ((1u << width) - 1u));
     if grid.bits == 3u {
         codes |= (((*group)[2] >> vec4(slice)) & vec4(0x01010101u)) << vec4(2u);
     }
     if grid.is_uniform {
         return codes;
     }
-    return vec4(look_up_levels(grid.table, codes.x), look_up_levels(grid.table, codes.y),
-                look_up_levels(grid.table, codes.z), look_up_levels(grid.table, codes.w));
+    return vec4(look_up_levels(grid, codes.x), look_up_levels(grid, codes.y),
+                look_up_levels(grid, codes.z), look_up_levels(grid, codes.w));
 }
 
 fn add_products(products: ptr<function, Products>, digits: Digits, levels: vec4u) {

@@ -1,4 +1,4 @@
-// The record that `prepare` writes and `attend` reads, for a block of four rows of one KV head. Each vec4 holds one
+// The record of queries that `attend` reads, for a block of four rows of one KV head. Each vec4 holds one
 // number of the four rows. Queries are scaled so that scores are in base 2.
 //
 //   KEY_DIM        the queries, times any scale of the keys

@@ -1,46 +1,83 @@
-// `core::Rotation` on vectors of DIM items in workgroup memory. The kernel declares `work`, an array of `WorkItem`,
-// and passes the tables: `params.flips` has a word for each coordinate, with three bits for each stage, and
-// `params.hartley` a weight for each block.
+// `core::Rotation` on vectors of DIM items in workgroup memory. The kernel declares `exchange`, an array of `WorkBits`
+// that hold `WorkItem`s, and passes the tables: `params.flips` has an entry for each eight coordinates, with a byte for
+// each round of each stage, and `params.hartley` a weight for each block.
 
 const BLOCK_SIZE = DIM & ~(DIM - 1u);
 const BLOCKS = DIM / BLOCK_SIZE;
+const NO_FLIPS = 7u;
+
+var<workgroup> flip_masks: array<vec2u, DIM / 8u>;
+
+// Each eight items are shuffled among themselves, so that threads which stride by eight meet different memory banks.
+fn work_place(i: u32) -> u32 {
+    return i ^ (((i >> 3u) ^ (i >> 6u)) & 7u);
+}
+
+fn work(i: u32) -> WorkItem {
+    return bitcast<WorkItem>(exchange[work_place(i)]);
+}
+
+fn set_work(i: u32, item: WorkItem) {
+    exchange[work_place(i)] = bitcast<WorkBits>(item);
+}
+
+// Must precede the first rotation. Early, its latency hides behind that of the kernel's own first loads.
+fn load_flips(thread: u32) {
+    const_assert DIM / 8u <= THREADS;
+    if thread < DIM / 8u {
+        flip_masks[thread] = tables[params.flips + thread].xy;
+    }
+}
 
 fn hartley_weight(angle: u32) -> f32 {
     return bitcast<f32>(table_word(params.hartley, angle));
 }
 
-// With one block there is no Hartley pass to carry the round's normalisation, so the flips do.
-fn flip(thread: u32, items: u32, bit: u32) {
-    let gain = select(1.0, hartley_weight(0u), BLOCKS == 1u);
-    for (var i = thread; i < items; i += THREADS) {
-        work[i] *= select(gain, -gain, ((table_word(params.flips, i % DIM) >> bit) & 1u) != 0u);
-    }
-    workgroupBarrier();
+// Bit 0 is item i's, and the next bits are those of the rest of its eight.
+fn flips_from(i: u32, round: u32) -> u32 {
+    let masks = flip_masks[i % DIM / 8u];
+    return select(masks.x, masks.y, round >= 4u) >> (8u * (round % 4u) + i % 8u);
 }
 
-fn mix_coordinates(thread: u32, items: u32) {
-    var gap = 1u;
+fn flipped(i: u32, flips: u32, gain: f32) -> WorkItem {
+    return work(i) * bitcast<f32>(bitcast<u32>(gain) ^ (flips << 31u));
+}
+
+fn set_four(at: u32, gap: u32, a: WorkItem, b: WorkItem, c: WorkItem, d: WorkItem) {
+    set_work(at, (a + b) + (c + d));
+    set_work(at + gap, (a - b) + (c - d));
+    set_work(at + 2u * gap, (a + b) - (c + d));
+    set_work(at + 3u * gap, (a - b) - (c - d));
+}
+
+fn flip_and_mix(thread: u32, items: u32, round: u32) {
+    // With one block there is no Hartley pass to carry the round's normalisation, so the flips do.
+    let gain = select(1.0, inverseSqrt(f32(DIM)), BLOCKS == 1u);
+    for (var at = 8u * thread; at < items; at += 8u * THREADS) {
+        let flips = flips_from(at, round);
+        let x = array(flipped(at, flips, gain), flipped(at + 1u, flips >> 1u, gain), flipped(at + 2u, flips >> 2u, gain),
+                      flipped(at + 3u, flips >> 3u, gain), flipped(at + 4u, flips >> 4u, gain),
+                      flipped(at + 5u, flips >> 5u, gain), flipped(at + 6u, flips >> 6u, gain),
+                      flipped(at + 7u, flips >> 7u, gain));
+        set_four(at, 1u, x[0] + x[4], x[1] + x[5], x[2] + x[6], x[3] + x[7]);
+        set_four(at + 4u, 1u, x[0] - x[4], x[1] - x[5], x[2] - x[6], x[3] - x[7]);
+    }
+    workgroupBarrier();
+    var gap = 8u;
     for (; 4u * gap <= BLOCK_SIZE; gap *= 4u) {
         for (var i = thread; i < items / 4u; i += THREADS) {
             let at = 4u * i - 3u * (i & (gap - 1u));
-            let a = work[at];
-            let b = work[at + gap];
-            let c = work[at + 2u * gap];
-            let d = work[at + 3u * gap];
-            work[at] = (a + b) + (c + d);
-            work[at + gap] = (a - b) + (c - d);
-            work[at + 2u * gap] = (a + b) - (c + d);
-            work[at + 3u * gap] = (a - b) - (c - d);
+            set_four(at, gap, work(at), work(at + gap), work(at + 2u * gap), work(at + 3u * gap));
         }
         workgroupBarrier();
     }
     if gap < BLOCK_SIZE {
         for (var i = thread; i < items / 2u; i += THREADS) {
             let at = 2u * i - (i & (gap - 1u));
-            let a = work[at];
-            let b = work[at + gap];
-            work[at] = a + b;
-            work[at + gap] = a - b;
+            let a = work(at);
+            let b = work(at + gap);
+            set_work(at, a + b);
+            set_work(at + gap, a - b);
         }
         workgroupBarrier();
     }
@@ -49,14 +86,14 @@ fn mix_coordinates(thread: u32, items: u32) {
             let at = i / BLOCK_SIZE * DIM + i % BLOCK_SIZE;
             var before: array<WorkItem, BLOCKS>;
             for (var b = 0u; b < BLOCKS; b++) {
-                before[b] = work[at + b * BLOCK_SIZE];
+                before[b] = work(at + b * BLOCK_SIZE);
             }
             for (var a = 0u; a < BLOCKS; a++) {
                 var sum = WorkItem();
                 for (var b = 0u; b < BLOCKS; b++) {
                     sum += hartley_weight(a * b % BLOCKS) * before[b];
                 }
-                work[at + a * BLOCK_SIZE] = sum;
+                set_work(at + a * BLOCK_SIZE, sum);
             }
         }
         workgroupBarrier();
@@ -66,16 +103,18 @@ fn mix_coordinates(thread: u32, items: u32) {
 // Both begin and end with a barrier.
 fn rotate(thread: u32, vectors: u32, stage: u32) {
     workgroupBarrier();
-    for (var bit = 3u * stage; bit < 3u * stage + 3u; bit++) {
-        flip(thread, vectors * DIM, bit);
-        mix_coordinates(thread, vectors * DIM);
+    for (var round = 3u * stage; round < 3u * stage + 3u; round++) {
+        flip_and_mix(thread, vectors * DIM, round);
     }
 }
 
-fn rotate_back(thread: u32, vectors: u32, stage: u32) {
+fn rotate_back(thread: u32, stage: u32) {
     workgroupBarrier();
-    for (var bit = 3u * stage + 3u; bit > 3u * stage; bit--) {
-        mix_coordinates(thread, vectors * DIM);
-        flip(thread, vectors * DIM, bit - 1u);
+    for (var round = 3u; round > 0u; round--) {
+        flip_and_mix(thread, DIM, select(3u * stage + round, NO_FLIPS, round == 3u));
     }
+    for (var i = thread; i < DIM; i += THREADS) {
+        set_work(i, flipped(i, flips_from(i, 3u * stage), 1.0));
+    }
+    workgroupBarrier();
 }

@@ -1,6 +1,6 @@
 // Flash attention of one tile of rows, over one split of one KV head's pages. A row is a query and a head of its group.
 //
-// A workgroup is ROW_BLOCKS blocks of four rows, and steps through PAGES pages at a time. Decode has one block and
+// A workgroup is ROW_BLOCKS blocks of four rows, and steps through up to PAGES pages at a time. Decode has one block and
 // many pages; prefill has many blocks that share one page through the L1 cache. In each step:
 //   scores  a thread owns four tokens and the block's four rows, so no sum crosses threads;
 //   values  a thread owns four dimensions and those rows, and teams of threads divide the tokens.
@@ -16,12 +16,14 @@ struct Params {
     // Between queries, heads and keys.
     mask_strides: vec3u,
     softcap: f32,
-    // Where `queries` are the caller's own: their strides between queries, heads and dimensions, their type (else
-    // NONE), their head size, and their scale.
+    // For queries/staged.wgsl: the queries' strides between queries, heads and dimensions, their type, head size and
+    // scale, and the tables of their rotation.
     source_strides: vec3u,
     source_dtype: u32,
     source_dim: u32,
     scale: f32,
+    flips: u32,
+    hartley: u32,
     // An item is (first span, spans, tile, slot), (first query's position, its place in the source, its place in the
     // mask, first row's head + 2^16 * rows + 2^24 * continues).
     items: u32,
@@ -36,9 +38,13 @@ struct Params {
     // Of each head of a basis.
     key_rows: u32,
     value_rows: u32,
+    // The pages of a step: PAGES, or a half or a quarter of it and so on, if there are too few to fill the device.
+    pages: u32,
+    // NONE, for `after_loads`.
+    none: u32,
 }
 
-// The records of `prepare`. Decode over exact pages needs little of that dispatch, and reads the queries itself.
+// The caller's own, or the records of `prepare`.
 @group(0) @binding(2) var<storage, read> queries: array<vec4u>;
 
 const BLOCK_THREADS = 16u * PAGES;
@@ -50,11 +56,10 @@ const COLUMNS_PER_THREAD = (VALUE_COLUMNS + TEAM_THREADS - 1u) / TEAM_THREADS;
 const VALUE_SUMS = VALUE_STAGES + u32(VALUE_BASIS);
 const SUMS_PER_THREAD = COLUMNS_PER_THREAD * VALUE_SUMS;
 
-// The weights of a step, from the threads that own tokens to those that own dimensions. At the end, the teams' sums.
+// The weights of a step, from the threads that own tokens to those that own dimensions. Before the first step it holds
+// the queries while they are rotated, and after the last the teams' sums.
 var<workgroup> exchange: array<vec4u, 4u * THREADS>;
 var<workgroup> page_results: array<vec4f, THREADS / 16u>;
-// Items STAGED_FIRST and up of each block's query record, if they fit.
-var<workgroup> staged_queries: array<vec4u, max(ROW_BLOCKS * STAGED_ITEMS, 1u)>;
 
 struct Item {
     tile: u32,
@@ -68,6 +73,13 @@ struct Page {
     slab: u32,
     at: u32,
     tokens: u32,
+}
+
+// Where a step has fewer than PAGES pages, several threads own the same tokens. Each takes a part of the
+// dimensions of their keys, and the first gets the sum.
+struct Part {
+    index: u32,
+    count: u32,
 }
 
 // The tokens of a step whose values one team sums.
@@ -94,38 +106,6 @@ fn key_page(span: vec4u, head: u32) -> Page {
 
 fn value_page(span: vec4u, head: u32) -> Page {
     return Page(span.w >> 16u, span.y + head * params.values.x, span.w & 0xffu);
-}
-
-fn query_item(query: u32, index: u32) -> vec4u {
-    if STAGED_ITEMS > 0u {
-        return staged_queries[query + index - STAGED_FIRST];
-    }
-    return queries[query + index];
-}
-
-fn source_element(index: u32) -> f32 {
-    let word = index / elements_per_word(params.source_dtype);
-    return unpack_element(params.source_dtype, pick(queries[word / 4u], word % 4u), index);
-}
-
-// Item j of the record that `prepare` would have written. `rows` are the rows' places in the source.
-fn source_item(rows: vec4u, j: u32) -> vec4u {
-    let at = rows + min(j, params.source_dim - 1u) * params.source_strides.z;
-    let elements = vec4(source_element(at.x), source_element(at.y), source_element(at.z), source_element(at.w));
-    return select(vec4u(), bitcast<vec4u>(elements * params.scale), j < params.source_dim);
-}
-
-// Returns what `query_item` takes.
-fn stage_query(thread: u32, record: u32, source_rows: vec4u) -> u32 {
-    let block = thread / BLOCK_THREADS;
-    for (var i = thread % BLOCK_THREADS; i < STAGED_ITEMS; i += BLOCK_THREADS) {
-        if STAGED_FIRST == 0u && params.source_dtype != NONE {
-            staged_queries[block * STAGED_ITEMS + i] = source_item(source_rows, i);
-        } else {
-            staged_queries[block * STAGED_ITEMS + i] = queries[record + STAGED_FIRST + i];
-        }
-    }
-    return select(record, block * STAGED_ITEMS, STAGED_ITEMS > 0u);
 }
 
 // Two calls need a barrier between them.
@@ -166,6 +146,19 @@ fn share_columns(thread: u32, matrix: mat4x4f) {
     exchange[thread + 3u * THREADS] = bitcast<vec4u>(matrix[3]);
 }
 
+fn join_parts(thread: u32, own: mat4x4f, part: Part) -> mat4x4f {
+    workgroupBarrier();
+    share_columns(thread, own);
+    workgroupBarrier();
+    var scores = own;
+    for (var other = 1u; other < part.count && part.index == 0u; other++) {
+        let at = thread + 16u * params.pages * other;
+        scores += mat4x4(bitcast<vec4f>(exchange[at]), bitcast<vec4f>(exchange[at + THREADS]),
+                         bitcast<vec4f>(exchange[at + 2u * THREADS]), bitcast<vec4f>(exchange[at + 3u * THREADS]));
+    }
+    return scores;
+}
+
 // A huge top is rounded, which could lift a weight times its scale past one and overflow its digits. The excess is
 // subtracted, since NVIDIA's compiler makes a `select` a minimum, which drops a NaN.
 fn weight_of(from_top: vec4f, gain: f32) -> vec4f {
@@ -180,7 +173,9 @@ fn pick_row(rows: vec4f, row: u32) -> f32 {
 fn finish(workgroup: Workgroup, thread: u32, item: Item, softmax: ptr<function, Softmax>) {
     let block = thread / BLOCK_THREADS;
     let earlier = earlier_result(item, 4u * block);
-    storageBarrier();
+    if item.continues {
+        storageBarrier();
+    }
     let top = max((*softmax).top, earlier[0]);
     let own_gain = exp2((*softmax).top - top);
     let earlier_gain = exp2(earlier[0] - top);
@@ -206,13 +201,15 @@ fn finish(workgroup: Workgroup, thread: u32, item: Item, softmax: ptr<function, 
 
 @compute @workgroup_size(THREADS)
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
-    let work = tables[params.items + 2u * workgroup.id.y];
+    let assigned = tables[params.items + 2u * workgroup.id.y];
     let details = tables[params.items + 2u * workgroup.id.y + 1u];
     let head = workgroup.id.x;
-    let item = Item(work.z, work.w, head, (details.w >> 24u) != 0u);
-    let span_count = work.y;
+    let item = Item(assigned.z, assigned.w, head, (details.w >> 24u) != 0u);
+    let span_count = assigned.y;
     let block = thread / BLOCK_THREADS;
-    let page_index = thread % BLOCK_THREADS / 16u;
+    let pages = select(params.pages, 1u, PAGES == 1u);
+    let page_index = (thread % BLOCK_THREADS / 16u) & (pages - 1u);
+    let part = Part((thread % BLOCK_THREADS / 16u) >> firstTrailingBit(pages), PAGES >> firstTrailingBit(pages));
     let quad = thread % 16u;
     let team = thread % BLOCK_THREADS / TEAM_THREADS;
 
@@ -226,18 +223,17 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
 
     load_key_levels(thread);
     load_value_levels(thread);
-    let record = ((item.tile * ROW_BLOCKS + block) * params.kv_heads + head) * params.query_stride;
-    let query = stage_query(thread, record, source_rows);
+    let query = load_query(workgroup, thread, item, source_rows);
     workgroupBarrier();
 
     var softmax = Softmax();
     softmax.top = vec4(LOWEST);
-    for (var first = 0u; first < span_count; first += PAGES) {
+    for (var first = 0u; first < span_count; first += pages) {
         // A thread without a page of its own looks at the last, and hides all of it.
-        let spans = params.spans + work.x + first;
+        let spans = params.spans + assigned.x + first;
         let span = tables[spans + min(page_index, span_count - first - 1u)];
         let keys = key_page(span, head);
-        let tokens = select(0u, keys.tokens, first + page_index < span_count);
+        var tokens = select(0u, keys.tokens, first + page_index < span_count);
         let scales = value_scales(value_page(span, head), quad);
         var mean_share = vec4f();
         if KEY_CENTRED {
@@ -245,14 +241,24 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         }
         var scores = mat4x4f();
         if 4u * quad < tokens {
-            scores = key_scores(keys, quad, query);
+            scores = key_scores(keys, quad, query, part);
             if KEY_BASIS {
-                add_basis_scores(&scores, keys, quad, head, record, span.z + 4u * quad);
+                add_basis_scores(&scores, keys, quad, query, part, head, span.z + 4u * quad);
             }
+        }
+        if pages < PAGES {
+            scores = join_parts(thread, scores, part);
+            tokens = select(0u, tokens, part.index == 0u);
         }
         if KEY_CENTRED {
             scores = add_to_columns(scores, sum_of_16(workgroup, thread, mean_share));
         }
+        let half_pages = 2u * pages / TEAMS;
+        let share = ValueShare(spans, head, team * half_pages, min((team + 1u) * half_pages, 2u * (span_count - first)),
+                               block * BLOCK_THREADS);
+        // These are on their way during the softmax.
+        var values = first_values(share, min(thread % TEAM_THREADS, VALUE_COLUMNS - 1u), 0u);
+
         scores = apply_softcap(scores);
         if HAS_MASK {
             scores = apply_mask(scores, mask_rows, span.z + min(4u * quad + vec4(0u, 1u, 2u, 3u), vec4(keys.tokens - 1u)));
@@ -271,9 +277,6 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         softmax.top = top;
         softmax.total = softmax.total * keep + gain * (weights[0] + weights[1] + weights[2] + weights[3]);
 
-        let half_pages = 2u * PAGES / TEAMS;
-        let share = ValueShare(spans, head, team * half_pages, min((team + 1u) * half_pages, 2u * (span_count - first)),
-                               block * BLOCK_THREADS);
         if VALUE_BASIS {
             share_columns(thread, weights);
             workgroupBarrier();
@@ -286,19 +289,24 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
             }
             workgroupBarrier();
         }
-        softmax.centres[0] = softmax.centres[0] * keep + gain * publish_weights(thread, 0u, scale_columns(weights, scales[0]));
+        softmax.centres[0] = softmax.centres[0] * keep + gain * publish_weights(thread, 0u, weights, scales[0]);
         if VALUE_STAGES == 2u {
-            softmax.centres[1] = softmax.centres[1] * keep + gain * publish_weights(thread, 1u, scale_columns(weights, scales[1]));
+            softmax.centres[1] = softmax.centres[1] * keep + gain * publish_weights(thread, 1u, weights, scales[1]);
         }
         workgroupBarrier();
 
         for (var i = 0u; i < COLUMNS_PER_THREAD; i++) {
             let column = thread % TEAM_THREADS + i * TEAM_THREADS;
             if column < VALUE_COLUMNS {
-                softmax.sums[i] = scale_rows(softmax.sums[i], keep) + scale_rows(sum_values(share, column, 0u), gain);
+                if i > 0u {
+                    values = first_values(share, column, 0u);
+                }
+                let sums = sum_values(share, column, 0u, values);
+                softmax.sums[i] = scale_rows(softmax.sums[i], keep) + scale_rows(sums, gain * value_unit(0u));
                 if VALUE_STAGES == 2u {
                     let s = SUMS_PER_THREAD - COLUMNS_PER_THREAD + i;
-                    softmax.sums[s] = scale_rows(softmax.sums[s], keep) + scale_rows(sum_values(share, column, 1u), gain);
+                    let second = sum_values(share, column, 1u, first_values(share, column, 1u));
+                    softmax.sums[s] = scale_rows(softmax.sums[s], keep) + scale_rows(second, gain * value_unit(1u));
                 }
             }
         }

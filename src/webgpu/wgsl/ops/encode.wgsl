@@ -11,7 +11,8 @@ const KEEP_NORM = 0u;
 const UNBIASED = 2u;
 
 alias WorkItem = vec4f;
-var<workgroup> work: array<WorkItem, QUADS * DIM>;
+alias WorkBits = vec4f;
+var<workgroup> exchange: array<WorkBits, QUADS * DIM>;
 var<workgroup> mean: array<f32, DIM>;
 var<workgroup> pairs: array<mat2x4f, THREADS>;
 // For each quad: the inverse of the chosen step, and the scale.
@@ -21,21 +22,25 @@ var<workgroup> choices: array<mat2x4f, QUADS>;
 fn nearest(stage: u32, steps: vec4f) -> mat2x4f {
     let half = 1u << (BITS[stage] - 1u);
     if UNIFORM[stage] {
-        let index = floor(min(steps, vec4(f32(half - 1u))));
-        return mat2x4(index, index + 0.5);
+        // From 256 up, the last 15 bits are the fraction. Setting it to a half takes less time than `floor`.
+        let shifted = bitcast<vec4u>(min(steps, vec4(f32(half) - 0.5)) + 256.0);
+        let magnitude = bitcast<vec4f>((shifted & vec4(0xffff8000u)) | vec4(0x4000u)) - 256.0;
+        return mat2x4(magnitude - 0.5, magnitude);
     }
     var index = vec4f();
     var magnitude = vec4(f32(LEVELS[half]) - 127.5);
     for (var k = 1u; k < half; k++) {
-        let above = steps >= vec4(f32(LEVELS[half + k - 1u] + LEVELS[half + k]) / 2.0 - 127.5);
-        index = select(index, vec4(f32(k)), above);
-        magnitude = select(magnitude, vec4(f32(LEVELS[half + k]) - 127.5), above);
+        // Zero or one. A saturating multiply-add runs at twice the rate of a comparison.
+        let border = f32(LEVELS[half + k - 1u] + LEVELS[half + k]) / 2.0 - 127.5;
+        let above = saturate(fma(steps, vec4(0x1p24f), vec4(-0x1p24f * border)));
+        index += above;
+        magnitude += above * f32(LEVELS[half + k] - LEVELS[half + k - 1u]);
     }
     return mat2x4(index, magnitude);
 }
 
 fn codes_of(stage: u32, quad: u32, j: u32) -> vec4u {
-    let y = work[quad * DIM + j];
+    let y = work(quad * DIM + j);
     let half = vec4(1u << (BITS[stage] - 1u));
     let index = vec4u(nearest(stage, abs(y) * choices[quad][0])[0]);
     return select(half + index, half - 1u - index, y < vec4f());
@@ -56,7 +61,7 @@ fn average_tokens(thread: u32, job: Job, head: u32) {
             sum += pairs[token][1].x * source_element(job, head, token, j);
             count += pairs[token][1].x;
         }
-        work[j] = vec4(sum / count);
+        set_work(j, vec4(sum / count));
     }
     workgroupBarrier();
 }
@@ -67,7 +72,7 @@ fn find_mean(thread: u32, job: Job, head: u32, page: u32) {
     average_tokens(thread, job, head);
     var distance = 0.0;
     for (var j = thread % 2u; j < DIM; j += 2u) {
-        let difference = source_element(job, head, thread / 2u, j) - work[j].x;
+        let difference = source_element(job, head, thread / 2u, j) - work(j).x;
         distance += difference * difference;
     }
     pairs[thread][0] = vec4(distance);
@@ -82,7 +87,7 @@ fn find_mean(thread: u32, job: Job, head: u32, page: u32) {
     average_tokens(thread, job, head);
     rotate(thread, 1u, 0u);
     for (var i = thread; i < DIM / 2u; i += THREADS) {
-        let word = pack_pair(BF16, vec2(work[2u * i].x, work[2u * i + 1u].x));
+        let word = pack_pair(BF16, vec2(work(2u * i).x, work(2u * i + 1u).x));
         set_page_word(job.page_slab, page + TAIL + i, word);
         mean[2u * i] = unpack_pair(BF16, word).x;
         mean[2u * i + 1u] = unpack_pair(BF16, word).y;
@@ -98,9 +103,9 @@ fn search(thread: u32, stage: u32) {
     var peak = vec4f();
     for (var j = thread % QUAD_THREADS; j < DIM; j += QUAD_THREADS) {
         if CENTRED && stage == 0u {
-            work[quad * DIM + j] -= mean[j];
+            set_work(quad * DIM + j, work(quad * DIM + j) - mean[j]);
         }
-        let y = work[quad * DIM + j];
+        let y = work(quad * DIM + j);
         energy += y * y;
         peak = max(peak, abs(y));
     }
@@ -118,31 +123,42 @@ fn search(thread: u32, stage: u32) {
     let candidate = thread % QUAD_THREADS / SHARES;
     let inverse_step = divide_or_zero(vec4(1.0), size * steps[candidate]);
     var sums = mat2x4f();
-    for (var j = thread % SHARES; j < DIM && candidate < STEP_COUNT[stage]; j += SHARES) {
-        let y = abs(work[quad * DIM + j]);
+    for (var i = 0u; i < (DIM + SHARES - 1u) / SHARES && candidate < STEP_COUNT[stage]; i++) {
+        let j = i * SHARES + thread % SHARES;
+        if DIM % SHARES != 0u && j >= DIM {
+            break;
+        }
+        let y = abs(exchange[quad * DIM + j]);  // In any order.
         let c = nearest(stage, y * inverse_step)[1];
         sums += mat2x4(y * c, c * c);
     }
     pairs[thread] = sums;
     workgroupBarrier();
 
+    // The first thread of each candidate now holds its sums, and that of the quad then compares them.
+    for (var i = 1u; i < SHARES && thread % SHARES == 0u; i++) {
+        sums += pairs[thread + i];
+    }
+    if thread % SHARES == 0u {
+        var scale = sums[0] / sums[1];
+        let projection = sums[0] * scale;
+        if FIT[stage] == KEEP_NORM {
+            scale = sqrt(energy / sums[1]);
+        } else if FIT[stage] == UNBIASED {
+            scale = divide_or_zero(energy, sums[0]);
+        }
+        pairs[thread] = mat2x4(inverse_step, scale);
+        pairs[thread + 1u][0] = projection;
+    }
+    workgroupBarrier();
     if thread == first {
-        var best = mat2x4f();
-        var best_projection = vec4(-1.0);
-        for (var k = 0u; k < STEP_COUNT[stage]; k++) {
-            var total = mat2x4f();
-            for (var i = 0u; i < SHARES; i++) {
-                total += pairs[first + k * SHARES + i];
-            }
-            var scale = total[0] / total[1];
-            let projection = total[0] * scale;
-            if FIT[stage] == KEEP_NORM {
-                scale = sqrt(energy / total[1]);
-            } else if FIT[stage] == UNBIASED {
-                scale = divide_or_zero(energy, total[0]);
-            }
+        var best = pairs[first];
+        var best_projection = pairs[first + 1u][0];
+        for (var k = 1u; k < STEP_COUNT[stage]; k++) {
+            let choice = pairs[first + k * SHARES];
+            let projection = pairs[first + k * SHARES + 1u][0];
             let better = projection > best_projection;
-            best = mat2x4(select(best[0], divide_or_zero(vec4(1.0), size * steps[k]), better), select(best[1], scale, better));
+            best = mat2x4(select(best[0], choice[0], better), select(best[1], choice[1], better));
             best_projection = max(best_projection, projection);
         }
         let scales = vec4(round_to(BF16, best[1].x), round_to(BF16, best[1].y), round_to(BF16, best[1].z),
@@ -225,8 +241,8 @@ fn encode_stage(thread: u32, stage: u32, slab: u32, page: u32, first_quad: u32) 
     }
     workgroupBarrier();
     for (var i = thread; i < QUADS * DIM && stage + 1u < STAGES; i += THREADS) {
-        let decoded = choices[i / DIM][1] * nearest(stage, abs(work[i]) * choices[i / DIM][0])[1];
-        work[i] -= select(decoded, -decoded, work[i] < vec4f());
+        let decoded = choices[i / DIM][1] * nearest(stage, abs(work(i)) * choices[i / DIM][0])[1];
+        set_work(i, work(i) - select(decoded, -decoded, work(i) < vec4f()));
     }
 }
 
@@ -235,15 +251,21 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let head = workgroup.x;
     let job = read_job(workgroup.y);
     let page = job.page + head * HEAD;
+    load_flips(thread);
     if CENTRED {
         find_mean(thread, job, head, page);
     }
     for (var first_quad = 0u; first_quad < PAGE_TOKENS / 4u; first_quad += QUADS) {
-        for (var i = thread; i < QUADS * DIM; i += THREADS) {
+        // With a constant count, the loop unrolls and its loads are in flight together.
+        for (var n = 0u; n < (QUADS * DIM + THREADS - 1u) / THREADS; n++) {
+            let i = n * THREADS + thread;
+            if QUADS * DIM % THREADS != 0u && i >= QUADS * DIM {
+                break;
+            }
             let token = 4u * (first_quad + i / DIM);
             let j = i % DIM;
-            work[i] = vec4(source_element(job, head, token, j), source_element(job, head, token + 1u, j),
-                           source_element(job, head, token + 2u, j), source_element(job, head, token + 3u, j));
+            set_work(i, vec4(source_element(job, head, token, j), source_element(job, head, token + 1u, j),
+                           source_element(job, head, token + 2u, j), source_element(job, head, token + 3u, j)));
         }
         encode_stage(thread, 0u, job.page_slab, page, first_quad);
         if STAGES == 2u {

@@ -21,7 +21,8 @@ const COLUMNS = DIM / 4u;
 const THREADS = COLUMNS * TEAMS;
 
 alias WorkItem = f32;
-var<workgroup> work: array<WorkItem, DIM>;
+alias WorkBits = f32;
+var<workgroup> exchange: array<WorkBits, DIM>;
 var<workgroup> team_sums: array<vec4f, THREADS>;
 var<workgroup> team_weights: array<vec2f, TEAMS>;
 
@@ -63,11 +64,11 @@ fn add_to_work(thread: u32, values: vec4f) {
     team_sums[thread] = values;
     workgroupBarrier();
     for (var j = thread; j < DIM; j += THREADS) {
-        var sum = work[j];
+        var sum = work(j);
         for (var team = 0u; team < TEAMS; team++) {
             sum += team_sums[team * COLUMNS + j / 4u][j % 4u];
         }
-        work[j] = sum;
+        set_work(j, sum);
     }
     workgroupBarrier();
 }
@@ -80,6 +81,9 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let tile = tables[params.output.tiles + 2u * tile_index];
     let team = thread / COLUMNS;
     let column = thread % COLUMNS;
+    if STAGES > 0u {
+        load_flips(thread);
+    }
 
     let first = (tile_index * params.kv_heads + kv_head) * params.tile_rows + row;
     let stride = params.tile_count * params.kv_heads * params.tile_rows;
@@ -91,7 +95,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
         team_weights[team] = vec2(own_top, exact.total * exp2(exact.top - own_top) + cold.total * exp2(cold.top - own_top));
     }
     for (var j = thread; j < DIM; j += THREADS) {
-        work[j] = 0.0;  // wgpu-native does not clear workgroup memory.
+        set_work(j, 0.0);  // wgpu-native does not clear workgroup memory.
     }
     workgroupBarrier();
 
@@ -106,11 +110,11 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
 
     if STAGES == 2u {
         add_to_work(thread, gather(cold_slots, team, COLUMNS + column).values * exp2(cold.top - top));
-        rotate_back(thread, 1u, 1u);
+        rotate_back(thread, 1u);
     }
     add_to_work(thread, cold.values * exp2(cold.top - top));
     if STAGES > 0u {
-        rotate_back(thread, 1u, 0u);
+        rotate_back(thread, 0u);
     }
     var unrotated = exact.values * exp2(exact.top - top);
     if HAS_BASIS {
@@ -119,7 +123,7 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     add_to_work(thread, unrotated);
 
     if team == 0u {
-        let values = vec4(work[4u * column], work[4u * column + 1u], work[4u * column + 2u], work[4u * column + 3u]);
+        let values = vec4(work(4u * column), work(4u * column + 1u), work(4u * column + 2u), work(4u * column + 3u));
         write_output(tile_index, kv_head, row, column, RowSum(top, total, values));
     }
 }

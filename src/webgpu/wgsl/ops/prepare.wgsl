@@ -24,11 +24,16 @@ struct Params {
 @group(0) @binding(3) var<storage, read_write> queries: array<vec4u>;
 
 const THREADS = 128u;
+const BLOCK_THREADS = THREADS;
 const KEY_DIM = DIM;
 
 alias WorkItem = vec4f;
-var<workgroup> work: array<WorkItem, DIM>;
-var<workgroup> partial_results: array<vec4u, QUERY_SLICES>;
+alias WorkBits = vec4u;
+var<workgroup> exchange: array<WorkBits, DIM>;
+
+fn set_query_item(query: u32, index: u32, item: vec4u) {
+    queries[query + index] = item;
+}
 
 fn query_element(tile: vec4u, kv_head: u32, row: u32, j: u32) -> f32 {
     if row >= tile.z || j >= params.dim {
@@ -40,74 +45,29 @@ fn query_element(tile: vec4u, kv_head: u32, row: u32, j: u32) -> f32 {
         + table_float(params.query_bias, head * params.dim + j, 0.0);
 }
 
-fn slice_of_work(slice: u32) -> mat4x4f {
-    if slice >= DIM / 4u {
-        return mat4x4f();
-    }
-    return mat4x4(work[4u * slice], work[4u * slice + 1u], work[4u * slice + 2u], work[4u * slice + 3u]);
-}
-
-// Compared as bits, NaN is the largest magnitude; it then makes the step, and so the whole row, NaN.
-fn magnitude_bits(x: vec4f) -> vec4u {
-    return bitcast<vec4u>(x) & vec4(0x7fffffffu);
-}
-
-fn write_digits(thread: u32, record: u32, stage: u32) {
-    for (var slice = thread; slice < QUERY_SLICES; slice += THREADS) {
-        let terms = slice_of_work(slice);
-        partial_results[slice] = max(max(magnitude_bits(terms[0]), magnitude_bits(terms[1])),
-                                     max(magnitude_bits(terms[2]), magnitude_bits(terms[3])));
-    }
-    workgroupBarrier();
-    var largest = bitcast<vec4u>(vec4(1e-30f));
-    for (var slice = 0u; slice < QUERY_SLICES; slice++) {
-        largest = max(largest, partial_results[slice]);
-    }
-    let step = bitcast<vec4f>(largest) / DIGIT_RANGE;
-    workgroupBarrier();
-    for (var slice = thread; slice < QUERY_SLICES; slice += THREADS) {
-        let terms = slice_of_work(slice);
-        let digits = to_digits(mat4x4(terms[0] / step, terms[1] / step, terms[2] / step, terms[3] / step));
-        queries[record + query_digits_at(stage, slice)] = digits.high;
-        queries[record + query_digits_at(stage, slice) + 1u] = digits.low;
-        partial_results[slice] = bitcast<vec4u>(sum_of(digits));
-    }
-    workgroupBarrier();
-    if thread == 0u {
-        var sum = vec4f();
-        for (var slice = 0u; slice < QUERY_SLICES; slice++) {
-            sum += bitcast<vec4f>(partial_results[slice]);
-        }
-        queries[record + query_step_at(stage)] = bitcast<vec4u>(step);
-        queries[record + query_step_at(stage) + 1u] = bitcast<vec4u>(sum);
-    }
-}
-
 @compute @workgroup_size(THREADS)
-fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let kv_head = workgroup.x;
-    let tile = tables[params.tiles + workgroup.y / params.row_blocks * 2u];
-    let row = workgroup.y % params.row_blocks * 4u;
-    let record = (workgroup.y * params.kv_heads + kv_head) * params.query_stride;
+fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
+    let kv_head = workgroup.id.x;
+    let tile = tables[params.tiles + workgroup.id.y / params.row_blocks * 2u];
+    let row = workgroup.id.y % params.row_blocks * 4u;
+    let record = (workgroup.id.y * params.kv_heads + kv_head) * params.query_stride;
+    if QUERY_STAGES > 0u {
+        load_flips(thread);
+    }
     for (var j = thread; j < DIM; j += THREADS) {
-        work[j] = params.scale * vec4(query_element(tile, kv_head, row, j), query_element(tile, kv_head, row + 1u, j),
-                                      query_element(tile, kv_head, row + 2u, j), query_element(tile, kv_head, row + 3u, j));
+        let item = params.scale * vec4(query_element(tile, kv_head, row, j), query_element(tile, kv_head, row + 1u, j),
+                                       query_element(tile, kv_head, row + 2u, j), query_element(tile, kv_head, row + 3u, j));
         let key_scale = table_float(params.key_scale, kv_head * params.dim + min(j, params.dim - 1u), 1.0);
-        queries[record + j] = bitcast<vec4u>(work[j] * key_scale);
+        set_work(j, item);
+        set_query_item(record, j, bitcast<vec4u>(item * key_scale));
     }
     workgroupBarrier();
     if thread == 0u {
         var offset = vec4f();
         for (var j = 0u; j < params.dim && params.key_bias != NONE; j++) {
-            offset += work[j] * table_float(params.key_bias, kv_head * params.dim + j, 0.0);
+            offset += work(j) * table_float(params.key_bias, kv_head * params.dim + j, 0.0);
         }
-        queries[record + QUERY_OFFSET] = bitcast<vec4u>(offset);
+        set_query_item(record, QUERY_OFFSET, bitcast<vec4u>(offset));
     }
-    for (var stage = 0u; stage < STAGES; stage++) {
-        rotate(thread, 1u, stage);
-        for (var j = thread; j < DIM && stage == 0u; j += THREADS) {
-            queries[record + rotated_query_at(j)] = bitcast<vec4u>(work[j]);
-        }
-        write_digits(thread, record, stage);
-    }
+    rotate_and_digitise(workgroup, thread, record);
 }

@@ -1,0 +1,10 @@
+// `attend` reads the records that `prepare` has written.
+
+fn query_item(query: u32, index: u32) -> vec4u {
+    return queries[query + index];
+}
+
+// Returns what `query_item` takes.
+fn load_query(workgroup: Workgroup, thread: u32, item: Item, source_rows: vec4u) -> u32 {
+    return ((item.tile * ROW_BLOCKS + thread / BLOCK_THREADS) * params.kv_heads + item.head) * params.query_stride;
+}
