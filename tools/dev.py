@@ -41,7 +41,7 @@ def sanitize(arguments: list[str]) -> None:
 
 
 def subgroups(arguments: list[str]) -> None:
-    """Run the WebGPU attention cases again, with the software GPU's subgroups at 16 threads instead of 8."""
+    """Run some WebGPU attention cases again, with the software GPU's subgroups at 16 threads instead of 8."""
     _refuse(arguments)
     builds.build_release()
     builds.run_ctest(builds.RELEASE_TREE, wide_subgroups=True)

@@ -6,6 +6,11 @@ target_link_libraries(longfold_tests PRIVATE longfold hwy::hwy wgpu::native GTes
 # Optimising the tests further takes longer than it saves.
 target_compile_options(longfold_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 
+# Not in the other trees, since clang-tidy cannot read GCC's precompiled headers.
+if(LONGFOLD_SANITIZE)
+  target_precompile_headers(longfold_tests PRIVATE <gtest/gtest.h> <algorithm> <cmath> <random>)
+endif()
+
 # One process for each device, so that a shader is compiled once. A device that is missing fails its tests.
 add_test(NAME host COMMAND longfold_tests "--gtest_filter=-*/webgpu*")
 add_test(NAME webgpu COMMAND longfold_tests "--gtest_filter=*/webgpu*-*/webgpu_portable*")
@@ -13,6 +18,9 @@ add_test(NAME webgpu_portable COMMAND longfold_tests "--gtest_filter=*/webgpu_po
 
 # Lavapipe's subgroups have a thread for each 32 bits of this width: 8, and then 16 for the cases that depend on it.
 set_tests_properties(webgpu webgpu_portable PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=256)
-add_test(NAME webgpu_wide_subgroups COMMAND longfold_tests
-  "--gtest_filter=AttentionCase.*/webgpu*:StatelessCase.*/webgpu*:Subgroups.*-*/webgpu_portable*")
+# Only the reduction over a page's threads depends on it: these cases use it in each tiling and with each kind of codec.
+set(wide_cases f16_decode f16_prefill int4_decode int4_prefill group_of_7 f16_arguments dim8_decode basis_decode)
+list(TRANSFORM wide_cases PREPEND AttentionCase.*/webgpu_)
+list(JOIN wide_cases : wide_cases)
+add_test(NAME webgpu_wide_subgroups COMMAND longfold_tests "--gtest_filter=${wide_cases}:Subgroups.*-*/webgpu_portable*")
 set_tests_properties(webgpu_wide_subgroups PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=512 LABELS wide_subgroups)

@@ -72,7 +72,7 @@ def build_tree(tree: Path, source: Path, options: Mapping[str, str]) -> None:
 
 
 def run_ctest(tree: Path, arguments: Sequence[str] = (), wide_subgroups: bool = False) -> None:
-    """The run with wider subgroups stands apart: it repeats the host code, and its shaders take minutes to compile."""
+    """The run with wider subgroups stands apart: it repeats the host code, and its shaders are compiled anew."""
     arguments = ["--label-regex" if wide_subgroups else "--label-exclude", "wide_subgroups", *arguments]
     options = ["--output-on-failure", "--no-tests=error", "--parallel", str(os.cpu_count() or 1), *arguments]
     variables = _SANITIZER_VARIABLES | environment.variables()
