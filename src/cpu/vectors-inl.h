@@ -34,7 +34,7 @@ HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 /// Stops the compiler from rewriting how a vector is made or loaded.
 template <typename Vector>
 HWY_INLINE void keep_in_register([[maybe_unused]] Vector& vector) {
-#if HWY_ARCH_X86 && HWY_COMPILER_GCC && HWY_TARGET != HWY_EMU128
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL && HWY_TARGET != HWY_EMU128
   asm("" : "+v"(vector.raw));
 #endif
 }
