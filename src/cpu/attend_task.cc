@@ -193,12 +193,8 @@ class TaskRunner {
     if (keys.stages.empty()) {
       score_exact<kRows>(first, slots, keys);
     } else {
-      if (basis_scores_ && keys.format.basis) {
-        basis_scores_->score<kRows>(first, keys.ahead, scores_of(first));
-      } else {
-        score_mean<kRows>(first, keys);
-      }
-      add_code_scores<kRows>(first, keys);
+      if (keys.format.basis && basis_scores_) basis_scores_->score<kRows>(first, keys.ahead, scores_of(first));
+      score_codes<kRows>(first, keys);
     }
     softmax_.to_weights(first, kRows, span, scores_of(first), keep_ + first);
   }
@@ -231,7 +227,7 @@ class TaskRunner {
   }
 
   template <int kRows>
-  void score_mean(int first, const SideTile& keys) {
+  HWY_INLINE void score_mean(int first, const SideTile& keys, Floats* scores) const {
     const hwy::bfloat16_t* mean = keys.mean();
     const float* queries = rotated_queries_ + first * key_stride_;
     Floats products[kRows];
@@ -240,35 +236,39 @@ class TaskRunner {
       const Floats part = kLanes <= 8 ? load(mean + j) : load_first(mean + j, key_dim_ - j);
       for (int r = 0; r < kRows; ++r) products[r] = hn::MulAdd(part, load(queries + r * key_stride_ + j), products[r]);
     }
-    float* scores = scores_of(first);
 #pragma GCC unroll 4
-    for (int r = 0; r < kRows; ++r) {
-      const Floats offset = hn::SumOfLanes(kFloats, products[r]);
-      for (int slot = 0; slot < kPageTokens; slot += kLanes) store(offset, scores + r * kPageTokens + slot);
-    }
+    for (int r = 0; r < kRows; ++r) scores[r] = hn::SumOfLanes(kFloats, products[r]);
   }
 
-  /// The sum over stages of scale * (q . levels - centre * sum of q).
+  /// The scores of the basis, which are there already, or that of the mean; plus for each stage
+  /// scale * (q . levels - centre * sum of q).
   template <int kRows>
-  void add_code_scores(int first, SideTile& keys) {
+  void score_codes(int first, SideTile& keys) {
     float* scores = scores_of(first);
+    Floats of_mean[kRows];
+    if (!keys.format.basis) score_mean<kRows>(first, keys, of_mean);
     for (int stage = 0; stage < std::ssize(keys.stages); ++stage) {
       keys.multiply_codes<kRows>(stage, {pairs_of(stage, first), key_stride_}, products_[0]);
       const hwy::bfloat16_t* scales = keys.scales(stage);
-      Floats steps[kRows];
-      Floats offsets[kRows];
-      for (int r = 0; r < kRows; ++r) {
-        const Rounding query = query_roundings_[stage][first + r];
-        steps[r] = splat(query.step);
-        offsets[r] = splat(query.sum * query.step * keys.stages[stage].grid.centre());
-      }
-      for (int slot = 0; slot < kPageTokens; slot += kLanes) {
-        const Floats scale = load(scales + slot);
+      const float centre = keys.stages[stage].grid.centre();
+      const auto add_to = [&](const auto& earlier) HWY_ATTR {
+        Floats scale[kPageTokens / kLanes];
+        for (int v = 0; v < kPageTokens / kLanes; ++v) scale[v] = load(scales + v * kLanes);
         for (int r = 0; r < kRows; ++r) {
-          const Floats centred = hn::MulSub(product(r, slot), steps[r], offsets[r]);
-          float* score = scores + r * kPageTokens + slot;
-          store(hn::MulAdd(centred, scale, load(score)), score);
+          const Rounding query = query_roundings_[stage][first + r];
+          const Floats step = splat(query.step);
+          const Floats offset = splat(query.sum * query.step * centre);
+          for (int slot = 0; slot < kPageTokens; slot += kLanes) {
+            float* score = scores + r * kPageTokens + slot;
+            store(hn::MulAdd(hn::MulSub(product(r, slot), step, offset), scale[slot / kLanes], earlier(r, score)),
+                  score);
+          }
         }
+      };
+      if (stage == 0 && !keys.format.basis) {
+        add_to([&](int r, const float*) HWY_ATTR { return of_mean[r]; });
+      } else {
+        add_to([](int, const float* score) HWY_ATTR { return load(score); });
       }
     }
   }
@@ -327,15 +327,20 @@ class TaskRunner {
       for (int r = 0; r < kRows; ++r) roundings[r] = round_to_pairs(scaled[r], kPageTokens, largest[r], pairs[r]);
       values.multiply_codes<kRows>(stage, {pairs[0], kPageTokens}, products_[0]);
 
-      const int dim = value_dim_;
+      Floats offsets[kRows];
+      Floats steps[kRows];
+      Floats factors[kRows];
+      float* sums[kRows];
       for (int r = 0; r < kRows; ++r) {
-        float* sums = sums_of(stage, first + r);
-        const Floats offset = splat(roundings[r].sum * roundings[r].step * values.stages[stage].grid.centre());
-        const Floats step = splat(roundings[r].step);
-        const Floats factor = splat(keep_[first + r]);
-#pragma GCC unroll 4
-        for (int j = 0; j < dim; j += kLanes) {
-          store(hn::MulAdd(load(sums + j), factor, hn::MulSub(product(r, j), step, offset)), sums + j);
+        offsets[r] = splat(roundings[r].sum * roundings[r].step * values.stages[stage].grid.centre());
+        steps[r] = splat(roundings[r].step);
+        factors[r] = splat(keep_[first + r]);
+        sums[r] = sums_of(stage, first + r);
+      }
+      for (int j = 0, dim = value_dim_; j < dim; j += kLanes) {
+        for (int r = 0; r < kRows; ++r) {
+          store(hn::MulAdd(load(sums[r] + j), factors[r], hn::MulSub(product(r, j), steps[r], offsets[r])),
+                sums[r] + j);
         }
       }
     }

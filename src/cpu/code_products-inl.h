@@ -52,12 +52,25 @@ static_assert(kProductStride % kStripColumns == 0);
 struct ProductSum {
   Ints first;
   Ints second;
-
-  HWY_INLINE void add(Shorts a, Shorts b) {
-    first = hn::ReorderWidenMulAccumulate(kInts, a, b, first, second);
-    keep_in_register(first);  // Or else the sums are regrouped, and no longer fit.
-  }
 };
+
+/// Adds the products of one pair of integers to the sums of a strip.
+HWY_INLINE void add_products(const std::int32_t& pair, const LevelPairs& levels, ProductSum* sums) {
+#if HWY_TARGET == HWY_AVX2 && HWY_COMPILER_GCC
+  // Sixteen registers are just enough, but left to itself the compiler keeps some of the sums in memory.
+  Ints a;
+  Ints b;
+  asm volatile("vbroadcastss %6, %2\n vpmaddwd %4, %2, %3\n vpmaddwd %5, %2, %2\n vpaddd %3, %0, %0\n vpaddd %2, %1, %1"
+               : "+x"(sums[0].first.raw), "+x"(sums[1].first.raw), "=&x"(a.raw), "=&x"(b.raw)
+               : "x"(levels.vectors[0].raw), "x"(levels.vectors[1].raw), "m"(pair));
+#else
+  const Shorts left = hn::BitCast(kShorts, hn::Set(kInts, pair));
+  for (int v = 0; v < kStripVectors; ++v) {
+    sums[v].first = hn::ReorderWidenMulAccumulate(kInts, left, levels.vectors[v], sums[v].first, sums[v].second);
+    keep_in_register(sums[v].first);  // Or else the sums are regrouped, and no longer fit.
+  }
+#endif
+}
 
 /// Sets [kRows][kProductStride] `products` to the rows of `pairs` times `levels`.
 template <int kRows, typename Levels>
@@ -68,10 +81,8 @@ HWY_NOINLINE void multiply_levels(Rows<std::int32_t> pairs, Levels levels, Looka
     ProductSum sums[kRows][kStripVectors];
     for (auto& row : sums) std::fill_n(row, kStripVectors, ProductSum{hn::Zero(kInts), hn::Zero(kInts)});
     levels.walk(column, ahead, [&](std::ptrdiff_t index, LevelPairs right) HWY_ATTR __attribute__((always_inline)) {
-      for (int r = 0; r < kRows; ++r) {
-        const Shorts left = hn::BitCast(kShorts, hn::Set(kInts, (pairs.data + r * pairs.stride)[index]));
-        for (int v = 0; v < kStripVectors; ++v) sums[r][v].add(left, right.vectors[v]);
-      }
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) add_products((pairs.data + r * pairs.stride)[index], right, sums[r]);
     });
 #pragma GCC unroll 8
     for (int i = 0; i < kRows * kStripVectors; ++i) {
