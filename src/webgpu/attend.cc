@@ -80,7 +80,7 @@ class BatchRunner {
     const core::Channels& channels = call_.channels;
     // A mask would take the queries' place in the staging buffer.
     return call_.items[0].mask ||
-           !can_stage(context_.gpu.capabilities(), call_.key_dim(), cold_.keys, planner_.query_stride(),
+           !can_stage(context_.gpu.capabilities(), call_.key_dim(), cold_, planner_.query_stride(),
                       planner_.tiling()) ||
            !channels.query_bias.empty() || !channels.key_scale.empty() || !channels.key_bias.empty();
   }

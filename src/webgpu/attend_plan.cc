@@ -206,7 +206,7 @@ Batch AttendPlanner::next_batch() {
   return batch;
 }
 
-/// Splits the spans that each tile sees into equal parts, as few as fill the device.
+/// Splits the spans that each tile sees into equal parts that fill the device once.
 void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::size_t> first_spans) const {
   std::vector<std::span<const TableEntry>> seen;
   for (const Tile& tile : batch.tiles) {
@@ -231,7 +231,8 @@ void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::
   while (pages > 1 && pages >= tiling_.teams && all_steps(pages / 2) <= workgroups) pages /= 2;
 
   const std::size_t tiles = batch.tiles.size();
-  const std::size_t steps_per_item = core::ceil_div(all_steps(pages), workgroups);
+  const std::size_t total_steps = all_steps(pages);
+  const std::size_t steps_per_item = core::ceil_div(total_steps, workgroups);
   const std::size_t most_splits = std::max<std::size_t>(scratch_bytes_ / (tiles * bytes_per_tile()), 1);
   // The last tiles see the most under a causal mask, so they start first.
   for (std::size_t index = tiles; index-- > 0;) {
@@ -239,7 +240,10 @@ void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::
     int& slots = set.format->is_quantized() ? tile.cold_slots : tile.exact_slots;
     const std::size_t count = seen[index].size();
     const std::size_t steps = core::ceil_div(count, pages);
-    const std::size_t splits = std::min(core::ceil_div(steps, steps_per_item), most_splits);
+    // Long splits fill every place, though they then differ by a step. Among short ones, the longer would run on alone.
+    const std::size_t wanted = steps_per_item > 4 ? std::max<std::size_t>(steps * workgroups / total_steps, 1)
+                                                  : core::ceil_div(steps, steps_per_item);
+    const std::size_t splits = std::min({wanted, steps, most_splits});
     for (std::size_t split = 0; split < splits; ++split) {
       const std::size_t begin = steps * split / splits * pages;
       const std::size_t end = std::min(steps * (split + 1) / splits * pages, count);

@@ -1,6 +1,7 @@
 #include "webgpu/attend_shaders.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "webgpu/runtime.h"
 
@@ -8,8 +9,10 @@ namespace longfold::webgpu {
 namespace {
 
 constexpr int kExchangeItems = 512;
-/// The most workgroup memory of ops/attend.wgsl beside its queries: the exchange, reductions, levels and the rest.
-constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 2048 + 768;
+/// The most workgroup memory of ops/attend.wgsl beside its queries and levels: the exchange, reductions and the rest.
+constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 768;
+
+int level_pairs(const core::SideFormat& side) { return has_table(side) ? 1 << 2 * side.stages()[0].grid.bits : 0; }
 
 /// Quantized keys need only the rotated part of a query record, unless they have a basis.
 int first_staged_item(const core::SideFormat& keys) { return keys.is_quantized() && !keys.basis ? keys.dim + 1 : 0; }
@@ -43,7 +46,7 @@ void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
   const bool is_keys = side.side == core::Side::kKeys;
   const std::string prefix = is_keys ? "KEY_" : "VALUE_";
   shader.define(prefix + "DIM", padded(side.dim)).define(prefix + "BASIS", side.basis != nullptr);
-  shader.define(prefix + "LEVEL_PAIRS", has_table(side) ? 1 << 2 * side.stages()[0].grid.bits : 0);
+  shader.define(prefix + "LEVEL_PAIRS", level_pairs(side));
   if (side.is_quantized()) {
     shader.include(is_keys ? "codecs/keys_quantized.wgsl" : "codecs/values_quantized.wgsl")
         .include("lib/digits.wgsl")
@@ -102,11 +105,11 @@ const Pipeline& prepare_pipeline(Context& context, int dim, std::size_t stages, 
   });
 }
 
-bool can_stage(const Capabilities& device, int key_dim, const core::SideFormat& cold_keys, int query_stride,
-               Tiling tiling) {
-  const int items = query_stride - first_staged_item(cold_keys);
-  return padded(key_dim) * tiling.row_blocks <= kExchangeItems &&
-         kFixedBytes + 16 * items * tiling.row_blocks <= static_cast<int>(device.workgroup_bytes);
+bool can_stage(const Capabilities& device, int key_dim, const core::PageFormat& cold, int query_stride, Tiling tiling) {
+  const int items = query_stride - first_staged_item(cold.keys);
+  const int bytes =
+      kFixedBytes + 4 * (level_pairs(cold.keys) + level_pairs(cold.values)) + 16 * items * tiling.row_blocks;
+  return padded(key_dim) * tiling.row_blocks <= kExchangeItems && std::cmp_less_equal(bytes, device.workgroup_bytes);
 }
 
 const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant) {

@@ -20,8 +20,7 @@ struct AttendVariant {
 };
 
 /// Whether the shaders of a call should make their own query records, and have the workgroup memory to.
-bool can_stage(const Capabilities& device, int key_dim, const core::SideFormat& cold_keys, int query_stride,
-               Tiling tiling);
+bool can_stage(const Capabilities& device, int key_dim, const core::PageFormat& cold, int query_stride, Tiling tiling);
 
 const Pipeline& attend_pipeline(Context& context, const AttendVariant& variant);
 
