@@ -15,7 +15,10 @@
 namespace longfold {
 
 #ifndef LONGFOLD_CUDA
-std::vector<DeviceInfo> cuda::gpus() { return {}; }
+const std::vector<DeviceInfo>& cuda::gpus() {
+  static const std::vector<DeviceInfo> none;
+  return none;
+}
 
 std::shared_ptr<core::Backend> cuda::open(std::size_t /*ordinal*/, const DeviceOptions& /*options*/) {
   throw DeviceError("device 'cuda': this build has no CUDA back end, which needs nvcc; 'webgpu' runs on NVIDIA GPUs");
@@ -42,6 +45,7 @@ std::shared_ptr<core::Backend> open(std::string_view name, const DeviceOptions& 
 }
 
 std::string_view resolve(std::string_view name) {
+  if (name == "auto" && !cuda::gpus().empty()) return cuda::gpus().front().id;
   // An integrated GPU reads the CPU's memory at the CPU's speed, and adds a round trip to every call.
   if (name == "auto") return webgpu::has_discrete_gpu() ? "webgpu:0" : "cpu";
   if (name == "cuda") return "cuda:0";
@@ -52,6 +56,7 @@ std::string_view resolve(std::string_view name) {
 
 std::vector<DeviceInfo> devices() {
   std::vector<DeviceInfo> found = webgpu::adapters();
+  found.insert(found.begin(), cuda::gpus().begin(), cuda::gpus().end());
   found.insert(found.begin(), Device("cpu").info());
   return found;
 }

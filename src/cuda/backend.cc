@@ -8,6 +8,7 @@
 #include "cuda/context.h"
 #include "cuda/delta_rule.h"
 #include "cuda/errors.h"
+#include "cuda/operations.h"
 #include "cuda/plumbing.h"
 
 namespace longfold::cuda {
@@ -76,8 +77,6 @@ DeviceInfo info_of(int ordinal, const cudaDeviceProp& properties) {
   return {core::text("cuda:", ordinal), "cuda", static_cast<const char*>(properties.name)};
 }
 
-[[noreturn]] void refuse() { throw DeviceError("device 'cuda' has no kernels for attention"); }
-
 class CudaBackend final : public core::Backend {
  public:
   CudaBackend(std::shared_ptr<Context> context, const DeviceOptions& options)
@@ -107,15 +106,15 @@ class CudaBackend final : public core::Backend {
           "copying");
   }
 
-  std::size_t head_bytes(const core::SideFormat& /*format*/) const override { refuse(); }
-  void to_plain(const core::SideFormat& /*format*/, const std::byte* /*head*/, std::byte* /*plain*/) const override {
-    refuse();
+  std::size_t head_bytes(const core::SideFormat& format) const override { return layout_of(format).head_bytes; }
+  void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
+    cuda::to_plain(format, head, plain);
   }
-  void write(const core::WriteCall& /*call*/) override { refuse(); }
-  void subtract_basis(const core::BasisCall& /*call*/) override { refuse(); }
-  void attend(const core::AttendCall& /*call*/) override { refuse(); }
-  void merge(const core::MergeCall& /*call*/) override { refuse(); }
-  void expand(const core::ExpandCall& /*call*/) override { refuse(); }
+  void write(const core::WriteCall& call) override { run(cuda::write, call); }
+  void subtract_basis(const core::BasisCall& call) override { run(cuda::subtract_basis, call); }
+  void attend(const core::AttendCall& call) override { run(cuda::attend, call); }
+  void merge(const core::MergeCall& call) override { run(cuda::merge, call); }
+  void expand(const core::ExpandCall& call) override { run(cuda::expand, call); }
 
   void delta_forward(const core::DeltaCall& delta, const DeltaOutputs& outputs) override {
     run(cuda::delta_forward, delta, outputs, max_buffer_bytes());
@@ -159,9 +158,7 @@ class CudaBackend final : public core::Backend {
   core::ProcessMark process_;
 };
 
-}  // namespace
-
-std::vector<DeviceInfo> gpus() {
+std::vector<DeviceInfo> find_gpus() {
   std::vector<DeviceInfo> infos;
   int count = 0;
   if (cudaGetDeviceCount(&count) != cudaSuccess) return infos;
@@ -172,6 +169,13 @@ std::vector<DeviceInfo> gpus() {
     }
   }
   return infos;
+}
+
+}  // namespace
+
+const std::vector<DeviceInfo>& gpus() {
+  static const std::vector<DeviceInfo> found = find_gpus();
+  return found;
 }
 
 std::shared_ptr<core::Backend> open(std::size_t ordinal, const DeviceOptions& options) {

@@ -10,7 +10,7 @@
 namespace longfold::cuda {
 
 /// Those of Ampere or newer; empty where there is no driver.
-std::vector<DeviceInfo> gpus();
+const std::vector<DeviceInfo>& gpus();
 std::shared_ptr<core::Backend> open(std::size_t ordinal, const DeviceOptions& options);
 
 }  // namespace longfold::cuda

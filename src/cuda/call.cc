@@ -40,8 +40,12 @@ std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tens
 
 Call::Call(Context& context) : context_(context), lock_(context.mutex), current_(context.ordinal) {}
 
-Call::~Call() {
-  for (const std::span<std::byte> allocation : allocations_) context_.release(allocation.data(), allocation.size());
+Call::~Call() { release_from(0); }
+
+void Call::release_from(std::size_t allocation) noexcept {
+  for (; allocations_.size() > allocation; allocations_.pop_back()) {
+    context_.release(allocations_.back().data(), allocations_.back().size());
+  }
 }
 
 const cudaDeviceProp& Call::properties() const { return context_.properties; }

@@ -42,6 +42,15 @@ class Call {
   }
   /// Scratch of a bounded size, for which no later call has to ask the driver again.
   std::byte* workspace(std::size_t bytes);
+  /// Runs `work`, after which the memory that it took is free for later kernels.
+  template <typename Work>
+  void reusing_memory(Work work) {
+    const std::size_t used = arena_used_;
+    const std::size_t allocations = allocations_.size();
+    work();
+    arena_used_ = used;
+    release_from(allocations);
+  }
   /// A copy on the GPU of some plain structs. It costs a small launch, so what fits a kernel's parameters goes there.
   template <typename T>
   const T* table(std::span<const T> entries) {
@@ -62,6 +71,7 @@ class Call {
 
  private:
   std::byte* take(std::size_t bytes);
+  void release_from(std::size_t allocation) noexcept;
   std::byte* send(std::span<const std::byte> bytes);
   void launch_untyped(const void* kernel, const Launch& shape, const void* params);
 

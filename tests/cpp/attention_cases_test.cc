@@ -238,10 +238,42 @@ TEST_P(AttentionCase, MatchesFloat64) {
   on_each_target(std::get<0>(GetParam()), [](const Device& device) { check(std::get<1>(GetParam()), device); });
 }
 
+/// CUDA picks a kernel by the type of the queries, the number of rows and the head size.
+std::vector<Case> cuda_cases() {
+  using enum Format;
+  std::vector<Case> list = cases();
+  for (const int dim : {64, 128, 256}) {
+    for (const auto& [keys, values] :
+         {std::pair{kF16, kF16}, {kInt4, kTq4}, {kTq3, kTq2}, {kTq2, kTq3}, {kInt8, kInt4}, {kInt8, kInt8}}) {
+      for (const int queries : {1, 5, 150}) {
+        list.push_back({.name = "tiling_" + std::to_string(list.size()),
+                        .keys = keys,
+                        .values = values,
+                        .tokens = 700,
+                        .queries = queries,
+                        .dim = dim,
+                        .chunk = 200});
+      }
+    }
+  }
+  list.push_back({.name = "padded_rows", .keys = kF16, .dim = 80, .value_dim = 40});
+  list.push_back({.name = "padded_rows_prefill", .keys = kF16, .queries = 70, .dim = 192, .value_dim = 128});
+  list.push_back({.name = "split_prefill", .tokens = 5000, .queries = 40, .kv_heads = 1, .chunk = 64});
+  for (const Case& wide : std::vector(list)) {
+    for (const DType dtype : {DType::kF16, DType::kBF16}) {
+      if (wide.dtype != DType::kF32) continue;
+      Case& c = list.emplace_back(wide);
+      c.name += "_in_" + std::string(name_of(dtype));
+      c.dtype = c.exact_dtype = dtype;
+    }
+  }
+  return list;
+}
+
 std::vector<AttentionCase::ParamType> cases_on_devices() {
   std::vector<AttentionCase::ParamType> pairs;
   for (const std::string& device : device_names()) {
-    for (const Case& c : cases()) {
+    for (const Case& c : device == "cuda" ? cuda_cases() : cases()) {
       if (c.on_gpus || !device.starts_with("webgpu")) pairs.emplace_back(device, c);
     }
   }

@@ -339,8 +339,9 @@ TEST_P(CacheLife, TensorsOnTheDeviceGiveTheSameResults) {
   sequence.append(0, moved(tokens.k), moved(tokens.v));
   const Attention got = sequence.step(0, moved(q), moved(next.k), moved(next.v), {.return_lse = true});
   EXPECT_NO_THROW(cache.check());
-  EXPECT_EQ(got.out.device().has_value(), device().info().backend == "webgpu");
-  EXPECT_EQ(got.lse.device().has_value(), device().info().backend == "webgpu");
+  const bool is_gpu = std::ranges::count(gpu_names(), GetParam()) > 0;
+  EXPECT_EQ(got.out.device().has_value(), is_gpu);
+  EXPECT_EQ(got.lse.device().has_value(), is_gpu);
   EXPECT_TRUE(Array(got.out) == Array(want.out));
   EXPECT_TRUE(Array(got.lse) == Array(want.lse));
   EXPECT_EQ(Tokens::read(sequence), Tokens::read(from_host));
@@ -413,8 +414,7 @@ TEST_P(GpuTensors, AreRefusedByAnotherDevice) {
   EXPECT_EQ(sequence.length(), 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(, GpuTensors, ::testing::Values("webgpu", "webgpu_portable"),
-                         [](const auto& entry) { return entry.param; });
+LONGFOLD_RUN_ON_EACH_GPU(GpuTensors);
 
 }  // namespace
 }  // namespace longfold::test

@@ -75,7 +75,7 @@ TEST_P(DeltaLimits, SmallBuffersChangeNothingWhileAChunkOfAllHeadsFits) {
   expect_right_from_the_host({.tokens = 4200}, small);  // Its values do not fit a buffer.
 }
 
-LONGFOLD_RUN_ON_EACH_GPU(DeltaLimits);
+LONGFOLD_RUN_ON_WEBGPU(DeltaLimits);
 
 }  // namespace
 }  // namespace longfold::test

@@ -140,6 +140,15 @@ void DenseProblem::expect_right_on(const Device& device) const {
     const Attention again = run(device, home);
     EXPECT_TRUE(have_same_bits(got.out, again.out) && have_same_bits(got.lse, again.lse));
   }
+  // On CUDA, 16-bit tensors take other kernels.
+  if (device.info().backend != "cuda" || q_dtype != DType::kF32 || k_dtype != q_dtype || v_dtype != q_dtype) return;
+  for (const DType dtype : {DType::kF16, DType::kBF16}) {
+    SCOPED_TRACE(name_of(dtype));
+    DenseProblem narrow = *this;
+    narrow.q_dtype = narrow.k_dtype = narrow.v_dtype = dtype;
+    for (Values* x : {&narrow.q, &narrow.k, &narrow.v}) *x = Values(x->tensor(dtype));
+    narrow.expect_right_on(device);
+  }
 }
 
 }  // namespace longfold::test

@@ -120,6 +120,8 @@ const std::vector<std::string>& device_names() {
   return names;
 }
 
+std::vector<std::string> gpu_names() { return {device_names().begin() + 2, device_names().end()}; }
+
 Device own_device(const std::string& name, DeviceOptions options) {
   options.portable = name == "webgpu_portable";
   return {options.portable ? "webgpu" : name, options};

@@ -61,6 +61,8 @@ std::vector<Format> quantized_formats();
 
 /// "reference", "cpu", "webgpu", and "webgpu_portable" at the standard's default limits with no optional feature.
 const std::vector<std::string>& device_names();
+/// Those with memory of their own. Like the last, this has "cuda" where there is such a GPU.
+std::vector<std::string> gpu_names();
 Device shared_device(const std::string& name);
 Device own_device(const std::string& name, DeviceOptions options);
 
@@ -75,7 +77,11 @@ class OnEachDevice : public ::testing::TestWithParam<std::string> {
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(test::device_names()), \
                            [](const auto& entry) { return entry.param; })
 
-#define LONGFOLD_RUN_ON_EACH_GPU(Suite)                                             \
+#define LONGFOLD_RUN_ON_EACH_GPU(Suite)                                     \
+  INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::ValuesIn(test::gpu_names()), \
+                           [](const auto& entry) { return entry.param; })
+
+#define LONGFOLD_RUN_ON_WEBGPU(Suite)                                               \
   INSTANTIATE_TEST_SUITE_P(, Suite, ::testing::Values("webgpu", "webgpu_portable"), \
                            [](const auto& entry) { return entry.param; })
 

@@ -89,7 +89,7 @@ TEST_P(Dispatches, AStepOnHostTensorsTakesOneSubmit) {
   }
 }
 
-LONGFOLD_RUN_ON_EACH_GPU(Dispatches);
+LONGFOLD_RUN_ON_WEBGPU(Dispatches);
 
 /// The plan for the newest queries of 32 heads over 8 KV heads of f16. It needs no device and no memory.
 struct Plan {
@@ -174,7 +174,7 @@ TEST_P(Watchdog, ATinyBudgetGivesManyBoundedSubmitsAndTheSameResult) {
   EXPECT_LE(statistics.largest_submit, kBudget);
 }
 
-LONGFOLD_RUN_ON_EACH_GPU(Watchdog);
+LONGFOLD_RUN_ON_WEBGPU(Watchdog);
 
 /// A device of its own, which a test may break.
 class Failure : public OnEachDevice {
@@ -246,7 +246,7 @@ TEST_P(Failure, AFailedAllocationThrowsAndLeavesTheDeviceUsable) {
   expect_usable();
 }
 
-LONGFOLD_RUN_ON_EACH_GPU(Failure);
+LONGFOLD_RUN_ON_WEBGPU(Failure);
 
 /// As a shader sees it: wgpu-native leaves the adapter's own account of it at zero.
 float subgroup_width(const Device& device) {

@@ -1,0 +1,31 @@
+// From items and their pages to a grid of blocks.
+#pragma once
+
+#include <array>
+#include <span>
+#include <vector>
+
+#include "cuda/attend_params.h"
+
+namespace longfold::cuda {
+
+/// An item, and the pages that any of its rows sees.
+struct Work {
+  int pages(int list) const {
+    return lists[list].empty() ? 0 : lists[list].back().first_page + lists[list].back().pages;
+  }
+
+  Item item;
+  std::array<std::vector<Extent>, kLists> lists;
+};
+
+/// Puts the items and their extents where kernels find them.
+void set_table(Call& call, Attend& params, std::span<const Work> works);
+
+/// Splits the keys if that fills the GPU better, and then joins the splits.
+void launch_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel);
+
+/// See `Attend::suspicion`.
+void launch_repair(Call& call, Attend& params, std::span<Work> works);
+
+}  // namespace longfold::cuda
