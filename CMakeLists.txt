@@ -59,7 +59,7 @@ if(LONGFOLD_CUDA)
   add_subdirectory(src/cuda)
   target_sources(longfold PRIVATE $<TARGET_OBJECTS:longfold_cuda>)
   target_link_libraries(longfold PRIVATE $<LINK_ONLY:CUDA::cudart_static>)
-  set_source_files_properties(src/device.cc PROPERTIES COMPILE_DEFINITIONS LONGFOLD_CUDA)
+  set_source_files_properties(src/cuda_absent.cc PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 
 if(LONGFOLD_BUILD_TESTS)

@@ -13,18 +13,6 @@
 #include "webgpu/backend.h"
 
 namespace longfold {
-
-#ifndef LONGFOLD_CUDA
-const std::vector<DeviceInfo>& cuda::gpus() {
-  static const std::vector<DeviceInfo> none;
-  return none;
-}
-
-std::shared_ptr<core::Backend> cuda::open(std::size_t /*ordinal*/, const DeviceOptions& /*options*/) {
-  throw DeviceError("device 'cuda': this build has no CUDA back end, which needs nvcc; 'webgpu' runs on NVIDIA GPUs");
-}
-#endif
-
 namespace {
 
 /// The N of a name that is `prefix` and then N.

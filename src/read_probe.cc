@@ -17,8 +17,7 @@ constexpr std::size_t kMaxBlocks = 1024;
 
 auto kernel_of(const core::Backend& backend) {
   if (backend.uses_host_memory()) return &cpu::sum_words;
-  if (backend.info().backend == "webgpu") return &webgpu::sum_words;
-  throw DeviceError(core::text("device '", backend.info().id, "' has no kernel that measures its read bandwidth"));
+  return backend.info().backend == "cuda" ? &cuda::sum_words : &webgpu::sum_words;
 }
 
 }  // namespace

@@ -28,13 +28,16 @@ struct SumCall {
 namespace cpu {
 void sum_words(core::Backend& backend, const core::SumCall& call);
 }
+namespace cuda {
+void sum_words(core::Backend& backend, const core::SumCall& call);
+}
 namespace webgpu {
 void sum_words(core::Backend& backend, const core::SumCall& call);
 }
 
 class ReadProbe {
  public:
-  /// Fills at least `bytes` of the device with random words. Throws `DeviceError` if it has no kernel for this.
+  /// Fills at least `bytes` of the device with random words.
   ReadProbe(const Device& device, std::size_t bytes);
 
   std::size_t bytes() const { return buffers_.size() * buffer_bytes_; }

@@ -47,6 +47,17 @@ def subgroups(arguments: list[str]) -> None:
     builds.run_ctest(builds.RELEASE_TREE, wide_subgroups=True)
 
 
+def cuda(arguments: list[str]) -> None:
+    """Run the case list and the Python tests on an NVIDIA GPU. Fails if there is none."""
+    _refuse(arguments)
+    builds.build_release()
+    variables = environment.variables()
+    probe = "import longfold; longfold.Cache(1, 1, 8, device='cuda')"
+    run("opening the GPU", [environment.PYTHON, "-c", probe], env=variables)
+    run("the C++ tests", [builds.RELEASE_TREE / "tests/cpp/longfold_tests", "--gtest_filter=*/cuda*"], env=variables)
+    run("the Python tests", [environment.PYTHON, "-m", "pytest", "tests/python/test_cuda.py"], env=variables)
+
+
 def browser(arguments: list[str]) -> None:
     """Compile every kind of shader in headless Chromium, and run some there. Takes GoogleTest's arguments."""
     chromium.run_tests(arguments)
@@ -94,6 +105,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "test": test,
     "sanitize": sanitize,
     "subgroups": subgroups,
+    "cuda": cuda,
     "browser": browser,
     "arm": arm,
     "lint": lint,

@@ -58,6 +58,7 @@ class Tensor {
   std::byte* data() const { return data_; }
 
   /// For the library's own use.
+  static Tensor over(std::shared_ptr<core::Buffer> buffer, const Device& device, DType dtype, std::int64_t size);
   const std::shared_ptr<core::Buffer>& buffer() const { return buffer_; }
   std::int64_t buffer_offset() const { return offset_; }
 

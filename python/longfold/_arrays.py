@@ -26,8 +26,14 @@ def to_native(name: str, array: Array, also: str | None = None) -> object:
     if is_torch(array):
         torch = sys.modules["torch"]
         _checked_type(name, array.dtype, also)
-        if not array.is_cpu or array.layout != torch.strided:
-            raise TypeError(f"{name} must be a dense tensor in host memory, not {array.layout} on {array.device}")
+        is_cuda = array.is_cuda
+        if not (is_cuda or array.is_cpu) or array.layout != torch.strided:
+            raise TypeError(
+                f"{name} must be a dense tensor in host or CUDA memory, not {array.layout} on {array.device}"
+            )
+        if is_cuda:
+            gpu = array.get_device()
+            _core.use_cuda_stream(gpu, torch._C._cuda_getCurrentRawStream(gpu))  # The public way takes microseconds.
         if array.requires_grad or array.is_neg():
             array = array.detach().resolve_neg()
         return torch.utils.dlpack.to_dlpack(array)

@@ -17,6 +17,7 @@ class DeviceInfo:
     name: str
     is_software: bool
 
+def use_cuda_stream(ordinal: int, stream: int, /) -> None: ...
 def devices() -> list[DeviceInfo]: ...
 
 class Tensor:

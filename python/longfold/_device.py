@@ -16,7 +16,7 @@ class Device:
 
 
 def devices() -> list[Device]:
-    """The CPU, then each GPU that WebGPU reaches, best first."""
+    """The CPU, each GPU that CUDA reaches, and then each that WebGPU reaches, best first."""
     return [describe(info) for info in _core.devices()]
 
 

@@ -10,6 +10,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 #include <deque>
 #include <mutex>
 #include <utility>
@@ -18,6 +19,7 @@
 #include "basis_attention.h"
 #include "delta_rule.h"
 #include "longfold/cache.h"
+#include "longfold/cuda.h"
 #include "longfold/error.h"
 #include "read_probe.h"
 
@@ -80,6 +82,8 @@ void bind_device(nb::module_& module) {
       .def_ro("name", &DeviceInfo::name)
       .def_ro("is_software", &DeviceInfo::is_software);
   module.def("devices", &devices);
+  module.def("use_cuda_stream",
+             [](int ordinal, std::uintptr_t stream) { cuda::use_stream(ordinal, std::bit_cast<void*>(stream)); });
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::string_view>())
       .def_prop_ro("info", &Device::info)

@@ -73,6 +73,16 @@ Tensor Tensor::empty(DType dtype, Shape shape, const std::optional<Device>& devi
   return tensor;
 }
 
+Tensor Tensor::over(std::shared_ptr<core::Buffer> buffer, const Device& device, DType dtype, std::int64_t size) {
+  Tensor tensor;
+  tensor.dtype_ = dtype;
+  tensor.shape_ = {size};
+  tensor.capacity_ = size;
+  tensor.device_ = device;
+  tensor.buffer_ = std::move(buffer);
+  return tensor;
+}
+
 Tensor Tensor::as_strided(Shape shape, Shape strides, std::int64_t offset) const {
   core::require(strides.size() == row_major_strides(shape).size(), "as_strided: the strides ", strides,
                 " do not match the shape ", shape);

@@ -91,7 +91,6 @@ struct Attend {
   /// not finite, and the general kernel then works out only such rows again.
   int* suspicion;
 
-  int tune[4];                  // TUNE
   int first_warps[kLists + 1];  ///< Of the decode kernel, for each list.
   ListLayout layouts[kLists];
   SideCodec codecs[2];  ///< Of the quantized list's keys and values.

@@ -10,6 +10,7 @@
 #include "cuda/errors.h"
 #include "cuda/operations.h"
 #include "cuda/plumbing.h"
+#include "read_probe.h"
 
 namespace longfold::cuda {
 namespace {
@@ -21,16 +22,19 @@ class OwnedBuffer final : public GpuBuffer {
   OwnedBuffer(std::shared_ptr<Context> context, std::size_t bytes) : context_(std::move(context)), bytes_(bytes) {
     const Call call(*context_);
     address_ = context_->allocate(bytes);
+    stream_ = call.stream();
   }
   ~OwnedBuffer() override {
     const std::scoped_lock lock(context_->mutex);
     const CurrentGpu current(context_->ordinal);
+    context_->wait_for(stream_);  // The caller may still be reading a result there.
     context_->release(address_, bytes_);
   }
 
  private:
   std::shared_ptr<Context> context_;
   std::size_t bytes_;
+  cudaStream_t stream_ = nullptr;
 };
 
 /// Times the work that is queued during its life. That work is held back until all of it is queued, so that the
@@ -125,6 +129,10 @@ class CudaBackend final : public core::Backend {
     run(cuda::delta_backward, delta, upstream, gradients, max_buffer_bytes());
   }
 
+  void sum_words(const core::SumCall& call) {
+    run(add_words, dynamic_cast<const GpuBuffer&>(call.words).address(), call.bytes, address_of({&call.sum}));
+  }
+
   double time(const std::function<void()>& work) override {
     Stopwatch stopwatch(context());
     work();
@@ -172,6 +180,10 @@ std::vector<DeviceInfo> find_gpus() {
 }
 
 }  // namespace
+
+void sum_words(core::Backend& backend, const core::SumCall& call) {
+  dynamic_cast<CudaBackend&>(backend).sum_words(call);
+}
 
 const std::vector<DeviceInfo>& gpus() {
   static const std::vector<DeviceInfo> found = find_gpus();

@@ -38,7 +38,9 @@ std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tens
 
 }  // namespace
 
-Call::Call(Context& context) : context_(context), lock_(context.mutex), current_(context.ordinal) {}
+Call::Call(Context& context) : context_(context), lock_(context.mutex), current_(context.ordinal) {
+  context_.move_to_stream_of_thread();
+}
 
 Call::~Call() { release_from(0); }
 

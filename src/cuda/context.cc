@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 #include "core/numbers.h"
 #include "cuda/current_gpu.h"
 #include "cuda/errors.h"
+#include "longfold/error.h"
 
 namespace longfold::cuda {
 namespace {
@@ -24,6 +26,7 @@ cudaDeviceProp properties_of(int ordinal) {
 
 Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
   const CurrentGpu current(ordinal);
+  check(cudaEventCreateWithFlags(&handover_, cudaEventDisableTiming), "opening the GPU");
   cudaMemPoolProps pool{};
   pool.allocType = cudaMemAllocationTypePinned;
   pool.location = {cudaMemLocationTypeDevice, ordinal};
@@ -35,6 +38,28 @@ Context::~Context() {
   const CurrentGpu current(ordinal);
   release(arena_, kArenaBytes);
   cudaMemPoolDestroy(pool_);
+  cudaEventDestroy(handover_);
+}
+
+std::map<int, cudaStream_t>& Context::streams_of_thread() {
+  thread_local std::map<int, cudaStream_t> streams;
+  return streams;
+}
+
+void Context::move_to_stream_of_thread() {
+  cudaStream_t wanted = streams_of_thread()[ordinal];
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  check(cudaStreamIsCapturing(wanted, &capture), "looking at a stream");
+  if (capture != cudaStreamCaptureStatusNone) {
+    throw DeviceError("cuda: a call cannot be captured in a CUDA graph, whose replays would not see the cache grow");
+  }
+  check(wait_for(std::exchange(stream_, wanted)), "changing streams");
+}
+
+cudaError_t Context::wait_for(cudaStream_t other) noexcept {
+  if (other == stream_) return cudaSuccess;
+  const cudaError_t status = cudaEventRecord(handover_, other);
+  return status == cudaSuccess ? cudaStreamWaitEvent(stream_, handover_) : status;
 }
 
 std::byte* Context::allocate(std::size_t bytes) {

@@ -27,7 +27,15 @@ class Context {
   Context& operator=(const Context&) = delete;
   ~Context();
 
+  /// By ordinal.
+  static std::map<int, cudaStream_t>& streams_of_thread();
+
+  /// That of the last call.
   cudaStream_t stream() const { return stream_; }
+  /// Later work goes to this thread's stream, after all earlier work.
+  void move_to_stream_of_thread();
+  /// Orders later work after what another stream holds now.
+  cudaError_t wait_for(cudaStream_t other) noexcept;
   /// Memory is taken and given back in the stream's order, so neither waits for the GPU.
   std::byte* allocate(std::size_t bytes);
   void release(std::byte* address, std::size_t bytes) noexcept;
@@ -46,6 +54,7 @@ class Context {
   void set_reserve() noexcept;
 
   cudaStream_t stream_ = nullptr;
+  cudaEvent_t handover_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
   std::size_t used_bytes_ = 0;
   std::size_t workspace_bytes_ = 0;

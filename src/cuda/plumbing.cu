@@ -37,7 +37,32 @@ __global__ void hold(const volatile int* word) {
   for (int i = 0; i < 20'000 && *word == 0; ++i) __nanosleep(10'000);
 }
 
+constexpr int kSumThreads = 256;
+constexpr int kPiecesEach = 16;
+
+struct Sum {
+  const uint4* pieces;
+  unsigned* total;
+};
+
+__global__ void sum_pieces(const Sum sum) {
+  const uint4* own = sum.pieces + std::size_t{blockIdx.x} * kSumThreads * kPiecesEach + threadIdx.x;
+  unsigned total = 0;
+#pragma unroll
+  for (int i = 0; i < kPiecesEach; ++i) {
+    const uint4 piece = __ldcs(own + i * kSumThreads);
+    total += piece.x + piece.y + piece.z + piece.w;
+  }
+  total = __reduce_add_sync(kAllLanes, total);
+  if (threadIdx.x % kWarp == 0) atomicAdd(sum.total, total);
+}
+
 }  // namespace
+
+void add_words(Call& call, const std::byte* words, std::size_t bytes, std::byte* sum) {
+  call.launch(sum_pieces, {.blocks = dim3(bytes / (kSumThreads * kPiecesEach * sizeof(uint4))), .threads = kSumThreads},
+              Sum{reinterpret_cast<const uint4*>(words), reinterpret_cast<unsigned*>(sum)});
+}
 
 void send_as_parameters(Call& call, std::span<const std::byte> bytes, std::byte* target) {
   constexpr int kSmall = 250;

@@ -1,4 +1,4 @@
-// Two kernels that compute nothing.
+// Kernels that serve tables and timings.
 #pragma once
 
 #include <cstddef>
@@ -14,5 +14,8 @@ void send_as_parameters(Call& call, std::span<const std::byte> bytes, std::byte*
 
 /// Holds back later work until the word, in mapped host memory, is not zero, or for a fifth of a second.
 void hold_stream(Call& call, const volatile int* word);
+
+/// See `core::SumCall`.
+void add_words(Call& call, const std::byte* words, std::size_t bytes, std::byte* sum);
 
 }  // namespace longfold::cuda

@@ -129,7 +129,7 @@ def test_wrong_options_are_refused(options, error, message):
         (lambda s: s.append(0, K.astype(">f4"), V), TypeError, "k must be float32, float16 or bfloat16"),
         (lambda s: s.append(0, PlainDLPack(K.astype(np.uint16)), V), TypeError, "k must be float32"),
         (lambda s: s.append(0, as_kind(K, "torch", "int32"), V), TypeError, "not torch.int32"),
-        (lambda s: s.append(0, as_kind(K, "torch", "float32").to("meta"), V), TypeError, "in host memory"),
+        (lambda s: s.append(0, as_kind(K, "torch", "float32").to("meta"), V), TypeError, "in host or CUDA memory"),
         (lambda s: s.append(0, np.array(1, np.float32), V), ValueError, "k is a scalar"),
         (lambda s: s.append(0, K[None], V), ValueError, r"k has the shape \[1, 260, 2, 64\]"),
         (lambda s: s.append(0, K, V + np.nan), ValueError, r"v\[0, 0, 0\] is NaN"),

@@ -213,11 +213,11 @@ def test_gradients_that_would_be_lost_are_refused():
         lf.gated_delta_rule(x.numpy(), x, x.clone().requires_grad_(), gates, gates)
 
 
-def test_tensors_outside_host_memory_are_refused():
-    with pytest.raises(TypeError, match="g must be in host memory, not on meta"):
+def test_tensors_outside_host_and_cuda_memory_are_refused():
+    with pytest.raises(TypeError, match="g must be in host or CUDA memory, not on meta"):
         lf.gated_delta_rule(**leaves(arrays()) | {"g": torch.empty(2, 70, 4, device="meta")})
-    with FakeTensorMode(), pytest.raises(TypeError, match="q must be in host memory, not on cuda"):
-        lf.gated_delta_rule(**{name: torch.empty(x.shape, device="cuda") for name, x in arrays().items()})
+    with FakeTensorMode(), pytest.raises(TypeError, match="q must be in host or CUDA memory, not on mps"):
+        lf.gated_delta_rule(**{name: torch.empty(x.shape, device="mps") for name, x in arrays().items()})
 
 
 @pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])

@@ -52,6 +52,9 @@ def backward(
 
 def _native_arrays(**arrays: Array) -> dict[str, object]:
     """Only a state may be None."""
+    for name, x in arrays.items():
+        if name.endswith("_state") and getattr(x, "is_cuda", False) and x.is_floating_point() and x.itemsize == 2:
+            arrays[name] = x.float()  # The native module would widen it on the host.
     return {name: to_native(name, x) for name, x in arrays.items() if x is not None or not name.endswith("_state")}
 
 

@@ -35,8 +35,8 @@ def differentiable_forward(
 ) -> tuple[Tensor, Tensor | None]:
     q, k, v = _tensor("q", q, q), _tensor("k", k, q), _tensor("v", v, q)
     # Autocast leaves some results in float32, such as normalised keys. The gates and the state keep their precision.
-    if torch.is_autocast_enabled("cpu") and not q.dtype == k.dtype == v.dtype:
-        q, k, v = (x.to(torch.get_autocast_dtype("cpu")) for x in (q, k, v))
+    if not q.is_meta and torch.is_autocast_enabled(q.device.type) and not q.dtype == k.dtype == v.dtype:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
     if cu_seqlens is not None and not isinstance(cu_seqlens, Tensor):
         is_symbolic = torch.compiler.is_compiling()
         cu_seqlens = torch.as_tensor(cu_seqlens if is_symbolic else _options.integers("cu_seqlens", cu_seqlens))
@@ -47,7 +47,7 @@ def differentiable_forward(
         _tensor("g", g, q),
         _tensor("beta", beta, q),
         None if initial_state is None else _tensor("initial_state", initial_state, q),
-        None if cu_seqlens is None else cu_seqlens.to(q.device),
+        cu_seqlens if cu_seqlens is None or q.is_cuda else cu_seqlens.to(q.device),  # The host reads them.
         _options.optional_number("scale", scale),
         bool(use_qk_l2norm),
         device_id(device),
@@ -61,8 +61,8 @@ def _tensor(name: str, array: Array, q: Tensor) -> Tensor:
     if not isinstance(array, Tensor):
         copy: Tensor = from_native(open_device("cpu").upload(to_native(name, array)), q)
         return copy
-    if array.device.type != "cpu" and not (array.is_meta and q.is_meta):
-        raise TypeError(f"{name} must be in host memory, not on {array.device}; device= says where the kernels run")
+    if array.device.type not in ("cpu", "cuda") and not (array.is_meta and q.is_meta):
+        raise TypeError(f"{name} must be in host or CUDA memory, not on {array.device}")
     if forward_ad.unpack_dual(array).tangent is not None:  # PyTorch would drop the tangent without a word.
         raise RuntimeError(f"gated_delta_rule has no forward-mode derivative, but {name} has a tangent")
     return array

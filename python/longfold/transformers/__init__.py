@@ -16,6 +16,7 @@ except ModuleNotFoundError as error:
 
 import longfold as lf
 from longfold import _options
+from longfold._device import device_id
 from longfold.transformers import _linear, _prompts, _routing
 from longfold.transformers._cache import CompressedCache
 from longfold.transformers._geometry import Geometry
@@ -42,11 +43,12 @@ def enable(
     Linear-attention layers use `longfold.gated_delta_rule` in every call, training included.
 
     Args:
-        model: A Llama, Qwen2, Qwen3, Qwen3-Next, Qwen3.5 or GPT-2 model on the CPU.
+        model: A Llama, Qwen2, Qwen3, Qwen3-Next, Qwen3.5 or GPT-2 model, on the CPU or on CUDA GPUs.
         format: The format of keys and values, one of `longfold.FORMATS`.
         keys: The format of keys, if it differs; or a list with one for each layer.
         values: The same for values.
-        device: Where the cache lives and the kernels run; or a list with one for each layer.
+        device: Where the cache lives and the kernels run; or a list with one for each layer. For a layer on a CUDA
+            GPU, "auto" is that GPU.
         dtype: The type of the tokens kept exact. By default "bf16" for a bfloat16 model, and "f16" for others.
         hot_tokens: At least this many of the newest tokens stay exact.
         exact_prefix: At least this many of the first tokens stay exact.
@@ -58,8 +60,10 @@ def enable(
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"enable: model must be a Transformers PreTrainedModel, not {type(model).__name__}")
     geometry = Geometry.of(model.config)
-    if model.device.type != "cpu":
-        raise ValueError(f"enable: the model is on {model.device}, but Longfold takes PyTorch tensors on the CPU only")
+    if model.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"enable: the model is on {model.device}, but Longfold takes PyTorch tensors on the CPU or CUDA"
+        )
     if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"enable: the model is in {model.dtype}, but Longfold takes float32, float16 and bfloat16")
     if dtype is None:
@@ -72,6 +76,7 @@ def enable(
         layer_rope(decoder, layer) if name in with_basis and layer not in geometry.linear_layers else None
         for layer, name in enumerate(key_formats)
     ]
+    devices = _layer_devices(decoder, _options.per_layer("device", device, geometry.layers))
     pages = lf.Cache(
         layers=geometry.layers,
         kv_heads=geometry.kv_heads,
@@ -80,13 +85,12 @@ def enable(
         rope=ropes,
         keys=key_formats,
         values=format if values is None else values,
-        device=device,
+        device=devices,
         dtype=dtype,
         hot_tokens=hot_tokens,
         exact_prefix=exact_prefix,
         seed=seed,
     )
-    devices = _options.per_layer("device", device, geometry.layers)
     linear_forwards = _linear.prepare(decoder, devices, len(geometry.linear_layers))
     _routing.install(decoder, geometry)
     _linear.install(linear_forwards)
@@ -99,6 +103,21 @@ def disable(model: PreTrainedModel) -> None:
     _routing.uninstall(_decoder(model))
     _linear.uninstall(_decoder(model))
     _prompts.uninstall(model)
+
+
+def _layer_devices(decoder: torch.nn.Module, named: list[lf.Device | str]) -> list[lf.Device | str]:
+    """A layer on a CUDA GPU can use only that GPU, since its tensors are read where they lie."""
+    devices = list(named)
+    for module in decoder.modules():
+        layer, weight = getattr(module, "layer_idx", None), next(module.parameters(), None)
+        if not isinstance(layer, int) or weight is None or not weight.is_cuda:
+            continue
+        if named[layer] not in ("auto", "cuda") and device_id(named[layer]) != str(weight.device):
+            raise ValueError(
+                f"enable: layer {layer} is on {weight.device}, so its cache cannot be on {device_id(named[layer])}"
+            )
+        devices[layer] = str(weight.device)
+    return devices
 
 
 def _decoder(model: PreTrainedModel) -> torch.nn.Module:

@@ -43,6 +43,7 @@ class Batch:
         if self.length and [min(count, self.length) for count in padding] != self.padding:
             raise ValueError("attention_mask must mask the same cached tokens as it did when they were added")
 
+        token_ids = None if token_ids is None else token_ids.cpu()
         new = NewColumns(tokens, [min(self.length + tokens - count, tokens) for count in padding], token_ids)
         new_ids = torch.full((rows, tokens), UNKNOWN_ID) if token_ids is None else token_ids
         all_ids = torch.cat([self.token_ids, new_ids], dim=1) if self.length else new_ids.clone()
@@ -56,6 +57,7 @@ class Batch:
             self.padding, self.states = padding, self.states.fork()
             self._extension = new, self.pages._prepare_steps(self.rows, new.counts, new.token_ids or [])
             yield new
+            self.pages.check()  # Tensors on a GPU could not be checked as they came.
         except BaseException:
             self.rows, self.padding, self.states = rows_before, padding_before, states_before
             for row, count in zip(self.rows, self.padding, strict=True):

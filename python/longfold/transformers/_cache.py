@@ -152,7 +152,7 @@ class CompressedCache(Cache):
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._batch.rows:
-            self._batch.select(torch.arange(len(self._batch.rows))[indices].tolist())
+            self._batch.select(torch.arange(len(self._batch.rows))[torch.as_tensor(indices, device="cpu")].tolist())
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self._batch.rows)).repeat_interleave(repeats))

@@ -38,7 +38,7 @@ def _require_cached_start(batch: Batch, prompt: torch.Tensor) -> None:
     copies, left_over = divmod(len(batch.rows), len(prompt))  # `generate` repeats each row for its beams or samples.
     if not batch.length or left_over:
         return
-    given = prompt[:, : batch.length].repeat_interleave(copies, dim=0)
+    given = prompt[:, : batch.length].cpu().repeat_interleave(copies, dim=0)
     cached = batch.token_ids[:, : given.shape[1]]
     is_token = torch.arange(given.shape[1]) >= torch.tensor(batch.padding)[:, None]
     differences = ((given != cached) & (cached != UNKNOWN_ID) & is_token).T.nonzero()

@@ -1,0 +1,30 @@
+// What a build without nvcc has in place of src/cuda.
+#include "cuda/backend.h"
+#include "longfold/cuda.h"
+#include "longfold/error.h"
+#include "read_probe.h"
+
+namespace longfold::cuda {
+namespace {
+
+[[noreturn]] void refuse() {
+  throw DeviceError("device 'cuda': this build has no CUDA back end, which needs nvcc; 'webgpu' runs on NVIDIA GPUs");
+}
+
+}  // namespace
+
+const std::vector<DeviceInfo>& gpus() {
+  static const std::vector<DeviceInfo> none;
+  return none;
+}
+
+std::shared_ptr<core::Backend> open(std::size_t /*ordinal*/, const DeviceOptions& /*options*/) { refuse(); }
+void sum_words(core::Backend& /*backend*/, const core::SumCall& /*call*/) { refuse(); }
+// NOLINTNEXTLINE(performance-unnecessary-value-param)
+Tensor view(const Device& /*device*/, const void* /*data*/, DType /*dtype*/, Shape /*shape*/, Shape /*strides*/) {
+  refuse();
+}
+void* data(const Tensor& /*tensor*/) { refuse(); }
+void use_stream(int /*ordinal*/, void* /*stream*/) { refuse(); }
+
+}  // namespace longfold::cuda
