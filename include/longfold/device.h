@@ -16,13 +16,13 @@ class Backend;
 }
 
 struct DeviceInfo {
-  std::string id;       ///< What to pass to `Device`: "cpu", "webgpu:0", ...
-  std::string backend;  ///< "cpu" or "webgpu".
+  std::string id;       ///< What to pass to `Device`: "cpu", "cuda:0", "webgpu:0", ...
+  std::string backend;  ///< "cpu", "cuda" or "webgpu".
   std::string name;
   bool is_software = false;  ///< A GPU emulated on the CPU.
 };
 
-/// The CPU, then each WebGPU adapter, best first.
+/// The CPU, each CUDA GPU, and then each WebGPU adapter, best first.
 std::vector<DeviceInfo> devices();
 
 struct DeviceOptions {
@@ -39,8 +39,8 @@ struct DeviceOptions {
 /// Where a cache lives and its kernels run. Copies share one device.
 class Device {
  public:
-  /// `name` is "cpu", "webgpu", "webgpu:N", "reference" (slow, float64) or "auto", which takes a discrete GPU if
-  /// there is one and the CPU otherwise. Devices of one name are shared within the process.
+  /// `name` is "cpu", "cuda", "cuda:N", "webgpu", "webgpu:N", "reference" (slow, float64) or "auto", which takes a
+  /// CUDA GPU, or else a discrete one, or else the CPU. Devices of one name are shared within the process.
   explicit Device(std::string_view name = "auto");
   /// Opens a device of its own, shared with no other `Device`.
   Device(std::string_view name, const DeviceOptions& options);

@@ -49,8 +49,6 @@ void add_spans(std::vector<Extent>& extents, std::span<const core::Span> spans) 
 class Dispatcher {
  public:
   Dispatcher(Call& call, const core::AttendCall& attend) : call_(call), attend_(attend) {
-    if (const char* t = std::getenv("TUNE"))
-      for (int i = 0; i < 4; ++i) params_.tune[i] = t[i] - '0';  // TUNE
     params_.heads = attend.kv_heads;
     params_.group = attend.group();
     params_.key_dim = attend.key_dim();

@@ -11,7 +11,8 @@
 namespace longfold::cuda {
 namespace {
 
-constexpr int kRows = 8;
+constexpr int kRows = kDecodeWarps;
+constexpr int kExactPagesAhead = 4;
 
 template <int kDim>
 struct Shared {
@@ -77,11 +78,16 @@ class WarpAttention {
         cursor_(task.p, task.item.lists[list], task.p.layouts[list], task.kv_head) {}
 
   /// Starts the memory on what the warps read first. L2 is coherent, so earlier kernels need not have ended.
-  __device__ void prefetch_first_pages() {
-    const int pages = list_ == kQuantizedList ? task_.p.tune[0] * warps_ : task_.p.tune[2];
-    for (int index = pages_.begin + rank_; index < min(pages_.begin + pages, pages_.end); index += warps_) {
-      prefetch_page(index);
-    }
+  __device__ void prefetch_first_page() {
+    const int index = pages_.begin + rank_;
+    if (index >= pages_.end || (list_ != kQuantizedList && rank_ >= kExactPagesAhead)) return;
+    const Page page = cursor_.at(index);
+    const auto fetch = [&](const std::byte* head, const SideLayout& side) {
+      if (side.is_quantized || side.token_bytes == 2 * side.dim)
+        prefetch(head, side.is_quantized ? side.head_bytes : page.count * side.token_bytes);
+    };
+    fetch(page.keys, task_.p.layouts[list_].keys);
+    fetch(page.values, task_.p.layouts[list_].values);
   }
 
   template <typename Reader>
@@ -102,10 +108,7 @@ class WarpAttention {
     while (index < end) {
       const int first = unit.page.position + unit.first;
       const Range seen{sight.begin - first, min(sight.end, unit.page.position + unit.page.count) - first};
-      if (const int ahead = index / kParts + task_.p.tune[1] * warps_; Reader::kIsQuantized && task_.p.tune[1] > 0 &&
-                                                                       index % kParts == 0 && ahead < pages_.end &&
-                                                                       cursor_.knows(ahead))
-        prefetch_page(ahead);
+
       index += warps_;
       if (index < end) unit = unit_at(index);
       float2 scores[kTokens / 8];
@@ -133,17 +136,6 @@ class WarpAttention {
 
  private:
   static constexpr int kSteps = kDim / 16;
-
-  /// Unless its tokens lie apart.
-  __device__ void prefetch_page(int index) {
-    const Page page = cursor_.at(index);
-    const auto fetch = [&](const std::byte* head, const SideLayout& side) {
-      if (side.is_quantized || side.token_bytes == 2 * side.dim)
-        prefetch(head, side.is_quantized ? side.head_bytes : page.count * side.token_bytes);
-    };
-    fetch(page.keys, task_.p.layouts[list_].keys);
-    fetch(page.values, task_.p.layouts[list_].values);
-  }
 
   template <typename Reader, int kEights>
   __device__ void multiply_keys(Reader& reader, float scale, float2 (&scores)[kEights]) const {
@@ -282,10 +274,10 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __
   for (int i = 1; i < kLists; ++i) list += uniform(warp()) >= p.first_warps[i] ? 1 : 0;
 
   WarpAttention<kDim> attention(task, shared, list);
-  attention.prefetch_first_pages();
+  attention.prefetch_first_page();
   if (p.first_warps[kQuantizedList + 1] > 0) shared.table.fill(p.codecs);
   wait_for_earlier_kernels();
-  if (uniform(warp()) < kRows) place_queries(task, shared);
+  place_queries(task, shared);
   __syncthreads();
   if (list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16) {
     attention.run(ExactReader<kDim, __half>(p.layouts[list]));

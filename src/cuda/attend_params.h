@@ -15,7 +15,7 @@ constexpr int kLists = 3;
 constexpr int kQuantizedList = 0;
 constexpr int kPrefillList = 1;  ///< The prefill kernel reads no other. It is also that of dense tensors.
 
-constexpr int kDecodeWarps = 8;
+constexpr int kDecodeWarps = 8;        ///< One for each row of the smaller side of `mma`.
 constexpr int kWidestWithBytes = 128;  ///< The decode kernel has no registers for wider heads of eight bits.
 
 constexpr float kLog2e = 1.4426950408889634F;

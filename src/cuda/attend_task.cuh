@@ -57,7 +57,7 @@ class PageCursor {
       : extents_(extents_of(p, list)), count_(uniform(list.extents)), layout_(layout), kv_head_(kv_head) {}
 
   __device__ Page at(int page) {
-    if (!knows(page)) {
+    if (page < known_.begin || page >= known_.end) {
       extent_ = extents_[last_at_most(count_, page, [&](int i) { return extents_[i].first_page; })];
       known_ = {uniform(extent_.first_page), uniform(extent_.first_page + extent_.pages)};
       extent_.keys += kv_head_ * layout_.keys.head_bytes;
@@ -67,9 +67,6 @@ class PageCursor {
     return {extent_.keys + index * extent_.key_step, extent_.values + index * extent_.value_step,
             extent_.position + index * kPageTokens, min(extent_.tokens - index * kPageTokens, kPageTokens)};
   }
-
-  /// Whether a page costs no search.
-  __device__ bool knows(int page) const { return page >= known_.begin && page < known_.end; }
 
  private:
   const Extent* extents_;

@@ -3,7 +3,7 @@
 // of the dimensions, so they are dealt out in the order that gives each lane 16 bytes at a time.
 #pragma once
 
-#include "cuda/delta_instructions.cuh"
+#include "cuda/instructions.cuh"
 #include "cuda/softmax.cuh"
 
 namespace longfold::cuda {

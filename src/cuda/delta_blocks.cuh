@@ -5,15 +5,13 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cuda/delta_instructions.cuh"
+#include "cuda/instructions.cuh"
 
 namespace longfold::cuda {
 
 constexpr int kBlock = 16;
 constexpr int kPieceBytes = 16;  ///< What a thread copies at once.
 constexpr int kPiece = 8;        ///< Its elements.
-
-__device__ inline int lane() { return threadIdx.x % kWarp; }
 
 /// A block of f32, spread over a warp.
 struct Sums {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/delta_round.h"
-#include "cuda/device.cuh"
+#include "cuda/warps.cuh"
 
 namespace longfold::cuda {
 
@@ -91,13 +91,6 @@ __device__ float sum_across(float value) {
     if ((kBits & gap) != 0) value += __shfl_xor_sync(kAllLanes, value, gap);
   }
   return value;
-}
-
-/// The block's dynamic shared memory.
-template <typename Layout>
-__device__ Layout& shared_memory() {
-  extern __shared__ __align__(128) std::byte delta_shared_bytes[];
-  return *reinterpret_cast<Layout*>(delta_shared_bytes);
 }
 
 }  // namespace longfold::cuda

@@ -190,7 +190,7 @@ class TokenGradients {
   }
 
   const DeltaRound& round_;
-  GradientMemory<kWidth>& shared_ = shared_memory<GradientMemory<kWidth>>();
+  GradientMemory<kWidth>& shared_ = *shared_memory<GradientMemory<kWidth>>();
   const int token_ = threadIdx.x / kRowThreads;
   const int part_ = threadIdx.x % kRowThreads;
   const int key_head_;

@@ -77,7 +77,7 @@ __device__ void go_back(const DeltaRound& round, ScanMemory<kWidth>& shared, int
 /// A block takes 32 columns of one head's state through one sequence, token by token.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads) scan_tokens(const __grid_constant__ DeltaRound round) {
-  auto& shared = shared_memory<ScanMemory<kWidth>>();
+  auto& shared = *shared_memory<ScanMemory<kWidth>>();
   const int slices = core::ceil_div(round.value_dim, kColumns);
   const int head = blockIdx.x / slices;
   const int first_column = blockIdx.x % slices * kColumns;

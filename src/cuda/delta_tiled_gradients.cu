@@ -342,7 +342,7 @@ class ChunkGradients {
   }
 
   const DeltaRound& round_;
-  Memory& shared_ = shared_memory<Memory>();
+  Memory& shared_ = *shared_memory<Memory>();
   const int stages_;
   const int warp_ = threadIdx.x / kWarp;
   const int key_head_;

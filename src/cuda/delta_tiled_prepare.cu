@@ -67,7 +67,7 @@ __device__ void store_token(const DeltaRound& round, const TokenTerms& terms, in
 /// A block takes one chunk of one head. Warp w makes row w of the solver and row 3 - w of the scores: five blocks.
 template <typename T>
 __global__ void __launch_bounds__(kThreads) prepare_chunk(const __grid_constant__ DeltaRound round) {
-  auto& [rows, terms, diagonals] = shared_memory<Memory>();
+  auto& [rows, terms, diagonals] = *shared_memory<Memory>();
   const int head = blockIdx.x % round.heads;
   const Chunk chunk = Chunk::numbered(round, blockIdx.x / round.heads);
   const int warp = threadIdx.x / kWarp;

@@ -64,7 +64,7 @@ struct Task {
   __device__ static bool is_reverse() { return blockIdx.z == kReverse; }
   __device__ Chunk chunk(int step) const { return start.later(is_reverse() ? steps - 1 - step : step); }
   __device__ Stage& stage(int slot) const {
-    return *reinterpret_cast<Stage*>(&shared_memory<std::byte>() + slot * stage_bytes(scan.slices));
+    return *reinterpret_cast<Stage*>(shared_memory<std::byte>() + slot * stage_bytes(scan.slices));
   }
   __device__ int slot_after(int slot) const { return slot + 1 == scan.stages ? 0 : slot + 1; }
 

@@ -4,7 +4,7 @@
 // in row quad + 8 (i / 2 % 2) of those, and in column 8 (i / 4) + 2 (place in the quad) + i % 2.
 #pragma once
 
-#include "cuda/delta_instructions.cuh"
+#include "cuda/instructions.cuh"
 #include "cuda/softmax.cuh"
 
 namespace longfold::cuda {

@@ -1,6 +1,7 @@
 """The kernels as PyTorch operators, for autograd and torch.compile.
 
-An operator cannot return None, so a state that is not wanted is a tensor with no elements.
+An operator cannot return None, so a state that is not wanted is a tensor with no elements. Results are made
+contiguous, as their fakes are: on a GPU, a row of an odd size has a spare element.
 """
 
 from typing import Any, NoReturn
@@ -69,7 +70,7 @@ def _tensor(name: str, array: Array, q: Tensor) -> Tensor:
 
 
 def _or_empty(state: Tensor | None, q: Tensor) -> Tensor:
-    return q.new_empty(0, dtype=torch.float32) if state is None else state
+    return q.new_empty(0, dtype=torch.float32) if state is None else state.contiguous()
 
 
 @torch.library.custom_op(
@@ -77,7 +78,7 @@ def _or_empty(state: Tensor | None, q: Tensor) -> Tensor:
 )
 def _forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     out, state = kernels.forward(q, *arguments)
-    return out, _or_empty(state, q)
+    return out.contiguous(), _or_empty(state, q)
 
 
 @_forward.register_fake
@@ -95,7 +96,7 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[T
 )
 def _backward(q: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *gradients, state = kernels.backward(q, *arguments)
-    return *gradients, _or_empty(state, q)
+    return *(x.contiguous() for x in gradients), _or_empty(state, q)
 
 
 @_backward.register_fake

@@ -1,9 +1,9 @@
-// The PTX instructions behind delta_blocks.cuh. All are Ampere's.
+// The PTX instructions for tensor cores and their operands. All are Ampere's.
 #pragma once
 
 #include <type_traits>
 
-#include "cuda/device.cuh"
+#include "cuda/warps.cuh"
 
 namespace longfold::cuda {
 
