@@ -182,7 +182,6 @@ class TestDeltaRule:
     ("arguments", "message"),
     [
         ([*TINY, "--heads", "7"], "not a multiple of --kv-heads"),
-        ([*TINY, "--formats", "int5"], "unknown format 'int5'"),
         ([*TINY, "--tokens", "1000000000"], "may be at most"),
         ([*TINY, "--tokens", "64,128", "--sweep"], "one number for --tokens"),
         ([*TINY, "--queries", "301"], "need as many --tokens"),
@@ -202,3 +201,10 @@ def test_a_wrong_option_gets_one_line(arguments, message, capsys):
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
     assert message in err
+
+
+@pytest.mark.parametrize("work", ["decode", "generate"])
+def test_an_unknown_format_is_a_wrong_argument(work, capsys):
+    with pytest.raises(SystemExit, match=r"^2$"):
+        main(["bench", "--work", work, "--formats", "f16,int5"])
+    assert "unknown format 'int5'" in capsys.readouterr().err

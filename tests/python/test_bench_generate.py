@@ -56,7 +56,6 @@ def test_wrong_attention_stops_the_run(bench, monkeypatch, name):
     ("arguments", "message"),
     [
         (["--tokens", "401"], "400-token context"),
-        (["--formats", "int5"], "int5"),
         (["--heads", "4"], "--heads is only for"),
         (["--no-peers"], "--no-peers"),
     ],

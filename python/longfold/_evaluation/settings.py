@@ -10,6 +10,12 @@ PAGE_TOKENS = 64
 _GGUF_BLOCK = 32
 
 
+def known_format(name: str) -> str:
+    if name not in lf.FORMATS:
+        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(lf.FORMATS)}")
+    return name
+
+
 @dataclass(frozen=True)
 class Formats:
     keys: str
@@ -19,11 +25,7 @@ class Formats:
     def parse(cls, text: str) -> "Formats":
         """Read FORMAT or KEYS/VALUES."""
         keys, slash, values = text.strip().partition("/")
-        formats = cls(keys, values if slash else keys)
-        for name in (formats.keys, formats.values):
-            if name not in lf.FORMATS:
-                raise ValueError(f"unknown format {name!r}; the formats are {', '.join(lf.FORMATS)}")
-        return formats
+        return cls(known_format(keys), known_format(values if slash else keys))
 
     def __str__(self) -> str:
         return self.keys if self.keys == self.values else f"{self.keys}/{self.values}"

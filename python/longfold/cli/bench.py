@@ -5,9 +5,10 @@ from pathlib import Path
 
 from longfold._bench.delta_workload import ERROR_BOUNDS
 from longfold._bench.workload import WrongResultError
+from longfold._evaluation.settings import known_format
 from longfold.cli import bench_attention, bench_delta_rule, bench_generate
 from longfold.cli.files import add_plot_argument, check_writable
-from longfold.cli.options import DEFAULT_MODEL, add_device_argument, at_least
+from longfold.cli.options import DEFAULT_MODEL, add_device_argument, at_least, parsed_by
 from longfold.cli.output import CommandError
 
 HELP = "Time Longfold beside its peers, and check each result."
@@ -56,7 +57,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_count("--head-dim", "the size of a head (default: 128)")
     parser.add_argument(
         "--formats",
-        help=f"separated by commas (default: {bench_attention.FORMATS}; generate: {bench_generate.FORMATS})",
+        type=parsed_by(lambda text: list(dict.fromkeys(known_format(name.strip()) for name in text.split(",")))),
+        help="separated by commas "
+        f"(default: {','.join(bench_attention.FORMATS)}; generate: {','.join(bench_generate.FORMATS)})",
     )
     add_count("--queries", "attend for the newest N tokens at once (default: 1; prefill: all)")
     add_count("--batch", "sequences in one call (default: 1)")

@@ -12,7 +12,7 @@ from longfold.cli.bench_tables import Tables
 from longfold.cli.files import check_plot
 from longfold.cli.output import CommandError, note, progress, report
 
-FORMATS = "f16,int8,int4,tq4"
+FORMATS = ["f16", "int8", "int4", "tq4"]
 
 _PLOT_TOKENS = (2048, 8192, 32768, 131072)
 _MAX_KEY_ELEMENTS = 2**31
@@ -21,9 +21,7 @@ _MAX_QUERY_ELEMENTS = 2**28
 
 
 def run(args: argparse.Namespace) -> None:
-    formats = list(
-        dict.fromkeys(name.strip() for name in (FORMATS if args.formats is None else args.formats).split(","))
-    )
+    formats = args.formats or FORMATS
     device = lf.Cache(len(formats), args.kv_heads or 8, args.head_dim, keys=formats, device=args.device).device()
     cases = _cases(args, device)
     for case in cases.values():

@@ -14,7 +14,7 @@ from longfold.cli.output import CommandError, print_table, progress, report
 if TYPE_CHECKING:
     from longfold._bench.generate import GenerationTiming
 
-FORMATS = "f16,int4"
+FORMATS = ["f16", "int4"]
 
 _TOKENS = (256, 8192)
 _WEIGHT_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
@@ -23,7 +23,7 @@ _WEIGHT_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 def run(args: argparse.Namespace) -> None:
     if args.no_peers:
         raise CommandError("--work generate checks its results against Transformers', so it cannot take --no-peers")
-    formats = [name.strip() for name in (FORMATS if args.formats is None else args.formats).split(",")]
+    formats = args.formats or FORMATS
     device = lf.Cache(len(formats), kv_heads=1, head_dim=64, keys=formats, device=args.device).device()
     checkpoint = Checkpoint(args.model or DEFAULT_MODEL, may_be_hybrid=True)
 
