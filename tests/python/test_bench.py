@@ -151,7 +151,7 @@ class TestDeltaRule:
     def test_each_length_is_checked_without_pytorch(self, device, dtype, bound, capsys, monkeypatch):
         for package in ("torch", "transformers"):
             monkeypatch.setitem(sys.modules, package, None)
-        assert main([*DELTA, "--device", device, "--dtype", dtype, "--tokens", "70,900", "--no-peers", "--json"]) == 0
+        assert main([*DELTA, "--device", device, "--dtype", dtype, "--tokens", "70,900", "--no-peers", "--json=-"]) == 0
         report = json.loads(capsys.readouterr().out)
         assert (report["device"]["backend"], report["peers"]) == (device, [])
         assert report["shape"] == {"tokens": [70, 900], "heads": 4, "kv_heads": 2, "head_dim": 16, "dtype": dtype}
@@ -189,6 +189,7 @@ class TestDeltaRule:
         ([*TINY, "--work", "prefill", "--sweep"], "only for --work decode"),
         ([*TINY, "--plot", "decode.txt"], "must end in one of"),
         ([*TINY, "--json", "absent/report.json"], "cannot write absent/report.json"),
+        ([*TINY, "--json", "decode.svg", "--plot", "./decode.svg"], "name the same file"),
         ([*TINY, "--dtype", "f32"], "only for --work delta-rule"),
         ([*DELTA, "--heads", "7"], "not a multiple of --kv-heads"),
         ([*DELTA, "--tokens", "64,1000000000"], "may be at most"),

@@ -76,7 +76,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-peers", action="store_true", help="time Longfold alone")
     parser.add_argument(
         "--json",
-        type=Path,
+        type=lambda text: text == "-" or Path(text),
         nargs="?",
         const=True,
         default=False,
@@ -92,6 +92,8 @@ def run(args: argparse.Namespace) -> int:
             raise CommandError(f"--{option.replace('_', '-')} is only for --work {', '.join(works)}")
     if isinstance(args.json, Path):
         check_writable(args.json)
+        if args.plot and args.plot.resolve() == args.json.resolve():
+            raise CommandError("--json and --plot name the same file")
     args.head_dim = args.head_dim or 128
     try:
         _WORKS[args.work][0](args)
