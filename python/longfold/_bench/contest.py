@@ -16,15 +16,15 @@ from longfold._device import open_device
 _READ_BYTES = 2**30
 
 
-def _pytorch_entries(case: Case, on_gpu: bool) -> list[Entry]:
+def _pytorch_entries(case: Case, device: Device) -> list[Entry]:
     if find_spec("torch") is None:
         raise UnsupportedError("torch is not installed")
     from longfold._bench import pytorch
 
-    return pytorch.entries(case, on_gpu)
+    return pytorch.entries(case, device)
 
 
-_PEERS: dict[str, Callable[[Case, bool], list[Entry]]] = {"PyTorch": _pytorch_entries, "llama.cpp": llama_cpp.entries}
+_PEERS: dict[str, Callable[[Case, Device], list[Entry]]] = {"PyTorch": _pytorch_entries, "llama.cpp": llama_cpp.entries}
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Contest:
         ours, peers = self._ours.entries(case), []
         for name, entries in _PEERS.items() if self._with_peers else ():
             try:
-                peers += entries(case, self._on_gpu)
+                peers += entries(case, self._device)
             except UnsupportedError as reason:
                 self.missing[name] = str(reason)
 

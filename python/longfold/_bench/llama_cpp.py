@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from longfold import Device
 from longfold._bench import ggml
 from longfold._bench.cases import Answers, Case, Inputs, make_inputs
 from longfold._bench.jobs import Entry, Job, UnsupportedError
@@ -16,8 +17,8 @@ _ERROR_BOUND = 2e-2  # It rounds the queries to 8 bits for a quantized cache.
 _MASK_ROWS = 64  # Some releases want a multiple of this.
 
 
-def entries(case: Case, on_gpu: bool) -> list[Entry]:
-    if on_gpu:
+def entries(case: Case, device: Device) -> list[Entry]:
+    if device.backend != "cpu":
         return []
     ggml.library()
     return [(f"llama.cpp {name}", partial(_job, case, name)) for name in _TYPES]

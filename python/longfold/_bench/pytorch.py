@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from longfold import Device
 from longfold._bench.cases import Answers, Case, Inputs, make_inputs
 from longfold._bench.jobs import Entry, Job, UnsupportedError
 from longfold._bench.timing import MOST_CALLS_PER_ROUND, Rounds
@@ -31,10 +32,12 @@ _VARIANTS: dict[str, dict[str, tuple[torch.dtype, SDPBackend | None]]] = {
 _MAX_QUERIES_AS_ROWS = 16  # More fill a kernel's tiles by themselves.
 
 
-def entries(case: Case, on_gpu: bool) -> list[Entry]:
-    if on_gpu and not torch.cuda.is_available():
+def entries(case: Case, beside: Device) -> list[Entry]:
+    device = "cpu" if beside.backend == "cpu" else "cuda"
+    if device == "cuda" and not torch.cuda.is_available():
         raise UnsupportedError("it has no CUDA device here")
-    device = "cuda" if on_gpu else "cpu"
+    if beside.backend == "cuda":
+        torch.cuda.set_device(beside.id)
     inputs = make_inputs(case)
 
     @cache
