@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 else:
     # The rest needs NumPy, which is slow to import, and the command must be ready for Ctrl-C before that.
     def __getattr__(name: str) -> object:
-        if name == "__all__" or not name.startswith("_"):
+        if "__all__" not in globals() and (name == "__all__" or not name.startswith("_")):
             api = importlib.import_module("longfold._api")
             globals().update({each: getattr(api, each) for each in api.__all__}, __all__=api.__all__)
         if name not in globals():

@@ -209,3 +209,9 @@ def test_a_window_gives_back_the_memory_of_a_long_append():
     for tokens in (8192, 1):
         sequence.append(0, *np.ones((2, tokens, 1, 64), np.float16))
     assert cache.reserved_bytes <= 4 * cache.nbytes
+
+
+def test_asking_the_package_for_a_missing_name_undoes_no_patch(monkeypatch):
+    monkeypatch.setattr(lf, "Cache", None)
+    assert not hasattr(lf, "absent")
+    assert lf.Cache is None
