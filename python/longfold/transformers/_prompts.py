@@ -18,6 +18,7 @@ class _CheckedGenerate:
 
     def __init__(self, model: Any) -> None:
         self.replaced = vars(model).get("generate")  # Another library's wrapper, if there is one.
+        self.__name__, self.__doc__ = "generate", model.generate.__doc__
         self.__wrapped__ = self.replaced or functools.partial(type(model).generate, model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
