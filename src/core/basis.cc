@@ -22,7 +22,7 @@ constexpr std::size_t kMaxBlockTokens = std::size_t{BasisCall::kMaxPages} * kPag
 std::span<const float> luck_of(std::int64_t first_position, std::size_t tokens) {
   static const auto table = [] {
     std::array<float, 2 * kMaxBlockTokens> luck{};
-    std::mt19937 random;
+    std::mt19937 random;  // NOLINT(bugprone-random-generator-seed): the same tokens must give the same basis.
     // Twelve bits bound the luck, so that its product with the largest squared distance is finite in f32.
     for (float& x : luck) x = static_cast<float>(-1 / std::log((static_cast<double>(random() >> 20) + 0.5) / 4096));
     return luck;
