@@ -45,11 +45,24 @@ def test_without_a_vulkan_driver_the_cpu_works_and_webgpu_says_what_is_missing(t
             print(json.dumps([[device.id for device in lf.devices()], mean_output("auto"), str(error)]))
     """
     nothing = str(tmp_path / "no_driver.json")
-    devices, output, message = run_python(script, VK_DRIVER_FILES=nothing, VK_ICD_FILENAMES=nothing)
+    devices, output, message = run_python(
+        script, VK_DRIVER_FILES=nothing, VK_ICD_FILENAMES=nothing, CUDA_VISIBLE_DEVICES=""
+    )
     assert devices == ["cpu"]
     assert output == pytest.approx(3, rel=0.02)
     assert "no GPU was found" in message
     assert "Vulkan driver" in message
+
+
+def test_without_an_nvidia_gpu_cuda_says_what_is_missing():
+    script = """
+        try:
+            mean_output("cuda")
+        except lf.DeviceError as error:
+            print(json.dumps(str(error)))
+    """
+    message = run_python(script, CUDA_VISIBLE_DEVICES="")
+    assert "It needs a driver" in message or "this build has no CUDA back end" in message
 
 
 def test_auto_never_picks_a_software_gpu_but_a_named_one_is_used():
