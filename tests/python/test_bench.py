@@ -137,13 +137,24 @@ def test_one_wrong_query_fails_the_check():
         answers.checked_error(out, 2e-3)
 
 
-@pytest.mark.parametrize(("clocks", "warm_up_rounds"), [([1980], 1), ([345], 20), ([345, 1980], 20), ([], 20)])
+@pytest.mark.parametrize(("clocks", "warm_up_rounds"), [([1980], 1), ([1700], 20), ([345, 1980], 20), ([], 20)])
 def test_only_a_gpu_at_its_peak_skips_the_warm_up(clocks, warm_up_rounds, monkeypatch):
     rounds = []
     monkeypatch.setattr(clock, "_clocks", lambda query: [1980] * len(clocks) if "Max" in query else clocks)
     monkeypatch.setattr(timing.time, "perf_counter", lambda: len(rounds) / 10)
     assert timing.median_seconds(lambda: rounds.append(1) or 0.1, 2, on_gpu=True) == (0.1, max(clocks, default=None))
     assert len(rounds) == warm_up_rounds + 3
+
+
+def test_a_gpu_that_fell_to_its_idle_clock_is_timed_again(monkeypatch):
+    rounds = []
+
+    def mhz():
+        return 345 if 2 <= len(rounds) < 50 else 1980
+
+    monkeypatch.setattr(clock, "_clocks", lambda query: [1980 if "Max" in query else mhz()])
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: len(rounds) / 10)
+    assert timing.median_seconds(lambda: rounds.append(1) or 1980 / mhz(), 2, on_gpu=True) == (1, 1980)
 
 
 class TestDeltaRule:

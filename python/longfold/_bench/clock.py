@@ -17,6 +17,12 @@ def is_at_peak() -> bool:
     return bool(clocks and peaks) and min(clocks) >= 0.98 * max(peaks)
 
 
+def is_idling() -> bool:
+    """Whether all the GPUs are known to be further below their peak than heavy work would hold them."""
+    clocks, peaks = _clocks("nvmlDeviceGetClockInfo"), _clocks("nvmlDeviceGetMaxClockInfo")
+    return bool(clocks and peaks) and max(clocks) < 0.75 * min(peaks)
+
+
 def _clocks(query: str) -> list[int]:
     library, count = _library(), ctypes.c_uint()
     if library is None or library.nvmlDeviceGetCount_v2(ctypes.byref(count)) != 0:

@@ -17,6 +17,7 @@ _LEAST_ROUNDS = 3  # Once they have taken `_SLOW_SECONDS`.
 _SLOW_SECONDS = 3
 _ROUND_SECONDS = 0.01
 _WARM_GPU_SECONDS = 0.05
+_IDLING_GPU_SECONDS = 6
 
 
 def warm_up_seconds(device: Device) -> float:
@@ -26,6 +27,13 @@ def warm_up_seconds(device: Device) -> float:
 
 def median_seconds(measure: Callable[[], float], warm_up: float, on_gpu: bool) -> tuple[float, int | None]:
     """The median of `measure()`, and an NVIDIA GPU's clock under that load. At its peak, the warm-up ends early."""
+    seconds = _warm_median(measure, warm_up, on_gpu)
+    if on_gpu and clock.is_idling():  # The clock follows the load late, so it may fall after a short warm-up.
+        seconds = _warm_median(measure, _IDLING_GPU_SECONDS, on_gpu)
+    return seconds, clock.highest_mhz() if on_gpu else None
+
+
+def _warm_median(measure: Callable[[], float], warm_up: float, on_gpu: bool) -> float:
     start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < warm_up:
         if on_gpu and elapsed > _WARM_GPU_SECONDS and clock.is_at_peak():
@@ -35,7 +43,7 @@ def median_seconds(measure: Callable[[], float], warm_up: float, on_gpu: bool) -
     rounds = [measure() for _ in range(_LEAST_ROUNDS)]
     while len(rounds) < _ROUNDS and time.perf_counter() < until:
         rounds.append(measure())
-    return statistics.median(rounds), clock.highest_mhz() if on_gpu else None
+    return statistics.median(rounds)
 
 
 def host_seconds(work: Callable[[], None]) -> float:
