@@ -47,7 +47,8 @@ add_library(longfold STATIC ${sources} "${PROJECT_BINARY_DIR}/wgsl_files.cc")
 add_library(longfold::longfold ALIAS longfold)
 target_compile_features(longfold PUBLIC cxx_std_20)
 target_include_directories(longfold PUBLIC include PRIVATE src)
-target_link_libraries(longfold PRIVATE hwy::hwy wgpu::native OpenMP::OpenMP_CXX)
+target_link_libraries(longfold PRIVATE hwy::hwy wgpu::native nlohmann_json::nlohmann_json xxhash::headers
+                                       OpenMP::OpenMP_CXX)
 # The kernels keep arrays of vectors, which scalable vector types cannot form. The x86 sets left out would add compile
 # time and no instruction that the kernels use.
 set(unused_simd HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV

@@ -1,4 +1,4 @@
-# Provides hwy::hwy, wgpu::native and, for the tests, GTest::gtest and GTest::gtest_main.
+# Provides hwy::hwy, wgpu::native, nlohmann_json::nlohmann_json, xxhash::headers and, for the tests, GoogleTest.
 # Each is the enclosing project's if it has one, else an installed copy where a suitable one is found, and otherwise the
 # build that tools/fetch_dependency.py pins.
 include_guard(GLOBAL)
@@ -90,6 +90,19 @@ function(longfold_find_or_fetch_wgpu)
     INTERFACE_INCLUDE_DIRECTORIES "${wgpu_include_dir}")
 endfunction()
 
+# Only the header is used, which holds all of the code.
+function(longfold_find_or_fetch_xxhash)
+  longfold_ignore_foreign_toolchains()
+  find_path(xxhash_include_dir xxhash.h NO_CACHE)
+  if(NOT xxhash_include_dir)
+    longfold_fetch(xxhash prefix)
+    set(xxhash_include_dir "${prefix}/include")
+  endif()
+  message(STATUS "Using xxHash from ${xxhash_include_dir}")
+  add_library(xxhash::headers INTERFACE IMPORTED)
+  set_target_properties(xxhash::headers PROPERTIES INTERFACE_INCLUDE_DIRECTORIES "${xxhash_include_dir}")
+endfunction()
+
 # Installs the shared libraries that Longfold loads, each as one plain file under the name that the loader asks for,
 # since a wheel cannot hold links. Takes the folder, with or without the word DESTINATION, and optionally a COMPONENT.
 function(longfold_install_runtime)
@@ -113,6 +126,12 @@ if(NOT TARGET hwy::hwy)
 endif()
 if(NOT TARGET wgpu::native)
   longfold_find_or_fetch_wgpu()
+endif()
+if(NOT TARGET nlohmann_json::nlohmann_json)
+  longfold_find_or_fetch(nlohmann_json 3.11 nlohmann-json)
+endif()
+if(NOT TARGET xxhash::headers)
+  longfold_find_or_fetch_xxhash()
 endif()
 if(LONGFOLD_BUILD_TESTS AND NOT TARGET GTest::gtest)
   longfold_find_or_fetch(GTest 1.12 googletest)

@@ -92,6 +92,7 @@ DEPENDENCIES: dict[str, CondaPackages | WgpuWheel] = {
     "googletest": CondaPackages(("gtest ==1.15.2",)),
     "google-benchmark": CondaPackages(("benchmark ==1.9.1",)),
     "nlohmann-json": CondaPackages(("nlohmann_json ==3.12.0",)),
+    "xxhash": CondaPackages(("xxhash ==0.8.3",)),
     "wgpu-native": WgpuWheel("0.32.0"),
     # For `./dev arm`. This build of Highway needs a newer libgcc than GCC 12's, so it brings one.
     "highway-aarch64": CondaPackages(("libhwy ==1.3.0", "libgcc >=14"), platform="linux-aarch64"),

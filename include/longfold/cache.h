@@ -2,9 +2,11 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "longfold/attention.h"
@@ -53,6 +55,11 @@ struct KeysAndValues {
   Tensor values;
 };
 
+/// Arrays that a file holds beside its sequence, such as a hybrid model's states. They load into host memory.
+using Extras = std::map<std::string, Tensor>;
+
+class Cache;
+
 /// The keys and values of one stream of tokens. Use it from one thread at a time; it may outlive its cache.
 ///
 /// Keys are [tokens, kv_heads, head_dim], after RoPE; values [tokens, kv_heads, value_dim]; queries
@@ -82,8 +89,13 @@ class Sequence {
   /// Keeps the first `length` tokens of every layer.
   void truncate(std::int64_t length);
 
+  /// Writes a safetensors file, which takes the place of any at `path` only once it is whole.
+  void save(const std::string& path, const Extras& extras = {}) const;
+  Cache cache() const;
+
  private:
   friend class Cache;
+  friend Sequence load(const std::string& path, const Device& device, Extras* extras);
   explicit Sequence(std::shared_ptr<core::CacheState> cache);
 
   std::shared_ptr<core::CacheState> cache_;
@@ -102,6 +114,8 @@ class Cache {
   explicit Cache(const CacheOptions& options);
 
   Sequence sequence() const;
+  /// Reads a sequence that a cache with the same options has saved, on whatever devices.
+  Sequence load(const std::string& path, Extras* extras = nullptr) const;
 
   /// The calls of `Sequence` for many sequences at once, all of which succeed or none. The number of
   /// dispatches goes by the buffers that hold their pages, not by the sequences.
@@ -124,10 +138,16 @@ class Cache {
   void check() const;
 
  private:
+  friend class Sequence;
+  explicit Cache(std::shared_ptr<core::CacheState> state) : state_(std::move(state)) {}
+
   std::vector<core::BatchMember> members(std::string_view operation, int layer,
                                          std::span<const BatchEntry> batch) const;
 
   std::shared_ptr<core::CacheState> state_;
 };
+
+/// Reads a saved sequence into a new cache with the file's options.
+Sequence load(const std::string& path, const Device& device = Device(), Extras* extras = nullptr);
 
 }  // namespace longfold

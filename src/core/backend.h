@@ -209,6 +209,8 @@ class Backend {
   virtual std::size_t head_bytes(const SideFormat& format) const = 0;
   /// Reorders one downloaded head into `PlainLayout`.
   virtual void to_plain(const SideFormat& format, const std::byte* head, std::byte* plain) const = 0;
+  /// The inverse, for a head that is then uploaded.
+  virtual void from_plain(const SideFormat& format, const std::byte* plain, std::byte* head) const = 0;
 
   virtual void write(const WriteCall& call) = 0;
   virtual void subtract_basis(const BasisCall& call) = 0;

@@ -59,7 +59,7 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
 
 }  // namespace
 
-CacheState::CacheState(const CacheOptions& options) {
+CacheState::CacheState(const CacheOptions& options) : options_(options) {
   validate(options);
   std::map<std::pair<Side, Format>, SideFormat> sides;
   const auto side_format = [&](Side side, Format format, int dim) {

@@ -31,6 +31,7 @@ class CacheState {
  public:
   explicit CacheState(const CacheOptions& options);
 
+  const CacheOptions& options() const { return options_; }
   int layer_count() const { return static_cast<int>(layers_.size()); }
   /// Validates the index.
   const Layer& layer(std::string_view operation, int index) const;
@@ -43,6 +44,7 @@ class CacheState {
   void check();
 
  private:
+  CacheOptions options_;
   std::vector<Layer> layers_;
 
   mutable std::mutex mutex_;

@@ -27,6 +27,15 @@ void drop_from(std::vector<Span>& spans, std::int64_t position) noexcept {
 
 }  // namespace
 
+PageTable::PageTable(const Layer& layer, Contents contents)
+    : layer_(&layer),
+      prefix_(std::move(contents.prefix)),
+      cold_(std::move(contents.cold)),
+      hot_(std::move(contents.hot)),
+      length_(contents.length),
+      bases_(std::move(contents.bases)),
+      hot_token_ids_(std::move(contents.hot_token_ids)) {}
+
 std::int64_t PageTable::first_position() const {
   for (const std::vector<Span>* spans : {&prefix_, &cold_, &hot_}) {
     if (!spans->empty()) return spans->front().position;

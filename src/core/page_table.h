@@ -44,7 +44,21 @@ class PageTable {
     std::vector<std::int64_t> hot_token_ids{};
   };
 
+  /// All that a table holds. The spans follow each other without a gap, and an exact page is full unless it is the
+  /// last of its list.
+  struct Contents {
+    std::vector<Span> prefix;
+    std::vector<Span> cold;
+    std::vector<Span> hot;
+    std::int64_t length = 0;
+    Bases bases{};
+    std::vector<std::int64_t> hot_token_ids{};
+  };
+
   explicit PageTable(const Layer& layer) : layer_(&layer) {}
+  PageTable(const Layer& layer, Contents contents);
+
+  Contents contents() const { return {prefix_, cold_, hot_, length_, bases_, hot_token_ids_}; }
 
   std::int64_t length() const { return length_; }
   /// The position of the oldest token that is still stored.

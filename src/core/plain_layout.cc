@@ -1,10 +1,21 @@
 #include "core/plain_layout.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 
 #include "core/numbers.h"
 
 namespace longfold::core {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "pages and files are read as little-endian words");
+
+constexpr std::uint64_t kEvenBytes = 0x00FF00FF00FF00FFU;
+constexpr std::uint64_t kEvenPairs = 0x0000FFFF0000FFFFU;
+constexpr std::uint64_t kLowHalf = 0xFFFFFFFFU;
+
+}  // namespace
 
 PlainLayout::PlainLayout(const SideFormat& format)
     : format_(format),
@@ -17,15 +28,37 @@ std::size_t PlainLayout::stage_offset(int stage) const {
   return offset;
 }
 
+// Eight codes fill `bits` bytes. The gaps close between neighbours, then between pairs, then between halves.
 void PlainLayout::put_stage(std::byte* row, int stage, const std::uint8_t* codes, std::uint16_t scale) const {
   const int bits = format_.stages()[stage].grid.bits;
   std::byte* at = row + stage_offset(stage);
-  for (int first = 0; first < format_.dim; first += 8) {  // Eight codes fill `bits` bytes.
-    std::uint64_t packed = 0;
-    for (int j = 0; j < 8; ++j) packed |= std::uint64_t{codes[first + j]} << (j * bits);
-    for (int i = 0; i < bits; ++i) *at++ = static_cast<std::byte>(packed >> (8 * i));
+  for (const std::uint8_t* end = codes + format_.dim; codes < end; codes += 8) {
+    auto x = read_as<std::uint64_t>(reinterpret_cast<const std::byte*>(codes));
+    x = (x & kEvenBytes) | (x >> 8 & kEvenBytes) << bits;
+    x = (x & kEvenPairs) | (x >> 16 & kEvenPairs) << 2 * bits;
+    x = (x & kLowHalf) | (x >> 32) << 4 * bits;
+    for (int i = 0; i < bits; ++i, x >>= 8) *at++ = static_cast<std::byte>(x);
   }
   write_as(at, scale);
+}
+
+std::uint16_t PlainLayout::get_stage(const std::byte* row, int stage, std::uint8_t* codes) const {
+  const int bits = format_.stages()[stage].grid.bits;
+  const std::uint64_t mask = 0x0101010101010101U * ((1U << bits) - 1);
+  const std::byte* at = row + stage_offset(stage);
+  for (const std::uint8_t* end = codes + format_.dim; codes < end; codes += 8) {
+    std::uint64_t x = 0;
+    for (int i = 0; i < bits; ++i) x |= static_cast<std::uint64_t>(*at++) << 8 * i;
+    x = (x & kLowHalf) | (x >> 4 * bits) << 32;
+    x = (x & kEvenPairs) | (x >> 2 * bits & kEvenPairs) << 16;
+    x = (x & kEvenBytes) | (x >> bits & kEvenBytes) << 8;
+    write_as(reinterpret_cast<std::byte*>(codes), x & mask);
+  }
+  return read_as<std::uint16_t>(at);
+}
+
+float PlainLayout::scale(const std::byte* row, int stage) const {
+  return load_element(DType::kBF16, row + stage_offset(stage + 1) - 2);
 }
 
 void PlainLayout::decode(const std::byte* row, const std::byte* mean, std::span<double> vector) const {
@@ -34,19 +67,12 @@ void PlainLayout::decode(const std::byte* row, const std::byte* mean, std::span<
     return;
   }
   std::ranges::fill(vector, 0.0);
+  std::array<std::uint8_t, kMaxDim> codes{};
   for (int index = static_cast<int>(format_.stages().size()) - 1; index >= 0; --index) {
     const Stage& stage = format_.stages()[index];
-    const int bits = stage.grid.bits;
-    const std::byte* at = row + stage_offset(index);
-    const double scale = load_element(DType::kBF16, at + format_.dim * bits / 8);
-    for (int first = 0; first < format_.dim; first += 8) {
-      std::uint64_t packed = 0;
-      for (int i = 0; i < bits; ++i) packed |= static_cast<std::uint64_t>(*at++) << (8 * i);
-      for (int j = 0; j < 8; ++j) {
-        const double level = stage.grid.levels[packed >> (j * bits) & ((1U << bits) - 1)];
-        vector[first + j] += scale * (level - stage.grid.centre());
-      }
-    }
+    const double scale = from_bf16(get_stage(row, index, codes.data()));
+    const double centre = stage.grid.centre();
+    for (int j = 0; j < format_.dim; ++j) vector[j] += scale * (stage.grid.levels[codes[j]] - centre);
     if (index == 0 && mean != nullptr) {
       for (int j = 0; j < format_.dim; ++j) vector[j] += load_element(DType::kBF16, mean + 2 * j);
     }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
 #include "core/format.h"
@@ -21,6 +22,9 @@ class PlainLayout {
 
   /// Writes one stage of a row, from a byte for each code.
   void put_stage(std::byte* row, int stage, const std::uint8_t* codes, std::uint16_t scale) const;
+  /// Reads it back, and returns its scale.
+  std::uint16_t get_stage(const std::byte* row, int stage, std::uint8_t* codes) const;
+  float scale(const std::byte* row, int stage) const;
   /// The vector that a row stands for. `mean` is the page's, or null where there is none.
   void decode(const std::byte* row, const std::byte* mean, std::span<double> vector) const;
   /// Without any row of a basis.
@@ -35,5 +39,27 @@ class PlainLayout {
   SideFormat format_;
   std::size_t row_bytes_;
 };
+
+enum class Towards : std::uint8_t { kPlain, kDevice };
+
+/// Copies an exact head between the plain order and one with element j of a token at `index(token, j)`.
+template <Towards kTarget, typename Index>
+void reorder_exact(const SideFormat& format, const std::byte* source, std::byte* target, Index index) {
+  const auto copy_elements = [&, dim = format.dim](auto size) {
+    for (int token = 0; token < kPageTokens; ++token) {
+      for (int j = 0; j < dim; ++j) {
+        const std::size_t plain = size * (token * dim + j);
+        const std::size_t other = size * index(token, j);
+        std::memcpy(target + (kTarget == Towards::kPlain ? plain : other),
+                    source + (kTarget == Towards::kPlain ? other : plain), size);
+      }
+    }
+  };
+  if (format.dtype == DType::kF32) {
+    copy_elements(std::integral_constant<std::size_t, 4>());
+  } else {
+    copy_elements(std::integral_constant<std::size_t, 2>());
+  }
+}
 
 }  // namespace longfold::core

@@ -1,11 +1,53 @@
 #include "core/quad_layout.h"
 
 #include <cstring>
+#include <utility>
+#include <vector>
 
 #include "core/numbers.h"
 #include "core/plain_layout.h"
 
 namespace longfold::core {
+namespace {
+
+using Codes = std::vector<std::uint8_t>;  ///< A byte for each code of one stage of a head.
+
+/// Between [token][dim] and [slice][column][4].
+template <Towards kTarget>
+Codes reorder_codes(const SideFormat& format, const Codes& codes) {
+  Codes result(codes.size());
+  const auto copy = [source = codes.data(), target = result.data()](int plain, int quads, std::size_t bytes) {
+    std::memcpy(target + (kTarget == Towards::kPlain ? plain : quads),
+                source + (kTarget == Towards::kPlain ? quads : plain), bytes);
+  };
+  const int dim = format.dim;
+  if (format.side == Side::kKeys) {
+    for (int token = 0; token < kPageTokens; ++token) {
+      for (int j = 0; j < dim; j += 4) copy(token * dim + j, j * kPageTokens + 4 * token, 4);
+    }
+  } else {
+    for (int token = 0; token < kPageTokens; token += 4) {
+      for (int j = 0; j < dim; ++j) {
+        for (int i = 0; i < 4; ++i) copy((token + i) * dim + j, token * dim + 4 * j + i, 1);
+      }
+    }
+  }
+  return result;
+}
+
+/// Calls `visit(stored, first, shift, mask, place)` for each slice of each plane. The row at byte `stored` of the head
+/// has, from bit `shift` of each byte, the bits from `place` up of the codes that begin at `first`.
+template <typename Visit>
+void for_each_field(const QuadLayout& quads, const QuadLayout::StageParts& parts, Visit visit) {
+  for (const auto& [plane, place] : {std::pair(parts.low, 0), std::pair(parts.high, parts.low.width)}) {
+    for (int slice = 0; plane.width > 0 && slice < quads.slices; ++slice) {
+      visit(plane.offset + plane.row_of(slice) * quads.row_bytes(), slice * quads.row_bytes(), plane.shift_of(slice),
+            (1U << plane.width) - 1, place);
+    }
+  }
+}
+
+}  // namespace
 
 QuadLayout::QuadLayout(const SideFormat& format, Packing packing)
     : slices((format.side == Side::kKeys ? format.dim : kPageTokens) / 4),
@@ -36,25 +78,42 @@ QuadLayout::QuadLayout(const SideFormat& format, Packing packing)
 void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain, QuadLayout::Packing packing) {
   const QuadLayout quads(format, packing);
   const PlainLayout rows(format);
-  const auto field = [&](const QuadLayout::Plane& plane, int token, int j) -> unsigned {
-    if (plane.width == 0) return 0;
-    const int summed = format.side == Side::kKeys ? j : token;
-    const int column = format.side == Side::kKeys ? token : j;
-    const std::byte byte = head[plane.offset + plane.row_of(summed / 4) * quads.row_bytes() + 4 * column + summed % 4];
-    return static_cast<unsigned>(byte) >> plane.shift_of(summed / 4) & ((1U << plane.width) - 1);
-  };
-  std::array<std::uint8_t, kMaxDim> codes{};
   for (int stage = 0; stage < std::ssize(format.stages()); ++stage) {
-    const auto& [low, high, scales_offset] = quads.stages[stage];
+    const QuadLayout::StageParts& parts = quads.stages[stage];
+    Codes in_quads(kPageTokens * format.dim);
+    for_each_field(quads, parts, [&](std::size_t stored, std::size_t first, int shift, unsigned mask, int place) {
+      const auto* source = reinterpret_cast<const std::uint8_t*>(head + stored);
+      std::uint8_t* target = &in_quads[first];
+      for (std::size_t i = 0, end = quads.row_bytes(); i < end; ++i) target[i] |= (source[i] >> shift & mask) << place;
+    });
+    const Codes codes = reorder_codes<Towards::kPlain>(format, in_quads);
     for (int token = 0; token < kPageTokens; ++token) {
-      for (int j = 0; j < format.dim; ++j) {
-        codes[j] = static_cast<std::uint8_t>(field(low, token, j) | field(high, token, j) << low.width);
-      }
-      rows.put_stage(plain + token * rows.row_bytes(), stage, codes.data(),
-                     read_as<std::uint16_t>(head + scales_offset + 2 * token));
+      rows.put_stage(plain + token * rows.row_bytes(), stage, &codes[token * format.dim],
+                     read_as<std::uint16_t>(head + parts.scales_offset + 2 * token));
     }
   }
   std::memcpy(plain + rows.tail_offset(), head + quads.tail_offset, format.tail_bytes());
+}
+
+void plain_to_quads(const SideFormat& format, const std::byte* plain, std::byte* head, QuadLayout::Packing packing) {
+  const QuadLayout quads(format, packing);
+  const PlainLayout rows(format);
+  std::memset(head, 0, quads.tail_offset);
+  for (int stage = 0; stage < std::ssize(format.stages()); ++stage) {
+    const QuadLayout::StageParts& parts = quads.stages[stage];
+    Codes codes(kPageTokens * format.dim);
+    for (int token = 0; token < kPageTokens; ++token) {
+      write_as(head + parts.scales_offset + 2 * token,
+               rows.get_stage(plain + token * rows.row_bytes(), stage, &codes[token * format.dim]));
+    }
+    const Codes in_quads = reorder_codes<Towards::kDevice>(format, codes);
+    for_each_field(quads, parts, [&](std::size_t stored, std::size_t first, int shift, unsigned mask, int place) {
+      const std::uint8_t* source = &in_quads[first];
+      auto* target = reinterpret_cast<std::uint8_t*>(head + stored);
+      for (std::size_t i = 0, end = quads.row_bytes(); i < end; ++i) target[i] |= (source[i] >> place & mask) << shift;
+    });
+  }
+  std::memcpy(head + quads.tail_offset, plain + rows.tail_offset(), format.tail_bytes());
 }
 
 }  // namespace longfold::core

@@ -51,8 +51,10 @@ struct QuadLayout {
   std::size_t head_bytes = 0;
 };
 
-/// Reorders one head from the quad layout into the plain one.
+/// Reorder one head between the quad layout and the plain one.
 void quads_to_plain(const SideFormat& format, const std::byte* head, std::byte* plain,
+                    QuadLayout::Packing packing = QuadLayout::Packing::kPlanes);
+void plain_to_quads(const SideFormat& format, const std::byte* plain, std::byte* head,
                     QuadLayout::Packing packing = QuadLayout::Packing::kPlanes);
 
 }  // namespace longfold::core

@@ -1,9 +1,8 @@
 #include "cpu/backend.h"
 
-#include <cstring>
-
 #include "core/expand_call.h"
 #include "core/host_backend.h"
+#include "core/plain_layout.h"
 #include "core/quad_layout.h"
 #include "core/text.h"
 #include "cpu/attend_task.h"
@@ -11,6 +10,12 @@
 
 namespace longfold::cpu {
 namespace {
+
+auto exact_index(const core::SideFormat& format) {
+  const ExactStrides bytes(format);
+  return [token_step = bytes.token / size_of(format.dtype), dim_step = bytes.dim / size_of(format.dtype)](
+             int token, int j) { return token * token_step + j * dim_step; };
+}
 
 class CpuBackend final : public core::HostBackend {
  public:
@@ -22,13 +27,16 @@ class CpuBackend final : public core::HostBackend {
   void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
     if (format.is_quantized()) {
       core::quads_to_plain(format, head, plain, kPacking);
-      return;
+    } else {
+      core::reorder_exact<core::Towards::kPlain>(format, head, plain, exact_index(format));
     }
-    const ExactStrides strides(format);
-    for (int token = 0; token < core::kPageTokens; ++token) {
-      for (int j = 0; j < format.dim; ++j, plain += size_of(format.dtype)) {
-        std::memcpy(plain, head + token * strides.token + j * strides.dim, size_of(format.dtype));
-      }
+  }
+
+  void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head) const override {
+    if (format.is_quantized()) {
+      core::plain_to_quads(format, plain, head, kPacking);
+    } else {
+      core::reorder_exact<core::Towards::kDevice>(format, plain, head, exact_index(format));
     }
   }
 

@@ -114,6 +114,9 @@ class CudaBackend final : public core::Backend {
   void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
     cuda::to_plain(format, head, plain);
   }
+  void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head) const override {
+    cuda::from_plain(format, plain, head);
+  }
   void write(const core::WriteCall& call) override { run(cuda::write, call); }
   void subtract_basis(const core::BasisCall& call) override { run(cuda::subtract_basis, call); }
   void attend(const core::AttendCall& call) override { run(cuda::attend, call); }

@@ -61,4 +61,23 @@ void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* 
   }
 }
 
+void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head) {
+  const core::PlainLayout layout(format);
+  std::memcpy(head, plain, layout.head_bytes());
+  const SideCodec codec = codec_of(format);
+  const int dim = format.dim;
+  std::vector<std::uint8_t> codes(std::size_t{kPageTokens} * dim);
+  for (int index = 0; index < codec.stage_count; ++index) {
+    const StageCodec& stage = codec.stages[index];
+    for (int token = 0; token < kPageTokens; ++token) {
+      core::write_as(head + stage.scales_offset(dim) + 2 * scale_slot(token),
+                     layout.get_stage(plain + token * layout.row_bytes(), index, &codes[token * dim]));
+    }
+    auto* planes = reinterpret_cast<std::uint32_t*>(head + stage.offset);
+    for (int bundle = 0; bundle < 2 * dim; ++bundle) {
+      Bundle{bundle, dim, stage.bits, codec.is_keys}.pack(codes.data(), dim, planes);
+    }
+  }
+}
+
 }  // namespace longfold::cuda

@@ -65,6 +65,7 @@ SideLayout layout_of(const core::SideFormat& format);
 /// Without `basis`, whose rates a call has to send.
 SideCodec codec_of(const core::SideFormat& format);
 void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain);
+void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head);
 
 /// Lane t of a quad finds the scales of its sixteen tokens side by side.
 __host__ __device__ inline int scale_slot(int token) { return token % 8 / 2 * 16 + token / 8 * 2 + token % 2; }

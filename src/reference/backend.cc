@@ -20,6 +20,9 @@ class ReferenceBackend final : public core::HostBackend {
   void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
     std::memcpy(plain, head, head_bytes(format));
   }
+  void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head) const override {
+    std::memcpy(head, plain, head_bytes(format));
+  }
   void write(const core::WriteCall& call) override { reference::write(call); }
   void subtract_basis(const core::BasisCall& call) override { reference::subtract_basis(call); }
   void attend(const core::AttendCall& call) override { reference::attend(call); }

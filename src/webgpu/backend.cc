@@ -1,7 +1,6 @@
 #include "webgpu/backend.h"
 
-#include <cstring>
-
+#include "core/plain_layout.h"
 #include "core/quad_layout.h"
 #include "core/text.h"
 #include "webgpu/context.h"
@@ -14,10 +13,12 @@ Place place_of(core::Location location) {
 }
 
 /// As `exact_index` in lib/exact_page.wgsl.
-int exact_index(const core::SideFormat& format, int token, int j) {
-  const int n = format.dtype == DType::kF32 ? 1 : 2;
-  if (format.side == core::Side::kKeys) return (j / n * core::kPageTokens + token) * n + j % n;
-  return (token / n * format.dim + j / 4 * 4) * n + token % n * 4 + j % 4;
+auto exact_index(const core::SideFormat& format) {
+  return [is_keys = format.side == core::Side::kKeys, dim = format.dim, n = format.dtype == DType::kF32 ? 1 : 2](
+             int token, int j) {
+    if (is_keys) return (j / n * core::kPageTokens + token) * n + j % n;
+    return (token / n * dim + j / 4 * 4) * n + token % n * 4 + j % 4;
+  };
 }
 
 class WebGpuBackend final : public core::Backend {
@@ -53,12 +54,16 @@ class WebGpuBackend final : public core::Backend {
   void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) const override {
     if (format.is_quantized()) {
       core::quads_to_plain(format, head, plain);
-      return;
+    } else {
+      core::reorder_exact<core::Towards::kPlain>(format, head, plain, exact_index(format));
     }
-    const std::size_t size = size_of(format.dtype);
-    for (int token = 0; token < core::kPageTokens; ++token) {
-      for (int j = 0; j < format.dim; ++j, plain += size)
-        std::memcpy(plain, head + exact_index(format, token, j) * size, size);
+  }
+
+  void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head) const override {
+    if (format.is_quantized()) {
+      core::plain_to_quads(format, plain, head);
+    } else {
+      core::reorder_exact<core::Towards::kDevice>(format, plain, head, exact_index(format));
     }
   }
 

@@ -1,7 +1,3 @@
-if(NOT TARGET nlohmann_json::nlohmann_json)
-  longfold_find_or_fetch(nlohmann_json 3.11 nlohmann-json)
-endif()
-
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(longfold_browser_tests EXCLUDE_FROM_ALL ${sources}
   ../cpp/support.cc ../cpp/values.cc ../cpp/delta_problem.cc)
@@ -17,5 +13,5 @@ target_compile_definitions(longfold_browser_tests PRIVATE
 get_target_property(libraries longfold LINK_LIBRARIES)
 list(REMOVE_ITEM libraries wgpu::native)
 target_link_libraries(longfold_browser_tests PRIVATE
-  "$<TARGET_FILE:longfold>" ${libraries} nlohmann_json::nlohmann_json GTest::gtest GTest::gtest_main)
+  "$<TARGET_FILE:longfold>" ${libraries} GTest::gtest GTest::gtest_main)
 add_dependencies(longfold_browser_tests longfold)
