@@ -13,7 +13,8 @@ from longfold._rope import Rope, native_rope
 
 _MAX_LAYERS = 4096
 
-LayerStep: TypeAlias = Callable[[int, Array, Array, Array, float | None], Array]  # Takes layer, q, k, v and scale.
+Scores: TypeAlias = tuple[float | None, float | None, list[float]]  # The scale, the softcap and the sink logits.
+LayerStep: TypeAlias = Callable[[int, Array, Array, Array, Scores], Array]  # Takes layer, q, k, v and those.
 
 _T = TypeVar("_T")
 _PerLayer: TypeAlias = _T | list[_T] | tuple[_T, ...]
@@ -213,9 +214,9 @@ class Cache:
         """`step` for one batch in layer after layer, without the cost of converting its options each time."""
         step, natives = self._native.step, [sequence._native for sequence in sequences]
 
-        def step_layer(layer: int, q: Array, k: Array, v: Array, scale: float | None) -> Array:
+        def step_layer(layer: int, q: Array, k: Array, v: Array, scores: Scores) -> Array:
             arrays = to_native("q", q), to_native("k", k), to_native("v", v)
-            return from_native(step(layer, natives, counts, *arrays, (scale, None, [], False), token_ids)[0], q)
+            return from_native(step(layer, natives, counts, *arrays, (*scores, False), token_ids)[0], q)
 
         return step_layer
 

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 import torch
 from transformers import AttentionInterface
 
+from longfold._cache import Scores
 from longfold.transformers._batch import Batch
 
 IMPLEMENTATION = "longfold"
@@ -19,9 +20,9 @@ class _StepWithoutGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, batch: Batch, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None
+        ctx: Any, batch: Batch, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores
     ) -> torch.Tensor:
-        return batch.step(layer, q, k, v, scale)
+        return batch.step(layer, q, k, v, scores)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> NoReturn:
@@ -45,9 +46,10 @@ def _attend(
         raise ValueError("Longfold does not serve attention dropout, which is for training; call model.eval()")
     if key.dtype != value.dtype:  # Under autocast, RoPE leaves queries and keys in float32.
         query, key = query.to(value.dtype), key.to(value.dtype)
+    scores: Scores = scaling, None, []
     if torch.is_grad_enabled():
-        return _StepWithoutGradient.apply(batch, module.layer_idx, query, key, value, scaling), None
-    return batch.step(module.layer_idx, query, key, value, scaling), None
+        return _StepWithoutGradient.apply(batch, module.layer_idx, query, key, value, scores), None
+    return batch.step(module.layer_idx, query, key, value, scores), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

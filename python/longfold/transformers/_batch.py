@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 
 import longfold as lf
-from longfold._cache import LayerStep
+from longfold._cache import LayerStep, Scores
 from longfold.transformers._columns import NewColumns
 from longfold.transformers._states import LinearStates
 
@@ -67,11 +67,11 @@ class Batch:
             self._extension = None
         self.token_ids = all_ids
 
-    def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scale: float | None) -> torch.Tensor:
+    def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> torch.Tensor:
         """Attend and append, inside `extending`. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
         assert self._extension is not None
         new, step = self._extension
-        return new.unpack(step(layer, new.pack(q), new.pack(k), new.pack(v), scale))
+        return new.unpack(step(layer, new.pack(q), new.pack(k), new.pack(v), scores))
 
     def append(
         self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]], token_ids: torch.Tensor | None = None
