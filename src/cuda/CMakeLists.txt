@@ -1,6 +1,6 @@
 # Machine code for Ampere and Ada, and for Hopper; newer GPUs compile Ampere's PTX when they first meet a kernel.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90a-real CACHE STRING "The GPUs to compile for")
 endif()
 enable_language(CUDA)
 find_package(CUDAToolkit 12.1 REQUIRED GLOBAL)
