@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NoReturn
 
-from devtools import aarch64, builds, chromium, environment, linters
+from devtools import aarch64, builds, chromium, environment, linters, sanitizers
 from devtools.process import DevError, run
 
 
@@ -27,21 +29,34 @@ def build(arguments: list[str]) -> None:
 
 
 def test(arguments: list[str]) -> None:
-    """Run the C++ tests, then the Python tests."""
+    """Run the C++ tests and the Python tests, side by side."""
     _refuse(arguments)
     builds.build_release()
-    builds.run_ctest(builds.RELEASE_TREE)
-    run("the Python tests", [environment.PYTHON, "-m", "pytest", "tests/python"], env=environment.variables())
+    pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=10", "tests/python"]
+    with ThreadPoolExecutor(1) as pool:
+        native = pool.submit(builds.run_ctest, builds.RELEASE_TREE)
+        run("the Python tests", pytest, env=environment.test_variables())
+        native.result()
 
 
 def sanitize(arguments: list[str]) -> None:
     """Run the C++ tests under ASan and UBSan, with compiler warnings as errors. Takes ctest's arguments."""
-    builds.build_sanitized()
-    builds.run_ctest(builds.SANITIZE_TREE, arguments)
+    sanitizers.check_memory(arguments)
+
+
+def threads(arguments: list[str]) -> None:
+    """Run the tests of threads under ThreadSanitizer."""
+    _refuse(arguments)
+    sanitizers.check_threads()
+
+
+def fuzz(arguments: list[str]) -> None:
+    """Fuzz the loader of saved sequences for a minute. Needs Clang; takes libFuzzer's arguments."""
+    sanitizers.fuzz(arguments)
 
 
 def subgroups(arguments: list[str]) -> None:
-    """Run some WebGPU attention cases again, with the software GPU's subgroups at 16 threads instead of 8."""
+    """Run some WebGPU attention cases again, with the software GPU's subgroups at 16 threads instead of 4."""
     _refuse(arguments)
     builds.build_release()
     builds.run_ctest(builds.RELEASE_TREE, wide_subgroups=True)
@@ -104,6 +119,8 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "build": build,
     "test": test,
     "sanitize": sanitize,
+    "threads": threads,
+    "fuzz": fuzz,
     "subgroups": subgroups,
     "cuda": cuda,
     "browser": browser,

@@ -33,6 +33,12 @@ struct LayerOptions {
   std::optional<Rope> rope{};
 };
 
+/// What a cache must have room for: so many sequences, each grown to so many tokens by `step`.
+struct Capacity {
+  std::int64_t tokens = 0;
+  int sequences = 1;
+};
+
 struct CacheOptions {
   std::vector<LayerOptions> layers{};
   int kv_heads = 0;
@@ -42,6 +48,8 @@ struct CacheOptions {
   std::int64_t hot_tokens = 128;   ///< At least this many of the newest tokens stay exact,
   std::int64_t exact_prefix = 4;   ///< and this many of the first.
   std::uint64_t seed = 0;          ///< Of the rotations.
+  /// If set, no layer takes more than its `Cache::max_bytes`, and a call that would need more throws `OutOfMemory`.
+  std::optional<Capacity> capacity{};
 };
 
 struct AttendOptions : ScoreOptions {
@@ -131,7 +139,14 @@ class Cache {
   std::size_t nbytes() const;
   /// The bytes that the pools have taken from their devices.
   std::size_t reserved_bytes() const;
+  /// The most that one layer adds to `reserved_bytes`, if the cache has a capacity.
+  std::optional<std::size_t> max_bytes(int layer) const;
   const Device& device(int layer = 0) const;
+
+  /// What a layer's formats do to attention over a sample, which is not stored: the relative error of the output for
+  /// the queries of its newest tokens, with every whole page after the exact prefix compressed.
+  double measure_error(int layer, const Tensor& queries, const Tensor& keys, const Tensor& values,
+                       const ScoreOptions& options = {}, std::span<const std::int64_t> token_ids = {}) const;
 
   /// Waits for the devices, and throws if keys or values passed in GPU tensors were NaN, infinite or out of range.
   /// Such elements are stored as zeros. Host tensors need no such call: they are refused at once.

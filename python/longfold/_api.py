@@ -2,11 +2,12 @@
 
 from longfold._attention import attention, merge
 from longfold._basis_attention import basis_attention
-from longfold._cache import Cache, Sequence
+from longfold._cache import Cache, Sequence, load
 from longfold._codec import Codec
 from longfold._core import FORMATS, DeviceError
 from longfold._delta_rule import gated_delta_rule, gated_delta_rule_backward
 from longfold._device import Device, devices
+from longfold._errors import FileError
 from longfold._rope import Rope
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Codec",
     "Device",
     "DeviceError",
+    "FileError",
     "Rope",
     "Sequence",
     "attention",
@@ -22,5 +24,6 @@ __all__ = [
     "devices",
     "gated_delta_rule",
     "gated_delta_rule_backward",
+    "load",
     "merge",
 ]

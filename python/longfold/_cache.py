@@ -1,5 +1,6 @@
 """The paged KV cache and its sequences."""
 
+import os
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
@@ -15,6 +16,8 @@ _MAX_LAYERS = 4096
 
 Scores: TypeAlias = tuple[float | None, float | None, list[float]]  # The scale, the softcap and the sink logits.
 LayerStep: TypeAlias = Callable[[int, Array, Array, Array, Scores], Array]  # Takes layer, q, k, v and those.
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
 _T = TypeVar("_T")
 _PerLayer: TypeAlias = _T | list[_T] | tuple[_T, ...]
@@ -105,6 +108,17 @@ class Sequence:
         """Keeps the first `length` tokens of every layer."""
         self._native.truncate(_options.integer("length", length, 64))
 
+    def save(self, path: Path) -> None:
+        """Writes a safetensors file, which takes the place of any at `path` only once it is whole."""
+        self._native.save(os.fsencode(path), {})
+
+    @property
+    def cache(self) -> "Cache":
+        """The cache that holds this sequence."""
+        cache = Cache.__new__(Cache)
+        cache._native = self._native.cache()
+        return cache
+
 
 class Cache:
     """The formats and the memory that its sequences share.
@@ -112,6 +126,7 @@ class Cache:
     `keys` and `values` are names from `FORMATS`. They, `window`, `rope` and `device` may be lists with an entry for
     each layer. `rope` is what has turned the keys, each by its position in the sequence; a basis format undoes it.
     A quantized format keeps at least the first `exact_prefix` tokens and the newest `hot_tokens` exact, in `dtype`.
+    With `max_tokens`, the cache takes only the memory that `max_sequences` of that length need: see `max_bytes`.
     """
 
     def __init__(
@@ -130,7 +145,11 @@ class Cache:
         rope: _PerLayer[Rope | None] = None,
         seed: int = 0,
         device: _PerLayer[Device | str] = "auto",
+        max_tokens: int | None = None,
+        max_sequences: int = 1,
     ) -> None:
+        if max_tokens is None and max_sequences != 1:
+            raise ValueError("Cache: max_sequences needs max_tokens")
         layers = _options.integer("layers", layers)
         if not 1 <= layers <= _MAX_LAYERS:
             raise ValueError(f"Cache: layers must be from 1 to {_MAX_LAYERS}, not {layers}")
@@ -151,11 +170,17 @@ class Cache:
             _options.integer("hot_tokens", hot_tokens, 64),
             _options.integer("exact_prefix", exact_prefix, 64),
             _options.seed(seed),
+            _options.optional_integer("max_tokens", max_tokens, 64),
+            _options.integer("max_sequences", max_sequences),
         )
 
     def sequence(self) -> Sequence:
         """A new, empty sequence."""
         return Sequence(self._native.sequence())
+
+    def load(self, path: Path) -> Sequence:
+        """Reads a sequence that a cache with the same options has saved, on whatever devices."""
+        return Sequence(self._native.load(os.fsencode(path))[0])
 
     def append(
         self,
@@ -210,6 +235,27 @@ class Cache:
         result = self._native.step(*_batch(layer, sequences, counts), *arrays, scores, _options.token_ids(token_ids, k))
         return results_like(q, result, return_lse)
 
+    def measure_error(
+        self,
+        layer: int,
+        q: Array,
+        k: Array,
+        v: Array,
+        *,
+        token_ids: Iterable[int] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        sink_logits: Array | None = None,
+    ) -> float:
+        """What a layer's formats do to attention over a sample, which is not stored.
+
+        `q` are the queries of the sample's newest tokens. The result is the relative error of their output, with every
+        whole page after the exact prefix compressed.
+        """
+        arrays = to_native("q", q), to_native("k", k), to_native("v", v)
+        scores, ids = _options.scores(scale, softcap, sink_logits, False), _options.token_ids(token_ids, k)
+        return self._native.measure_error(_options.integer("layer", layer), *arrays, scores, ids)
+
     def _prepare_steps(self, sequences: list[Sequence], counts: list[int], token_ids: list[int]) -> LayerStep:
         """`step` for one batch in layer after layer, without the cost of converting its options each time."""
         step, natives = self._native.step, [sequence._native for sequence in sequences]
@@ -230,6 +276,10 @@ class Cache:
         """The bytes that the cache has taken from its devices."""
         return self._native.reserved_bytes
 
+    def max_bytes(self, layer: int) -> int | None:
+        """The most that a layer adds to `reserved_bytes`, if the cache has `max_tokens`."""
+        return self._native.max_bytes(_options.integer("layer", layer))
+
     def device(self, layer: int = 0) -> Device:
         """Where a layer lives; this tells what "auto" chose."""
         return describe(self._native.device(_options.integer("layer", layer)).info)
@@ -237,6 +287,11 @@ class Cache:
     def check(self) -> None:
         """Raises if keys or values that came in GPU memory were not finite. Host arrays are refused at once instead."""
         self._native.check()
+
+
+def load(path: Path, *, device: Device | str = "auto") -> Sequence:
+    """Reads a saved sequence into a new cache with the file's options."""
+    return Sequence(_core.load(os.fsencode(path), open_device(device))[0])
 
 
 def _batch(

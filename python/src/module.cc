@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 
 #include <nanobind/stl/function.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -18,9 +19,10 @@
 #include "arrays.h"
 #include "basis_attention.h"
 #include "delta_rule.h"
+#include "errors.h"
+#include "file/saved_options.h"
 #include "longfold/cache.h"
 #include "longfold/cuda.h"
-#include "longfold/error.h"
 #include "read_probe.h"
 
 namespace nb = nanobind;
@@ -74,6 +76,18 @@ using ScoreTuple = std::tuple<std::optional<float>, std::optional<float>, std::v
 ScoreOptions to_options(const ScoreTuple& scores) { return std::make_from_tuple<ScoreOptions>(scores); }
 
 std::tuple<Tensor, Tensor> to_tuple(Attention result) { return {std::move(result.out), std::move(result.lse)}; }
+
+/// Paths come as the file system's bytes, which need not be UTF-8.
+std::string to_string(const nb::bytes& path) { return {path.c_str(), path.size()}; }
+
+template <typename Load>
+std::tuple<std::unique_ptr<SharedSequence>, Extras> loaded(const nb::bytes& path, const Load& load) {
+  const std::string name = to_string(path);
+  const nb::gil_scoped_release release;
+  Extras extras;
+  auto sequence = std::make_unique<SharedSequence>(load(name, &extras));
+  return {std::move(sequence), std::move(extras)};
+}
 
 void bind_device(nb::module_& module) {
   nb::class_<DeviceInfo>(module, "DeviceInfo")
@@ -162,6 +176,15 @@ void bind_sequence(nb::module_& module) {
            [](SharedSequence& self) {
              return std::make_unique<SharedSequence>(self.with([](Sequence& sequence) { return sequence.fork(); }));
            })
+      .def("save",
+           [](SharedSequence& self, const nb::bytes& path, const std::map<std::string, nb::object>& arrays) {
+             std::deque<Argument> arguments;
+             Extras extras;
+             for (const auto& [name, array] : arrays)
+               extras.emplace(name, *arguments.emplace_back(name.c_str(), array));
+             self.with([name = to_string(path), &extras](Sequence& sequence) { sequence.save(name, extras); });
+           })
+      .def("cache", [](SharedSequence& self) { return self.with([](Sequence& sequence) { return sequence.cache(); }); })
       .def("truncate", [](SharedSequence& self, std::int64_t length) {
         self.with([&](Sequence& sequence) { sequence.truncate(length); });
       });
@@ -173,9 +196,10 @@ void bind_cache(nb::module_& module) {
       .def("__init__",
            [](Cache* self, const std::vector<LayerTuple>& layers, int kv_heads, int head_dim,
               std::optional<int> value_dim, std::string_view dtype, std::int64_t hot_tokens, std::int64_t exact_prefix,
-              std::uint64_t seed) {
+              std::uint64_t seed, std::optional<std::int64_t> max_tokens, int max_sequences) {
              CacheOptions options{{},         kv_heads,     head_dim, value_dim, parse_dtype(dtype),
                                   hot_tokens, exact_prefix, seed};
+             if (max_tokens) options.capacity = {*max_tokens, max_sequences};
              for (const auto& [keys, values, window, device, rope] : layers) {
                options.layers.push_back({parse_format(keys), parse_format(values), window, device, rope});
              }
@@ -208,10 +232,34 @@ void bind_cache(nb::module_& module) {
                return cache.step(layer, batch, *queries, *keys, *values, to_options(scores), ids);
              }));
            })
+      .def("load",
+           [](const Cache& cache, const nb::bytes& path) {
+             return loaded(path, [&](const std::string& name, Extras* extras) { return cache.load(name, extras); });
+           })
+      .def("measure_error",
+           [](const Cache& cache, int layer, nb::handle q, nb::handle k, nb::handle v, const ScoreTuple& scores,
+              const TokenIds& ids) {
+             const Argument queries("q", q);
+             const Argument keys("k", k);
+             const Argument values("v", v);
+             const nb::gil_scoped_release release;
+             return cache.measure_error(layer, *queries, *keys, *values, to_options(scores), ids);
+           })
+      .def("max_bytes", &Cache::max_bytes)
       .def_prop_ro("nbytes", &Cache::nbytes)
       .def_prop_ro("reserved_bytes", &Cache::reserved_bytes)
       .def("device", &Cache::device)
       .def("check", &Cache::check, nb::call_guard<nb::gil_scoped_release>());
+  module.def("saved_formats", [](const nb::bytes& path) {
+    std::vector<std::tuple<std::string_view, std::string_view>> names;
+    for (const LayerOptions& layer : file::saved_options(to_string(path)).layers) {
+      names.emplace_back(name_of(layer.keys), name_of(layer.values));
+    }
+    return names;
+  });
+  module.def("load", [](const nb::bytes& path, const Device& device) {
+    return loaded(path, [&](const std::string& name, Extras* extras) { return load(name, device, extras); });
+  });
 }
 
 void bind_attention(nb::module_& module) {
@@ -252,22 +300,11 @@ void bind_attention(nb::module_& module) {
              });
 }
 
-void translate(const std::exception_ptr& error, void* /*payload*/) {
-  try {
-    std::rethrow_exception(error);
-  } catch (const InvalidArgument& invalid) {
-    PyErr_SetString(PyExc_ValueError, invalid.what());
-  } catch (const OutOfMemory& exhausted) {
-    PyErr_SetString(PyExc_MemoryError, exhausted.what());
-  }
-}
-
 }  // namespace
 }  // namespace longfold
 
 NB_MODULE(_core, module) {
-  nb::register_exception_translator(longfold::translate);
-  const nb::exception<longfold::DeviceError> device_error(module, "DeviceError", PyExc_RuntimeError);
+  longfold::python::bind_errors(module);
   longfold::bind_device(module);
   longfold::bind_codec(module);
   longfold::bind_sequence(module);

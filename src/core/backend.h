@@ -39,6 +39,7 @@ struct Location {
 
   std::byte* host() const { return buffer->host() + offset; }
   Location operator+(std::size_t bytes) const { return {buffer, offset + static_cast<std::int64_t>(bytes)}; }
+  bool operator==(const Location&) const = default;
 };
 
 /// The first `count` tokens of a page. Each side is its heads, one after the other.

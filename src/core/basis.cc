@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <random>
 #include <utility>
@@ -50,16 +51,13 @@ class BasisEncoder {
   BasisEncoder(PagePool& pool, Side side, const ColdPages& pages)
       : pool_(pool),
         backend_(pool.backend()),
-        format_(side == Side::kKeys ? pool.format().keys : pool.format().values),
+        format_(pool.format().side(side)),
         pages_(pages),
         exact_bytes_(pool.heads() * backend_.head_bytes(format_.exact())),
         row_bytes_(size_of(DType::kBF16) * format_.dim) {}
 
   std::shared_ptr<const Basis> run(std::shared_ptr<const Basis> old, int most_rows) {
-    if (old) {  // Rows from beyond the first new page have lost their pages to a truncation.
-      const auto is_alive = [&](const Basis::Row& row) { return row.born < pages_.jobs[0].position; };
-      rows_.assign(old->rows.begin(), std::ranges::partition_point(old->rows, is_alive));
-    }
+    if (old) std::ranges::copy(old->rows_before(pages_.jobs[0].position), std::back_inserter(rows_));
     const std::size_t room =
         std::min<std::size_t>(most_rows, backend_.max_buffer_bytes() / (pool_.heads() * row_bytes_));
     const std::size_t rows = std::min(std::max<std::size_t>(rows_.size(), 1) + pages_.jobs.size(), room);

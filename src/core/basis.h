@@ -1,6 +1,7 @@
 // The basis of one side of one layer of a sequence, and how it grows as pages turn cold.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -14,8 +15,9 @@ constexpr std::int64_t kNoTokenId = -1;
 
 /// It never changes, so forks share it. A larger one begins with the same rows, so no page is encoded again.
 struct Basis {
+  /// Files hold these two numbers as they lie here.
   struct Row {
-    std::int64_t born;  ///< No page before this position refers to it.
+    std::int64_t born = 0;  ///< No page before this position refers to it.
     std::int64_t token_id = kNoTokenId;
   };
 
@@ -23,6 +25,10 @@ struct Basis {
   std::vector<Row> rows;
 
   BasisRows view() const { return {buffer.get(), static_cast<int>(rows.size())}; }
+  /// What is left for a sequence whose cold pages end at `position`: later rows have lost theirs to a truncation.
+  std::span<const Row> rows_before(std::int64_t position) const {
+    return {rows.begin(), std::ranges::lower_bound(rows, position, {}, &Row::born)};
+  }
 };
 
 /// New cold pages of one side of one sequence, in order of position. Each comes from an exact page, or else from the

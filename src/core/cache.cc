@@ -117,8 +117,11 @@ void Sequence::truncate(std::int64_t length) {
     require(length == 0 || length >= table.length() || table.serves(length), "truncate: going back to ", length,
             " tokens needs keys that the window has dropped; layer ", layer, " starts at ", table.first_position());
   }
+  for (core::PageTable& table : tables_) table.prepare_truncation();
   for (core::PageTable& table : tables_) table.truncate(length);
 }
+
+Cache Sequence::cache() const { return Cache(cache_); }
 
 Cache::Cache(const CacheOptions& options) : state_(std::make_shared<core::CacheState>(options)) {}
 
@@ -155,6 +158,12 @@ Attention Cache::step(int layer, std::span<const BatchEntry> batch, const Tensor
 std::size_t Cache::nbytes() const { return state_->sum_over_pools(&core::PagePool::used_bytes); }
 
 std::size_t Cache::reserved_bytes() const { return state_->sum_over_pools(&core::PagePool::reserved_bytes); }
+
+std::optional<std::size_t> Cache::max_bytes(int layer) const {
+  const core::Layer& found = state_->layer("max_bytes", layer);
+  if (!state_->options().capacity) return std::nullopt;
+  return found.sum_over_pools(&core::PagePool::most_bytes);
+}
 
 const Device& Cache::device(int layer) const { return state_->layer("device", layer).device; }
 

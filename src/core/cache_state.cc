@@ -11,22 +11,27 @@ namespace {
 
 constexpr int kMaxLayers = 4096;
 constexpr int kMaxKvHeads = 1024;
+constexpr std::int64_t kMaxCapacityTokens = std::int64_t{1} << 36;  ///< So that no count of bytes overflows.
 constexpr std::size_t kMinSlabPages = 8;
 constexpr std::array<std::byte, 4> kFlagClear{};
 
-void validate(const CacheOptions& options) {
-  require(!options.layers.empty() && options.layers.size() <= kMaxLayers, "Cache: layers must be from 1 to ",
-          kMaxLayers, ", not ", options.layers.size());
-  require(options.kv_heads > 0 && options.kv_heads <= kMaxKvHeads, "Cache: kv_heads must be from 1 to ", kMaxKvHeads,
-          ", not ", options.kv_heads);
-  require_valid_dim("Cache", "head_dim", options.head_dim);
-  require_valid_dim("Cache", "value_dim", options.value_dim.value_or(options.head_dim));
-  require(is_float(options.dtype), "Cache: dtype must be f32, f16 or bf16, not ", name_of(options.dtype));
-  require(options.hot_tokens >= 0, "Cache: hot_tokens must not be negative, but is ", options.hot_tokens);
-  require(options.exact_prefix >= 0, "Cache: exact_prefix must not be negative, but is ", options.exact_prefix);
-  for (const LayerOptions& layer : options.layers) {
-    require(layer.window.value_or(1) > 0, "Cache: window must be positive, not ", layer.window.value_or(0));
-  }
+/// The most that one sequence holds of a layer at any moment. An append takes its pages before it lets go of the old
+/// ones, and copies a last page that is shared.
+struct Footprint {
+  std::size_t exact_pages;
+  std::size_t cold_pages;  ///< All of them, if nothing is quantized.
+  std::size_t basis_rows;
+};
+
+Footprint footprint_of(const Layer& layer, bool tiered, std::int64_t tokens) {
+  const std::int64_t all = ceil_div(tokens, kPageTokens);
+  const std::int64_t windowed = 2 * ((layer.window + layer.rollback) / kPageTokens + 2);
+  if (!tiered) return {0, static_cast<std::size_t>(std::min(all, windowed) + 1), 0};
+  const std::int64_t hot = ceil_div(layer.hot_tokens + kPageTokens - 1, kPageTokens);
+  const std::int64_t cold = std::max<std::int64_t>(tokens - layer.exact_prefix - layer.hot_tokens, 0) / kPageTokens;
+  return {static_cast<std::size_t>(std::min(layer.exact_prefix / kPageTokens + 2 * hot, all) + 1),
+          static_cast<std::size_t>(std::min(cold, windowed)),
+          static_cast<std::size_t>(2 * std::min<std::int64_t>(layer.basis_rows, cold + 1))};
 }
 
 Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const PageFormat& format) {
@@ -49,15 +54,50 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
   if (format.keys.basis || format.values.basis) {
     layer.basis_rows = static_cast<int>(std::min<std::size_t>(1 + window_pages, kMaxBasisRows));
   }
-  layer.cold = make_pool(format, {kMinSlabPages, kMinSlabPages, std::max(kMinSlabPages, window_pages / 4)});
+  PagePool::Options cold{kMinSlabPages, kMinSlabPages, std::max(kMinSlabPages, window_pages / 4)};
   // One slab for all the exact tokens of a sequence, with a page to spare for the one that is ageing.
   const std::size_t exact_pages = layer.exact_prefix / kPageTokens + ceil_div(layer.hot_tokens, kPageTokens) + 2;
-  layer.exact = tiered ? make_pool({format.keys.exact(), format.values.exact()}, {std::min(exact_pages, kMinSlabPages)})
-                       : layer.cold;
+  PagePool::Options exact{std::min(exact_pages, kMinSlabPages)};
+  if (cache.capacity) {
+    const Footprint each = footprint_of(layer, tiered, cache.capacity->tokens);
+    const std::size_t sequences = cache.capacity->sequences;
+    const std::size_t basis_dims =
+        (format.keys.basis ? format.keys.dim : 0) + (format.values.basis ? format.values.dim : 0);
+    exact.most_pages = sequences * each.exact_pages;
+    exact.most_other_bytes = 0;
+    cold.most_pages = sequences * each.cold_pages;
+    cold.most_other_bytes = sequences * each.basis_rows * cache.kv_heads * basis_dims * size_of(DType::kBF16);
+  }
+  layer.cold = make_pool(format, cold);
+  layer.exact = tiered ? make_pool({format.keys.exact(), format.values.exact()}, exact) : layer.cold;
   return layer;
 }
 
 }  // namespace
+
+void validate(const CacheOptions& options) {
+  require(!options.layers.empty() && options.layers.size() <= kMaxLayers, "Cache: layers must be from 1 to ",
+          kMaxLayers, ", not ", options.layers.size());
+  require(options.kv_heads > 0 && options.kv_heads <= kMaxKvHeads, "Cache: kv_heads must be from 1 to ", kMaxKvHeads,
+          ", not ", options.kv_heads);
+  require_valid_dim("Cache", "head_dim", options.head_dim);
+  require_valid_dim("Cache", "value_dim", options.value_dim.value_or(options.head_dim));
+  require(is_float(options.dtype), "Cache: dtype must be f32, f16 or bf16, not ", name_of(options.dtype));
+  require(options.hot_tokens >= 0, "Cache: hot_tokens must not be negative, but is ", options.hot_tokens);
+  require(options.exact_prefix >= 0, "Cache: exact_prefix must not be negative, but is ", options.exact_prefix);
+  if (options.capacity) {
+    const auto [tokens, sequences] = *options.capacity;
+    require(tokens > 0 && tokens < AttendCall::kUnbounded, "Cache: max_tokens must be from 1 to ",
+            AttendCall::kUnbounded - 1, ", not ", tokens);
+    require(sequences > 0 && sequences <= kMaxCapacityTokens / (tokens + kPageTokens),
+            "Cache: max_sequences must be from 1 to ", kMaxCapacityTokens / (tokens + kPageTokens), ", not ",
+            sequences);
+  }
+  for (const LayerOptions& layer : options.layers) {
+    require(layer.window.value_or(1) > 0, "Cache: window must be positive, not ", layer.window.value_or(0));
+    if (layer.rope) std::ignore = Rotary("Cache", *layer.rope, options.head_dim);
+  }
+}
 
 CacheState::CacheState(const CacheOptions& options) : options_(options) {
   validate(options);
@@ -72,9 +112,8 @@ CacheState::CacheState(const CacheOptions& options) : options_(options) {
   for (const LayerOptions& layer : options.layers) {
     PageFormat format{side_format(Side::kKeys, layer.keys, options.head_dim),
                       side_format(Side::kValues, layer.values, options.value_dim.value_or(options.head_dim))};
-    if (layer.rope) {
-      auto rotary = std::make_shared<const Rotary>("Cache", *layer.rope, options.head_dim);
-      if (format.keys.basis) format.keys.basis = std::move(rotary);
+    if (layer.rope && format.keys.basis) {
+      format.keys.basis = std::make_shared<const Rotary>("Cache", *layer.rope, options.head_dim);
     }
     layers_.push_back(make_layer(options, layer, format));
   }
@@ -98,13 +137,13 @@ PagePool& CacheState::chunk_pool(const Layer& layer, DType keys, DType values) {
   return *chunk_pools_.emplace(key, std::move(pool)).first->second;
 }
 
-std::size_t CacheState::sum_over_pools(std::size_t (PagePool::*bytes)() const) const {
+std::size_t Layer::sum_over_pools(PoolBytes bytes) const {
+  return std::invoke(bytes, cold) + (exact == cold ? 0 : std::invoke(bytes, exact));
+}
+
+std::size_t CacheState::sum_over_pools(PoolBytes bytes) const {
   std::size_t total = 0;
-  for (const Layer& layer : layers_) {
-    total += std::invoke(bytes, layer.cold) + (layer.exact == layer.cold ? 0 : std::invoke(bytes, layer.exact));
-  }
-  const std::scoped_lock lock(mutex_);
-  for (const auto& [key, pool] : chunk_pools_) total += std::invoke(bytes, pool);
+  for (const Layer& layer : layers_) total += layer.sum_over_pools(bytes);
   return total;
 }
 

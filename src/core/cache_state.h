@@ -14,6 +14,8 @@
 
 namespace longfold::core {
 
+using PoolBytes = std::size_t (PagePool::*)() const;
+
 /// Each layer has pools of its own, so that the pages that one call reads lie in few buffers.
 struct Layer {
   Device device;
@@ -25,7 +27,12 @@ struct Layer {
   int basis_rows;             ///< The most that a basis may have; zero if neither side has one.
   std::shared_ptr<PagePool> exact;
   std::shared_ptr<PagePool> cold;  ///< The same pool if nothing is quantized.
+
+  std::size_t sum_over_pools(PoolBytes bytes) const;
 };
+
+/// All that can be refused whatever the devices.
+void validate(const CacheOptions& options);
 
 class CacheState {
  public:
@@ -37,7 +44,8 @@ class CacheState {
   const Layer& layer(std::string_view operation, int index) const;
   /// Where `step` holds its chunk, at full precision, for the length of the call.
   PagePool& chunk_pool(const Layer& layer, DType keys, DType values);
-  std::size_t sum_over_pools(std::size_t (PagePool::*bytes)() const) const;
+  /// Those of the layers. The pools for chunks are workspace.
+  std::size_t sum_over_pools(PoolBytes bytes) const;
 
   /// The flag for a write of GPU tensors, which `check` will then read.
   Buffer* arm_fault_flag(const Layer& layer);
@@ -47,7 +55,7 @@ class CacheState {
   CacheOptions options_;
   std::vector<Layer> layers_;
 
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::map<std::tuple<Backend*, DType, DType>, std::shared_ptr<PagePool>> chunk_pools_;
   std::map<Backend*, std::shared_ptr<Buffer>> fault_flags_;
 };

@@ -83,6 +83,7 @@ struct PageFormat {
   SideFormat keys;
   SideFormat values;
 
+  const SideFormat& side(Side which) const { return which == Side::kKeys ? keys : values; }
   bool is_quantized() const { return keys.is_quantized() || values.is_quantized(); }
   bool operator==(const PageFormat&) const = default;
 };

@@ -17,6 +17,11 @@ std::pmr::memory_resource* lease_memory() {
   return memory;
 }
 
+[[noreturn]] void throw_beyond_capacity() {
+  throw OutOfMemory(
+      "out of memory: the cache has reached its capacity; make one for more tokens or sequences, or free some");
+}
+
 }  // namespace
 
 class PagePool::Lease {
@@ -53,6 +58,8 @@ std::vector<Span> PagePool::take(std::size_t count) {
 }
 
 std::shared_ptr<Buffer> PagePool::take_bytes(std::size_t bytes) {
+  const std::scoped_lock lock(mutex_);
+  if (bytes > options_.most_other_bytes - other_bytes_) throw_beyond_capacity();
   const std::shared_ptr<Buffer> buffer = backend_->allocate(bytes);
   other_bytes_ += bytes;
   return {buffer.get(), [pool = shared_from_this(), buffer, bytes](Buffer*) { pool->other_bytes_ -= bytes; }};
@@ -72,7 +79,9 @@ Span PagePool::take_one(std::size_t still_needed) {
 }
 
 void PagePool::add_slab(std::size_t needed) {
-  const std::size_t most = std::min(options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_);
+  const std::size_t room = options_.most_pages - reserved_pages_;
+  if (needed > room) throw_beyond_capacity();
+  const std::size_t most = std::min({options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_, room});
   needed = std::min(needed, most);
   const std::size_t least = slabs_.empty() ? options_.first_slab_pages : options_.later_slab_pages;
   Slab slab{nullptr, std::min(std::max({needed, least, reserved_pages_ / 8}), most), {}};

@@ -22,6 +22,9 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
     std::size_t later_slab_pages = 1;  ///< Both are the least.
     std::size_t most_slab_pages = std::numeric_limits<std::size_t>::max();
     bool keeps_spare = false;  ///< Holds on to a smallest first slab, for a pool that is emptied after every call.
+    /// Beyond these the pool throws `OutOfMemory`.
+    std::size_t most_pages = std::numeric_limits<std::size_t>::max();
+    std::size_t most_other_bytes = std::numeric_limits<std::size_t>::max();
   };
 
   PagePool(std::shared_ptr<Backend> backend, PageFormat format, int heads, Options options);
@@ -35,6 +38,9 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   const PageFormat& format() const { return format_; }
   int heads() const { return heads_; }
   std::size_t side_bytes(Side side) const { return side == Side::kKeys ? key_bytes_ : page_bytes_ - key_bytes_; }
+  std::size_t page_bytes() const { return page_bytes_; }
+  /// Only for a pool with both limits.
+  std::size_t most_bytes() const { return options_.most_pages * page_bytes_ + options_.most_other_bytes; }
   std::size_t used_bytes() const;
   std::size_t reserved_bytes() const;
 

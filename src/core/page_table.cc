@@ -12,7 +12,11 @@ namespace {
 std::int64_t room_in(const std::vector<Span>& spans) { return spans.empty() ? 0 : kPageTokens - spans.back().count; }
 
 bool last_page_is_shared(const std::vector<Span>& spans) {
-  return room_in(spans) > 0 && spans.back().page.use_count() > 1;
+  if (room_in(spans) == 0) return false;
+  // Reading the count orders nothing. Dropping this copy afterwards does: whatever another thread did with the page
+  // before it let go then precedes our writes.
+  const std::shared_ptr<void> copy = spans.back().page;
+  return copy.use_count() > 2;
 }
 
 void drop_before(std::vector<Span>& spans, std::int64_t position) noexcept {
@@ -139,8 +143,7 @@ bool PageTable::serves(std::int64_t position) const {
   return std::max<std::int64_t>(position + 1 - layer_->window, 0) >= first_position();
 }
 
-void PageTable::truncate(std::int64_t length) {
-  hot_.reserve(1);
+void PageTable::truncate(std::int64_t length) noexcept {
   const std::int64_t dropped = std::max<std::int64_t>(length_ - length, 0);
   length_ -= dropped;
   hot_token_ids_.resize(std::max<std::int64_t>(std::ssize(hot_token_ids_) - dropped, 0));

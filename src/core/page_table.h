@@ -75,7 +75,9 @@ class PageTable {
 
   /// Whether the keys that a query at `position` sees are all still stored.
   bool serves(std::int64_t position) const;
-  void truncate(std::int64_t length);
+  /// Does all of `truncate` that can fail.
+  void prepare_truncation() { hot_.reserve(1); }
+  void truncate(std::int64_t length) noexcept;
 
  private:
   std::vector<Run> runs_of(const std::vector<Span>& prefix, std::span<const Span> aged, const std::vector<Span>& hot,

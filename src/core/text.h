@@ -18,6 +18,7 @@ inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
 template <typename... Parts>
 std::string text(const Parts&... parts) {
   std::ostringstream stream;
+  stream.exceptions(std::ios::badbit);  // Or a failed allocation would silently cut the text.
   (stream << ... << parts);
   return stream.str();
 }

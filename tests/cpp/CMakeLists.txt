@@ -1,7 +1,15 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
+if(LONGFOLD_SANITIZE STREQUAL thread)
+  set(sources support.cc threads_test.cc)
+endif()
 add_executable(longfold_tests ${sources})
 target_include_directories(longfold_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(longfold_tests PRIVATE longfold hwy::hwy wgpu::native GTest::gtest GTest::gtest_main)
+if(LONGFOLD_CUDA)
+  target_link_libraries(longfold_tests PRIVATE CUDA::toolkit)
+else()
+  set_source_files_properties(cuda_layout_test.cc PROPERTIES HEADER_FILE_ONLY ON)
+endif()
 
 # Optimising the tests further takes longer than it saves.
 target_compile_options(longfold_tests PRIVATE $<$<CONFIG:Release>:-O1>)
@@ -16,8 +24,9 @@ add_test(NAME host COMMAND longfold_tests "--gtest_filter=-*/webgpu*")
 add_test(NAME webgpu COMMAND longfold_tests "--gtest_filter=*/webgpu*-*/webgpu_portable*")
 add_test(NAME webgpu_portable COMMAND longfold_tests "--gtest_filter=*/webgpu_portable*")
 
-# Lavapipe's subgroups have a thread for each 32 bits of this width: 8, and then 16 for the cases that depend on it.
-set_tests_properties(webgpu webgpu_portable PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=256)
+# Lavapipe's subgroups have a thread for each 32 bits of this width: 4, and then 16 for the cases that depend on it.
+set_tests_properties(webgpu webgpu_portable PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=128)
+set_tests_properties(webgpu PROPERTIES COST 100)  # The longest starts first.
 # Only the reduction over a page's threads depends on it: these cases use it in each tiling and with each kind of codec.
 set(wide_cases f16_decode f16_prefill int4_decode int4_prefill group_of_7 f16_arguments dim8_decode basis_decode)
 list(TRANSFORM wide_cases PREPEND AttentionCase.*/webgpu_)

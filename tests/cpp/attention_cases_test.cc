@@ -270,11 +270,20 @@ std::vector<Case> cuda_cases() {
   return list;
 }
 
+/// That path differs in its reductions, bindings and workgroup memory, and shares the codecs. So it takes every
+/// option, but of the formats and head sizes only one of each kind, and the extremes.
+bool tries_the_portable_path(const Case& c) {
+  using enum Format;
+  if (c.dim != Case().dim) return c.dim == 8 || c.dim == 80 || c.dim == 576 || c.tokens > 1000;
+  return !c.values && (c.keys == kF16 || c.keys == kInt4 || c.keys == kTq3Qjl || c.keys == kBasisTq4);
+}
+
 std::vector<AttentionCase::ParamType> cases_on_devices() {
   std::vector<AttentionCase::ParamType> pairs;
   for (const std::string& device : device_names()) {
     for (const Case& c : device == "cuda" ? cuda_cases() : cases()) {
-      if (c.on_gpus || !device.starts_with("webgpu")) pairs.emplace_back(device, c);
+      if (device.starts_with("webgpu") && !c.on_gpus) continue;
+      if (device != "webgpu_portable" || tries_the_portable_path(c)) pairs.emplace_back(device, c);
     }
   }
   return pairs;

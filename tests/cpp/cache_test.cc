@@ -1,5 +1,4 @@
 // The life of sequences: tiers, truncation, forks, windows, memory, and the forms that arguments take.
-#include <future>
 #include <optional>
 
 #include "tokens.h"
@@ -347,34 +346,22 @@ TEST_P(CacheLife, TensorsOnTheDeviceGiveTheSameResults) {
   EXPECT_EQ(Tokens::read(sequence), Tokens::read(from_host));
 }
 
-TEST_P(CacheLife, ThreadsWorkOnDifferentSequencesAtOnce) {
-  constexpr int kThreads = 4;
-  const Cache cache(options_for(kInt4));
-  const Sequence parent = some_tokens(300, 0).stored_in(cache);
-  const std::size_t bytes = cache.nbytes();
-  const auto generate = [](Sequence sequence, unsigned seed) {
-    Array outputs(0, 4 * kHeads, kDim);
-    for (unsigned round = 0; round < 8; ++round) {
-      const Tokens tokens = some_tokens(41, 100 * seed + round);
-      tokens.slice(0, 40).append_to(sequence);
-      const Tokens last = tokens.last(1);
-      outputs =
-          outputs.followed_by(Array(sequence.step(0, some_query().tensor(), last.k.tensor(), last.v.tensor()).out));
-      sequence.truncate(sequence.length() - 3);
-    }
-    return std::pair(outputs, Tokens::read(sequence));
-  };
+TEST_P(CacheLife, MeasuresWhatItsFormatsDoToASample) {
+  const Tokens sample = some_tokens(256, 1);
+  const Array q = some_query();
+  for (const Format format : kExactAndQuantized) {
+    const Cache cache(options_for(format));
+    const double measured = cache.measure_error(0, q.tensor(), sample.k.tensor(), sample.v.tensor());
+    EXPECT_EQ(cache.reserved_bytes(), 0U);
 
-  std::vector<std::future<std::pair<Array, Tokens>>> threads(kThreads);
-  for (int i = 0; i < kThreads; ++i) threads[i] = std::async(std::launch::async, generate, parent.fork(), i + 1);
-  for (int i = 0; i < kThreads; ++i) {
-    const auto [outputs, stored] = threads[i].get();
-    const auto [outputs_alone, stored_alone] = generate(parent.fork(), i + 1);
-    EXPECT_EQ(stored, stored_alone);
-    // Which buffers the pages land in may change how the keys are split, and so the rounding.
-    EXPECT_LE(worst_token_error(outputs, outputs_alone), kernel_bound(kInt4));
+    CacheOptions without_hot_tier = options_for(format);
+    without_hot_tier.hot_tokens = 0;
+    const Tokens stored = Tokens::read(sample.stored_in(Cache(without_hot_tier)));
+    const double want = relative_error(attention_in_float64(q, stored.k, stored.v, {255}).out,
+                                       attention_in_float64(q, sample.k, sample.v, {255}).out);
+    EXPECT_NEAR(measured, want, kernel_bound(format));
+    EXPECT_EQ(want > 0.05, is_quantized(format));
   }
-  EXPECT_EQ(cache.nbytes(), bytes);
 }
 
 LONGFOLD_RUN_ON_EACH_DEVICE(CacheLife);

@@ -32,7 +32,18 @@ void append_haystack(Sequence& sequence, std::int64_t tokens, int heads) {
 /// A query of ones gives a key of these a score of 45, which leaves the haystack no weight.
 constexpr float kNeedleKey = 4;
 
-class FieldCase : public OnEachDevice {};
+class FieldCase : public OnEachDevice {
+ protected:
+  /// The portable path shares its codecs with the other, and each takes a software GPU seconds to compile.
+  static std::vector<Format> tried_here(std::span<const Format> all) {
+    std::vector<Format> tried = with_one_basis(all);
+    if (GetParam() == "webgpu_portable") {
+      std::erase_if(tried,
+                    [](Format format) { return is_quantized(format) && format != kInt4 && format != kBasisTq4; });
+    }
+    return tried;
+  }
+};
 
 /// How far attention over the stored keys is from that over the given ones, with a RoPE applied to them first.
 double key_loss(CacheOptions options, const Array& keys, const std::optional<Rope>& rope, int chunk = 512) {
@@ -49,7 +60,7 @@ double key_loss(CacheOptions options, const Array& keys, const std::optional<Rop
 TEST_P(FieldCase, AKeyBiasDoesNotWreckLowBitKeys) {
   const Array plain = Tokens::normal(512, kHeads, kDim, 1).k;
   const Array biased = with_bias(plain, {60, 61, 124, 125}, 200);
-  for (const Format format : with_one_basis(quantized_formats())) {
+  for (const Format format : tried_here(quantized_formats())) {
     SCOPED_TRACE(name_of(format));
     const CacheOptions options = one_layer(format, kHeads, kDim);
     for (const std::optional<Rope>& rope : {std::optional<Rope>(), {{.theta = 1e6}}}) {
@@ -74,7 +85,7 @@ TEST_P(FieldCase, AKeyBiasInFastChannelsDoesNotWreckABasisFormat) {
 TEST_P(FieldCase, ProductsBeyondF16DoNotOverflow) {
   const Tokens tokens{Array(128, kHeads, kDim, 40), Tokens::normal(128, kHeads, kDim, 1).v};
   const Array q(1, 4 * kHeads, kDim, 40);
-  for (const Format format : with_one_basis(formats())) {
+  for (const Format format : tried_here(formats())) {
     // One tier at a time, so that all scores are equal: at 18,102, f32 resolves a difference only to 0.002.
     for (const CacheOptions& options : {one_layer(format, kHeads, kDim), all_cold(one_layer(format, kHeads, kDim))}) {
       SCOPED_TRACE(std::string(name_of(format)) + " with " + std::to_string(options.hot_tokens) + " hot tokens");
@@ -106,7 +117,7 @@ TEST_P(FieldCase, AHugeKeyAndAZeroKeyDoNotSpoilTheirPage) {
   mixed.fill_token(0, 1e5);
   mixed.fill_token(1, 0);
   mixed = mixed.rounded(DType::kBF16);
-  for (const Format format : with_one_basis(formats())) {
+  for (const Format format : tried_here(formats())) {
     if (format == kF16) continue;
     SCOPED_TRACE(name_of(format));
     CacheOptions options = all_cold(one_layer(format, kHeads, kDim));

@@ -21,7 +21,6 @@ _CORES = ("cortex-a53", "neoverse-n1")
 def run_tests(arguments: Sequence[str]) -> None:
     if not (shutil.which(_COMPILER) and shutil.which(_EMULATOR) and _GOOGLETEST_SOURCES.exists()):
         raise DevError("arm needs Debian's packages: `apt-get install g++-aarch64-linux-gnu qemu-user googletest`")
-    environment.prepare()
     for name in ("highway", "highway-aarch64", "wgpu-native-aarch64"):
         fetch: list[str | Path] = [environment.PYTHON, ROOT / "tools" / "fetch_dependency.py", name, _DOWNLOADS]
         run(f"fetching {name}", fetch, output="on_failure")

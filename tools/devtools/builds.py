@@ -12,30 +12,12 @@ from devtools.process import BUILD, ROOT, DevError, Receipt, announce, exclusive
 
 # The editable install and the C++ tests share one tree, so that the kernels are compiled once.
 RELEASE_TREE = BUILD / "release"
-SANITIZE_TREE = BUILD / "sanitize"
 
 _CMAKE = environment.BIN / "cmake"
 _RELEASE_OPTIONS = {
     "LONGFOLD_BUILD_TESTS": "ON",
     "LONGFOLD_BUILD_BENCHMARKS": "ON",
     "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
-}
-_SANITIZE_OPTIONS = {
-    "LONGFOLD_BUILD_TESTS": "ON",
-    "LONGFOLD_BUILD_PYTHON": "OFF",
-    "LONGFOLD_SANITIZE": "ON",
-    "LONGFOLD_WERROR": "ON",
-    "CMAKE_BUILD_TYPE": "RelWithDebInfo",
-    # Keeps assertions, and line tables alone: tracking variables through instrumented SIMD code is slow to compile.
-    "CMAKE_CXX_FLAGS_RELWITHDEBINFO": "-O1 -g1",
-}
-_SANITIZER_VARIABLES = {
-    # The tests of running out of memory expect a failed allocation, not an abort.
-    "ASAN_OPTIONS": "allocator_may_return_null=1",
-    "LSAN_OPTIONS": f"suppressions='{Path(__file__).with_name('leaks.supp')}':print_suppressions=0",
-    "UBSAN_OPTIONS": "halt_on_error=1:print_stacktrace=1",
-    # Once the driver is unloaded, whatever its globals still hold looks leaked.
-    "VK_LOADER_DISABLE_DYNAMIC_LIBRARY_UNLOADING": "1",
 }
 
 
@@ -56,26 +38,24 @@ def build_release(target: str = "all") -> None:
         _compile(RELEASE_TREE, target)
 
 
-def build_sanitized() -> None:
+def build_tree(tree: Path, source: Path, options: Mapping[str, str], target: str = "all") -> None:
+    """Configures and builds a tree other than the release one, which pip configures."""
     _require_compiler()
     environment.prepare()
-    build_tree(SANITIZE_TREE, ROOT, _SANITIZE_OPTIONS)
-
-
-def build_tree(tree: Path, source: Path, options: Mapping[str, str]) -> None:
-    """Configures and builds a tree other than the release one, which pip configures."""
     with exclusive(tree.name):
         definitions = [f"-D{name}={value}" for name, value in options.items()]
         configure: list[str | Path] = [_CMAKE, "-S", source, "-B", tree, "-G", "Ninja", *definitions]
         run(f"configuring {tree.relative_to(ROOT)}", configure, env=environment.variables(), output="on_failure")
-        _compile(tree, "all")
+        _compile(tree, target)
 
 
-def run_ctest(tree: Path, arguments: Sequence[str] = (), wide_subgroups: bool = False) -> None:
+def run_ctest(
+    tree: Path, arguments: Sequence[str] = (), wide_subgroups: bool = False, variables: Mapping[str, str] | None = None
+) -> None:
     """The run with wider subgroups stands apart: it repeats the host code, and its shaders are compiled anew."""
     arguments = ["--label-regex" if wide_subgroups else "--label-exclude", "wide_subgroups", *arguments]
     options = ["--output-on-failure", "--no-tests=error", "--parallel", str(os.cpu_count() or 1), *arguments]
-    variables = _SANITIZER_VARIABLES | environment.variables()
+    variables = {**(variables or {}), **environment.test_variables()}
     run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
 
 

@@ -45,6 +45,11 @@ def variables() -> dict[str, str]:
     return result
 
 
+def test_variables() -> dict[str, str]:
+    """Most of the tests' time goes to lavapipe's compiler, which narrow vectors and no optimisation nearly halve."""
+    return {"GALLIVM_PERF": "nopt", "LP_NATIVE_VECTOR_WIDTH": "128", "OMP_WAIT_POLICY": "passive"} | variables()
+
+
 def _install_packages() -> None:
     pyproject = read_pyproject()
     project = pyproject["project"]

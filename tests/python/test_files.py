@@ -1,0 +1,158 @@
+"""Saved sequences from Python: the format as it is specified, version 1 for good, and saves that go wrong."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import xxhash
+from array_kinds import normal, relative_error
+from file_reader import checksums_of, decode_side, read_file
+from safetensors.numpy import save_file
+
+import longfold as lf
+
+# It was written once, by `every_format().save`. No later release may fail to read it, and it must never be rewritten.
+VERSION_1 = Path(__file__).parents[1] / "data" / "version_1.safetensors"
+FORMATS_OF_VERSION_1 = [
+    *("f16", "bf16", "int8", "int4", "tq4", "tq3", "tq2", "tq4-qjl", "tq3-qjl", "tq2-qjl"),
+    *("basis-int8", "basis-tq4", "basis-tq3", "basis-tq2", "basis-tq1"),
+]
+LENGTH = 170
+
+
+def tokens_of(layer, dim):
+    """From a formula, since NumPy's random streams may change."""
+    index = np.arange(200 * dim, dtype=np.float64).reshape(200, 1, dim) + layer
+    return np.sin(index * index / 7).astype(np.float32)
+
+
+def every_format(formats=FORMATS_OF_VERSION_1):
+    """A layer for each, with a prefix, a short cold page, a full one and a hot tier. The first has a window."""
+    ropes = [lf.Rope(theta=500), lf.Rope(rotary_dim=8, interleaved=True), lf.Rope(frequencies=[1, 0.1, 0.01]), None]
+    options = {"keys": formats, "values": formats[::-1], "window": [20] + [None] * (len(formats) - 1)}
+    options |= {"rope": [ropes[layer % 4] for layer in range(len(formats))], "hot_tokens": 2, "seed": 7}
+    sequence = lf.Cache(len(formats), 1, 24, value_dim=8, device="cpu", **options).sequence()
+    for first, end in ((0, 131), (100, LENGTH)):
+        sequence.truncate(first)
+        for layer in range(len(formats)):
+            k, v = tokens_of(layer, 24)[first:end], tokens_of(layer, 8)[first:end]
+            sequence.step(layer, k, k, v, token_ids=np.arange(first, end) % 5)
+    return sequence
+
+
+def assert_read_as_specified(path, sequence):
+    description, tensors = read_file(path)
+    for layer in range(len(description["layers"])):
+        for side, found in zip(("keys", "values"), sequence.read(layer), strict=True):
+            np.testing.assert_allclose(found, decode_side(description, tensors, layer, side), atol=1e-6)
+
+
+def test_a_reader_written_from_the_docs_finds_the_same_tokens(tmp_path):
+    sequence = every_format(list(lf.FORMATS))
+    sequence.save(tmp_path / "file")
+    assert_read_as_specified(tmp_path / "file", sequence)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference", "webgpu"])
+def test_version_1_opens_whole(device):
+    sequence = lf.load(VERSION_1, device=device)
+    assert sequence.cache.device().backend in (device, "cpu")
+    assert_read_as_specified(VERSION_1, sequence)
+    for layer in range(len(FORMATS_OF_VERSION_1)):
+        assert sequence.length(layer) == LENGTH
+        keys, _ = sequence.read(layer)
+        assert relative_error(keys, tokens_of(layer, 24)[LENGTH - len(keys) : LENGTH]) < 0.5
+
+
+def test_version_1_loads_into_a_cache_made_with_its_options():
+    assert every_format().cache.load(VERSION_1).length() == LENGTH
+
+
+def rewritten(tmp_path, change):
+    """Version 1 after `change(description, tensors)`, with true checksums, as the safetensors package lays it out."""
+    description, tensors = read_file(VERSION_1)
+    change(description, tensors)
+    text = json.dumps(description | {"checksums": checksums_of(tensors)})
+    metadata = {"format": "longfold", "format_version": "1", "sequence": text}
+    save_file(tensors, tmp_path / "file", metadata | {"sequence_checksum": xxhash.xxh3_64_hexdigest(text.encode())})
+    return tmp_path / "file"
+
+
+def test_a_file_that_another_tool_has_laid_out_anew_still_loads(tmp_path):
+    assert_read_as_specified(VERSION_1, lf.load(rewritten(tmp_path, lambda *_: None), device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda d, t: d["layers"][3].update(cold=2**29, cold_pages=2**23), "does not fit its description"),
+        (lambda d, t: d["layers"][3].update(hot=-1), "hot is not a whole number"),
+        (lambda d, t: d["layers"][3].update(first_position=64), "lacks tokens"),
+        (lambda d, t: d["options"].update(kv_heads=2**30), "kv_heads must be from 1 to 1024"),
+        (lambda d, t: d["options"]["layers"][0].update(keys="\x1b[2J"), r'unknown format "\\u001b\[2J"'),
+        (lambda d, t: t.pop("layers.3.cold.keys.means"), "lacks the tensor"),
+        (lambda d, t: t["layers.3.cold.page_tokens"].fill(100), "do not hold its cold tokens"),
+        (lambda d, t: t["layers.11.cold.keys.basis_rows"].fill(200), "names a row that its basis lacks"),
+        (lambda d, t: t["layers.3.hot.values"].fill(np.nan), "out of range"),
+        (lambda d, t: t["layers.3.cold.keys"].fill(255), "out of range"),
+    ],
+)
+def test_true_checksums_do_not_excuse_a_contradiction(tmp_path, change, message):
+    with pytest.raises(lf.FileError, match=message) as refusal:
+        lf.load(rewritten(tmp_path, change), device="cpu")
+    assert refusal.value.cause == "damaged"
+
+
+def test_another_codec_under_the_same_name_is_a_mismatch(tmp_path):
+    with pytest.raises(lf.FileError, match="other grids or rotations") as refusal:
+        lf.load(rewritten(tmp_path, lambda d, _: d["options"].update(seed=8)), device="cpu")
+    assert pickle.loads(pickle.dumps(refusal.value)).cause == "mismatched"
+
+
+def small_sequence(tokens):
+    sequence = lf.Cache(1, 2, 64, device="cpu").sequence()
+    sequence.append(0, *normal(2, tokens, 2, 64))
+    return sequence
+
+
+def test_paths(tmp_path):
+    odd = tmp_path / os.fsdecode(b"caf\xe9")
+    with pytest.raises(FileNotFoundError, match="caf"):
+        lf.load(odd)
+    with pytest.raises(ValueError, match="zero byte"):
+        small_sequence(1).save(f"{odd}\0")
+    small_sequence(1).save(os.fsencode(odd))
+    odd.chmod(0o640)
+    link = tmp_path / "link"
+    link.symlink_to(odd.name)
+    small_sequence(2).save(link)
+    assert link.is_symlink()
+    assert (lf.load(odd, device="cpu").length(), odd.stat().st_mode & 0o777) == (2, 0o640)
+
+
+@pytest.mark.parametrize(("reaction", "status"), [("SIG_DFL", -signal.SIGXFSZ), ("SIG_IGN", 1)], ids=["killed", "full"])
+def test_a_save_that_stops_midway_leaves_the_old_file_whole(tmp_path, reaction, status):
+    path = tmp_path / "file"
+    small_sequence(10).save(path)
+    before = path.read_bytes()
+    program = f"""
+import resource, signal, numpy, longfold
+sequence = longfold.Cache(1, 2, 64, device="cpu").sequence()
+sequence.append(0, *numpy.ones((2, 5000, 2, 64), "float32"))
+signal.signal(signal.SIGXFSZ, signal.{reaction})
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+resource.setrlimit(resource.RLIMIT_FSIZE, (300_000, 300_000))
+sequence.save({str(path)!r})
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert result.returncode == status
+    assert path.read_bytes() == before
+    if reaction == "SIG_IGN":
+        assert "File too large" in result.stderr
+        assert list(tmp_path.iterdir()) == [path]
