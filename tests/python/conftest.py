@@ -1,4 +1,38 @@
 import os
 
+import pytest
+from cli_support import TEXT
+
 # OpenMP's threads spin while they wait. On a machine that has other work, that makes the model tests four times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+# It reads that as it loads, so the fixtures import PyTorch and Longfold late.
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    from tiny_models import save_checkpoint, tiny_model
+
+    return save_checkpoint(tiny_model(), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def document(tmp_path):
+    path = tmp_path / "notes.txt"
+    path.write_text(TEXT, encoding="utf-8")
+    return path
+
+
+@pytest.fixture
+def longfold(capsys):
+    """Run the command in this process, and return its status, stdout and stderr."""
+    from longfold.cli import main
+
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main([str(argument) for argument in arguments])
+        except SystemExit as exit_request:
+            status = exit_request.code
+        return status, *capsys.readouterr()
+
+    return run

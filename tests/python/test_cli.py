@@ -15,57 +15,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from cli_support import TEXT, assert_refused, result_of
 from tiny_models import save_checkpoint, tiny_model
 
 import longfold as lf
 from longfold._evaluation import settings
-from longfold.cli import demo, main
+from longfold.cli import demo
 from longfold.cli.answers import _PrintingStreamer
 from longfold.cli.models import Checkpoint
-
-TEXT = "".join(f"Line {number} says that Zoë likes tea.\n" for number in range(14))
-
-
-@pytest.fixture(scope="module")
-def model_folder(tmp_path_factory):
-    return save_checkpoint(tiny_model(), tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture
-def document(tmp_path):
-    path = tmp_path / "notes.txt"
-    path.write_text(TEXT, encoding="utf-8")
-    return path
-
-
-@pytest.fixture
-def longfold(capsys):
-    """Run the command in this process, and return its status, stdout and stderr."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        try:
-            status = main([str(argument) for argument in arguments])
-        except SystemExit as exit_request:
-            status = exit_request.code
-        return status, *capsys.readouterr()
-
-    return run
-
-
-def result_of(outcome):
-    status, out, err = outcome
-    assert (status, err) == (0, "")
-    return json.loads(out)
-
-
-def assert_refused(outcome, message):
-    status, out, err = outcome
-    assert status in (1, 2)
-    assert out == ""
-    assert err.count("\n") == 1
-    assert err.startswith("longfold: ")
-    assert message in err
 
 
 def python(*arguments, **environment):
@@ -264,7 +221,7 @@ def test_a_model_that_cannot_be_used_is_refused(longfold, model_folder, document
         return shutil.copytree(model_folder, tmp_path / name)
 
     assert_refused(ask(tmp_path / "absent"), "no such folder")
-    assert_refused(ask(save_checkpoint(tiny_model("gemma2"), tmp_path / "gemma2")), "type 'gemma2'")
+    assert_refused(ask(save_checkpoint(tiny_model("olmo2"), tmp_path / "olmo2")), "type 'olmo2'")
 
     cut = copy_of_model("cut")
     os.truncate(cut / "model.safetensors", 1000)

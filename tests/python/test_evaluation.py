@@ -17,7 +17,8 @@ from longfold._evaluation.needles import Haystack
 from longfold._evaluation.peer import PeerCache
 from longfold._evaluation.plot import Point, draw
 from longfold._evaluation.reading import Reading
-from longfold._evaluation.settings import LayerFormats, Peer, Tiers
+from longfold._evaluation.settings import LayerFormats, Peer
+from longfold._formats import Tiers
 from longfold.transformers import enable
 
 

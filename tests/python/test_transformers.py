@@ -10,6 +10,15 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+from plug_in_support import (
+    assert_same_generation,
+    assert_same_logits,
+    exact_cache,
+    feed,
+    generate,
+    left_padding,
+    relative_error,
+)
 from tiny_models import ARCHITECTURES, WINDOW, random_tokens, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import DynamicCache, StaticCache
@@ -21,39 +30,6 @@ from longfold.transformers import disable, enable
 def _without_gradients():
     with torch.no_grad():
         yield
-
-
-def exact_cache(model, device="cpu"):
-    """A cache that compresses and rounds nothing, so that any difference from Transformers is the plug-in's fault."""
-    return enable(model, "int4", dtype="f32", hot_tokens=1024, device=device)
-
-
-def assert_same_logits(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
-
-
-def relative_error(found, expected):
-    return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
-
-
-def feed(model, cache, tokens, chunks):
-    return torch.cat([model(chunk, past_key_values=cache).logits for chunk in tokens.split(chunks, dim=1)], dim=1)
-
-
-def generate(model, tokens, cache=None, mask=None, **options):
-    mask = torch.ones_like(tokens) if mask is None else mask
-    options = {"max_new_tokens": 12, "pad_token_id": 0, "output_logits": True, **options}
-    torch.manual_seed(0)
-    return model.generate(tokens, attention_mask=mask, past_key_values=cache, return_dict_in_generate=True, **options)
-
-
-def assert_same_generation(found, expected):
-    assert found.sequences.tolist() == expected.sequences.tolist()
-    assert_same_logits(torch.stack(found.logits), torch.stack(expected.logits))
-
-
-def left_padding(counts, tokens):
-    return (torch.arange(tokens) >= torch.tensor(counts)[:, None]).long()
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -114,35 +90,6 @@ def test_autocast():
     with torch.autocast("cpu", torch.bfloat16):
         found, own = feed(model, enable(model), tokens, [90, 10]), model(tokens).logits
     assert relative_error(found, true) < 1.2 * relative_error(own, true)
-
-
-@pytest.mark.parametrize("architecture", ["llama", "qwen3-sliding", "gpt2"])
-class TestWaysOfCallingGenerate:
-    @pytest.mark.parametrize("prefill_chunk_size", [None, 16])
-    def test_left_padded_batch(self, architecture, prefill_chunk_size):
-        model, prompt, mask = tiny_model(architecture), random_tokens(3, 70), left_padding([0, 37, 69], 70)
-        expected = generate(model, prompt, mask=mask)
-        found = generate(model, prompt, exact_cache(model), mask, prefill_chunk_size=prefill_chunk_size)
-        assert_same_generation(found, expected)
-
-    @pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}], ids=str)
-    def test_beams_and_sampling(self, architecture, options):
-        model, prompt, mask = tiny_model(architecture), random_tokens(2, 60), left_padding([5, 0], 60)
-        expected = generate(model, prompt, mask=mask, **options)
-        assert_same_generation(generate(model, prompt, exact_cache(model), mask, **options), expected)
-
-    def test_drafts_that_are_rejected(self, architecture):
-        model, prompt = tiny_model(architecture), random_tokens(1, 60)
-        expected = generate(model, prompt)
-        found = generate(model, prompt, exact_cache(model), assistant_model=tiny_model(seed=1))
-        assert_same_generation(found, expected)
-
-    def test_reuse_over_turns(self, architecture):
-        model = tiny_model(architecture)
-        cache = exact_cache(model)
-        first_turn = generate(model, random_tokens(1, 60), cache).sequences
-        conversation = torch.cat([first_turn, random_tokens(1, 20, seed=1)], dim=1)
-        assert_same_generation(generate(model, conversation, cache), generate(model, conversation))
 
 
 @pytest.mark.parametrize("length", [10, 25, 60])
@@ -346,8 +293,9 @@ def test_calls_without_our_cache_are_unchanged(architecture, implementation):
     assert torch.equal(results(), expected)
 
 
-def test_only_the_given_model_changes_and_disable_restores_it():
-    model, tokens = tiny_model(), random_tokens(1, 10)
+@pytest.mark.parametrize("architecture", ["llama", "gemma3-multimodal"])
+def test_only_the_given_model_changes_and_disable_restores_it(architecture):
+    model, tokens = tiny_model(architecture), random_tokens(1, 10)
     sibling = type(model)(model.config).eval()
     attributes, configuration = [dict(vars(module)) for module in model.modules()], model.config.to_json_string()
     enable(model)
@@ -391,7 +339,8 @@ def test_threads_share_a_model_but_not_a_cache():
 @pytest.mark.parametrize(
     ("make_model", "options", "message"),
     [
-        (lambda: tiny_model("gemma2"), {}, "'gemma2'"),
+        (lambda: tiny_model("olmo2"), {}, "'olmo2'"),
+        (lambda: tiny_model("gemma3", use_bidirectional_attention=True), {}, "bidirectional"),
         (lambda: tiny_model("gpt2", add_cross_attention=True), {}, "cross-attention"),
         (lambda: tiny_model().double(), {}, "float64"),
         (lambda: tiny_model().to("meta"), {}, "on meta"),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_transformers import (
+from plug_in_support import (
     assert_same_generation,
     assert_same_logits,
     exact_cache,
@@ -128,7 +128,7 @@ class TestGeneration:
         expected = generate(model, prompt, mask=mask)
         assert_same_generation(generate(model, prompt, exact_cache(model), mask, prefill_chunk_size=chunk), expected)
 
-    def test_an_image_then_another_turn(self):
+    def test_an_image_then_another_turn(self, tmp_path):
         model, prompt = tiny_model("qwen3.5-multimodal"), random_tokens(1, 30) % IMAGE_TOKEN
         prompt[0, 4:20] = IMAGE_TOKEN
         image = {"pixel_values": torch.randn(64, 24), "image_grid_thw": torch.tensor([[1, 8, 8]])}
@@ -141,7 +141,12 @@ class TestGeneration:
         first = turn(model, prompt, cache, **image)
         assert_same_generation(first, turn(original, prompt, **image))
         conversation = torch.cat([first.sequences, prompt[:, 20:]], dim=1)
-        assert_same_generation(turn(model, conversation, cache), turn(original, conversation, **image))
+        cache.save(tmp_path / "file")
+        expected, elsewhere = turn(original, conversation, **image), tiny_model("qwen3.5-multimodal")
+        assert_same_generation(turn(model, conversation, cache), expected)
+        loaded = exact_cache(elsewhere)
+        loaded.load(tmp_path / "file")
+        assert_same_generation(turn(elsewhere, conversation, loaded), expected)
 
     def test_transformers_own_cache_runs_on_the_kernels_with_drafts(self, kernel_calls):
         model, prompt = tiny_model("qwen3.5"), random_tokens(1, 10).repeat(1, 2)
@@ -201,8 +206,6 @@ class TestGeneration:
     def test_what_cannot_be_served_is_refused_and_changes_nothing(self, architecture):
         model, tokens = tiny_model(architecture), random_tokens(1, 30)
         sibling, cache = copy.deepcopy(model), exact_cache(model)
-        with pytest.raises(ValueError, match="assisted"):
-            generate(model, tokens, cache, prompt_lookup_num_tokens=3)
         generate(model, tokens[:, :29], cache, max_new_tokens=1)
         with pytest.raises(ValueError, match="recurrent state cannot be cropped"):
             cache.crop(-1)

@@ -12,12 +12,23 @@ WINDOW = 24
 
 _GROUPED = {"num_key_value_heads": 2, "intermediate_size": 96}
 _SLIDING = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+_MIXED_WINDOWS = _GROUPED | {
+    "head_dim": 24,
+    "sliding_window": WINDOW,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
     "llama": ("llama", _GROUPED),
     "qwen2": ("qwen2", _GROUPED),
     "qwen2-sliding": ("qwen2", _GROUPED | _SLIDING),
     "qwen3": ("qwen3", _GROUPED | {"head_dim": 24}),
     "qwen3-sliding": ("qwen3", _GROUPED | _SLIDING | {"head_dim": 24}),
+    "mistral": ("mistral", _GROUPED | {"sliding_window": WINDOW}),
+    "phi3": ("phi3", _GROUPED | {"sliding_window": 2 * WINDOW, "partial_rotary_factor": 0.5}),
+    "gemma2": ("gemma2", _MIXED_WINDOWS | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9}),
+    "gemma3": ("gemma3_text", _MIXED_WINDOWS | {"query_pre_attn_scalar": 9}),
+    "gemma3-multimodal": ("gemma3_text", _MIXED_WINDOWS | {"query_pre_attn_scalar": 9}),
+    "gpt-oss": ("gpt_oss", _MIXED_WINDOWS | {"num_local_experts": 2, "num_experts_per_tok": 2}),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
 
@@ -52,6 +63,14 @@ _VISION = {
     "out_hidden_size": 64,
     "patch_size": 2,
 }
+_SIGLIP = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 4,
+    "patch_size": 2,
+}
 
 
 def tiny_model(architecture: str = "llama", *, seed: int = 0, **overrides: Any) -> Any:
@@ -72,11 +91,15 @@ def tiny_model(architecture: str = "llama", *, seed: int = 0, **overrides: Any) 
     factory = AutoModelForCausalLM
     if architecture.endswith("multimodal"):
         parts = {"text_config": config.to_dict(), "vision_config": _VISION, "image_token_id": IMAGE_TOKEN}
+        if model_type == "gemma3_text":
+            parts |= {"vision_config": _SIGLIP, "mm_tokens_per_image": 4}
         config, factory = AutoConfig.for_model(model_type.removesuffix("_text"), **parts), AutoModelForImageTextToText
     model = factory.from_config(config, attn_implementation="eager").eval()
     for name, parameter in model.named_parameters():
         if name.endswith("A_log"):  # At the default a state is forgotten within a token, so a lost one hardly shows.
             torch.nn.init.uniform_(parameter, -5, -1)
+        elif name.endswith("sinks"):  # At the default a sink is one key among many.
+            torch.nn.init.uniform_(parameter, 1, 5)
     return model
 
 

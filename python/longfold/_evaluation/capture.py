@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 import longfold as lf
-from longfold._evaluation.settings import Formats
+from longfold._formats import Formats
 
 Array = NDArray[np.floating]
 

@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from longfold._evaluation.settings import Tiers
+from longfold._formats import Tiers
 
 _PLACES = (
     *("Lisbon", "Nairobi", "Oslo", "Havana", "Kyoto", "Dublin", "Cairo", "Lima", "Vienna", "Sydney", "Toronto"),

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from transformers import DynamicCache, PreTrainedConfig, QuantizedCache
 
-from longfold._evaluation.settings import Peer, Tiers
+from longfold._evaluation.settings import Peer
+from longfold._formats import Tiers
 
 
 class PeerCache(DynamicCache):

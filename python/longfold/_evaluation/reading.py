@@ -18,14 +18,27 @@ from transformers import Cache, DynamicCache, PreTrainedModel
 
 import longfold.transformers
 from longfold._evaluation.peer import PeerCache, keys_and_values_of
-from longfold._evaluation.settings import LayerFormats, Peer, Tiers
+from longfold._evaluation.settings import LayerFormats, Peer
+from longfold._formats import Tiers
 from longfold.transformers._calls import Advance, cache_arguments, read_prompt
+from longfold.transformers._damage import SAMPLE_TOKENS
 
 
 @dataclass(frozen=True)
 class Predictions:
     logits: torch.Tensor  # [tokens, vocabulary]: row i follows token i of the rest.
     decode_tokens_per_second: float | None
+
+
+def plan_formats(
+    model: PreTrainedModel, token_ids: Sequence[int], budget: int, tiers: Tiers, device: str
+) -> LayerFormats:
+    """What a memory budget chooses for this text."""
+    options = {"memory_budget": budget, "max_tokens": len(token_ids), "device": device, **vars(tiers)}
+    cache = longfold.transformers.enable(model, **options)
+    read_prompt(model, token_ids[:SAMPLE_TOKENS], cache, lambda _: None)
+    formats = cache._batch.recipe.formats
+    return LayerFormats(formats[0], tuple((each, (layer,)) for layer, each in enumerate(formats)))
 
 
 class Reading:

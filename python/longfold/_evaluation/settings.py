@@ -4,31 +4,9 @@ import re
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-import longfold as lf
+from longfold._formats import PAGE_TOKENS, Formats
 
-PAGE_TOKENS = 64
 _GGUF_BLOCK = 32
-
-
-def known_format(name: str) -> str:
-    if name not in lf.FORMATS:
-        raise ValueError(f"unknown format {name!r}; the formats are {', '.join(lf.FORMATS)}")
-    return name
-
-
-@dataclass(frozen=True)
-class Formats:
-    keys: str
-    values: str
-
-    @classmethod
-    def parse(cls, text: str) -> "Formats":
-        """Read FORMAT or KEYS/VALUES."""
-        keys, slash, values = text.strip().partition("/")
-        return cls(known_format(keys), known_format(values if slash else keys))
-
-    def __str__(self) -> str:
-        return self.keys if self.keys == self.values else f"{self.keys}/{self.values}"
 
 
 @dataclass(frozen=True)
@@ -61,24 +39,6 @@ class LayerFormats:
     def __str__(self) -> str:
         exceptions = (f"+{formats}@{':'.join(map(str, layers))}" for formats, layers in self.exceptions)
         return f"{self.base}{''.join(exceptions)}"
-
-
-@dataclass(frozen=True)
-class Tiers:
-    """Which tokens stay exact."""
-
-    hot_tokens: int = 128
-    exact_prefix: int = 4
-
-    def compressed(self, length: int) -> range:
-        """The positions that a Longfold sequence of `length` tokens holds compressed."""
-        start = self.exact_prefix + -self.exact_prefix % PAGE_TOKENS  # The prefix fills its last page.
-        pages = max(length - start - self.hot_tokens, 0) // PAGE_TOKENS
-        return range(start, start + pages * PAGE_TOKENS)
-
-    def least_cold_share(self, positions: range) -> float:
-        """Each token at `positions` finds at least this share of the tokens before it compressed."""
-        return min(len(self.compressed(position)) / position for position in positions)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,18 @@
-"""Generate an answer, and print it as it comes."""
+"""Take up a saved cache, generate an answer, and print it as it comes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import Cache, TextStreamer
 
-from longfold.cli.output import printable
+import longfold as lf
+from longfold.cli.output import note, printable
+from longfold.transformers import CompressedCache
 from longfold.transformers._calls import cache_arguments
+
+_WORTH_KEEPING = 64  # Any two texts share a chat template's first tokens, and a new text deserves a budget's new plan.
 
 
 @dataclass(frozen=True)
@@ -20,6 +25,29 @@ class Answer:
 class _PrintingStreamer(TextStreamer):
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         print(printable(text), end="\n" if stream_end else "", flush=True)
+
+
+def reuse_saved(cache: CompressedCache, path: Path, token_ids: list[int]) -> tuple[int, bool]:
+    """Load what the file holds of the start of `token_ids`. Returns how much, and whether it holds just those."""
+    try:
+        cache.load(path)
+    except lf.FileError as error:
+        if error.cause != "mismatched":
+            raise
+        note(f"{str(error).removeprefix('load: ')}. Reading the text again.")
+        return 0, False
+    saved = cache._batch.token_ids[0].tolist()
+    if saved == token_ids:
+        note(f"Reusing the {len(saved):,} tokens in {path}.")
+        return len(saved), True
+    pairs = enumerate(zip(saved, token_ids, strict=False))
+    shared = next((index for index, (old, new) in pairs if old != new), min(len(saved), len(token_ids)))
+    try:
+        cache.crop(shared - len(saved) if shared >= _WORTH_KEEPING else -len(saved))
+    except ValueError:  # A sliding window or a recurrent state cannot go back that far.
+        cache.reset()
+    note(f"The text differs from the one in {path}. Reading it from token {cache.get_seq_length():,}.")
+    return cache.get_seq_length(), False
 
 
 def generate_answer(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from longfold._bench.delta_workload import ERROR_BOUNDS
 from longfold._bench.workload import WrongResultError
-from longfold._evaluation.settings import known_format
+from longfold._formats import known_format
 from longfold.cli import bench_attention, bench_delta_rule, bench_generate
 from longfold.cli.files import add_plot_argument, check_writable
 from longfold.cli.options import DEFAULT_MODEL, add_device_argument, at_least, parsed_by

@@ -9,7 +9,8 @@ from longfold._bench.delta_jobs import Contestant, DeltaTiming, time_delta_rule
 from longfold._bench.delta_ours import Ours
 from longfold._bench.workload import Shape
 from longfold._device import describe, open_device
-from longfold.cli.output import CommandError, format_bytes, note, print_table, progress, report
+from longfold._sizes import format_bytes
+from longfold.cli.output import CommandError, note, print_table, progress, report
 
 _MAX_ELEMENTS = 2**29  # Of v. The host holds about a dozen arrays of its size.
 _MAX_HEAD_DIM = 256

@@ -7,11 +7,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from longfold._evaluation.capture import Capture, score_capture
-from longfold._evaluation.settings import Formats, LayerFormats, Tiers
+from longfold._evaluation.settings import LayerFormats
+from longfold._formats import Formats, Tiers
+from longfold._sizes import format_bytes
 from longfold.cli.documents import python_reference
 from longfold.cli.models import Checkpoint, ModelUnavailableError
 from longfold.cli.options import DEFAULT_MODEL, add_device_argument, check_device
-from longfold.cli.output import format_bytes, note, print_json, print_table, progress
+from longfold.cli.output import note, print_json, print_table, progress
 from longfold.cli.runner import ArgumentParser, add_command, run_command
 from longfold.cli.scoreboard import DEFAULT_FORMATS, parse_formats, print_scores, score_caches
 
@@ -85,7 +87,8 @@ def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argpar
     if not args.json:
         print("" if answer.finished else f"[stopped after {answer.tokens} tokens]\n", flush=True)
 
-    rows = score_caches(Comparison(reading), parse_formats(DEFAULT_FORMATS), (), args.device)
+    formats = {str(each): each for each in parse_formats(DEFAULT_FORMATS)}
+    rows = score_caches(Comparison(reading), formats, (), args.device)
     setting = {"model": checkpoint.name, "dtype": _DTYPE, "tokens": len(token_ids), "scored_tokens": _SCORED_TOKENS}
     setting["cold_share"] = Tiers().least_cold_share(range(len(prompt), len(token_ids) - 1))
     if args.json:

@@ -4,11 +4,13 @@ import argparse
 from pathlib import Path
 
 from longfold._evaluation.needles import MAX_NEEDLES, Haystack
-from longfold._evaluation.settings import PEERS, Peer, Tiers
+from longfold._evaluation.settings import PEERS, Peer
+from longfold._formats import Tiers
+from longfold._sizes import format_bytes
 from longfold.cli.documents import python_reference, read_document
 from longfold.cli.files import add_plot_argument, check_plot
 from longfold.cli.models import Checkpoint
-from longfold.cli.options import add_model_arguments, at_least, check_device, parsed_by
+from longfold.cli.options import add_budget_argument, add_model_arguments, at_least, check_device, parsed_by
 from longfold.cli.output import CommandError, print_json, progress
 from longfold.cli.scoreboard import DEFAULT_FORMATS, Row, describe, parse_formats, print_scores, score_caches
 
@@ -73,6 +75,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"also score these, or all: {', '.join(PEERS)}; quanto and hqq take NAME:KEY_AXIS:VALUE_AXIS:GROUP_SIZE",
     )
+    add_budget_argument(parser, "also score the formats that are chosen to hold the text in SIZE")
     add_plot_argument(parser, "draw KL divergence against bytes a token")
     add_model_arguments(parser)
 
@@ -97,9 +100,10 @@ def run(args: argparse.Namespace) -> int:
     haystack = Haystack.plant(token_ids, needles, tiers, checkpoint.encode) if needles else None
 
     from longfold._evaluation.comparison import Comparison
-    from longfold._evaluation.reading import Reading
+    from longfold._evaluation.reading import Reading, plan_formats
 
     model = checkpoint.load(args.dtype)
+    planned = args.memory_budget is not None and plan_formats(model, token_ids, args.memory_budget, tiers, args.device)
 
     def read(description: str, prompt: list[int], rest: list[int]) -> Reading:
         with progress(description, len(prompt)) as advance:
@@ -109,7 +113,10 @@ def run(args: argparse.Namespace) -> int:
         read("Reading the text", prompt, rest),
         (haystack, read("Reading it with needles", haystack.prompt, haystack.questions)) if haystack else None,
     )
-    rows = score_caches(comparison, args.formats, args.peer, args.device)
+    formats = {str(each): each for each in args.formats}
+    if planned:
+        formats[f"{format_bytes(args.memory_budget)} budget"] = planned
+    rows = score_caches(comparison, formats, args.peer, args.device)
 
     setting = {"model": args.model, "dtype": args.dtype, "tokens": len(token_ids), "scored_tokens": args.scored_tokens}
     setting |= {"cold_share": cold_share, "needles": needles, "device": args.device, **vars(tiers)}

@@ -5,6 +5,7 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from longfold import _core
 from longfold.cli.output import CommandError
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -20,6 +21,14 @@ def check_plot(path: Path) -> None:
     if find_spec("matplotlib") is None:
         raise CommandError("--plot needs matplotlib: pip install 'longfold[plot]'")
     check_writable(path)
+
+
+def check_cache_file(path: Path) -> None:
+    """One that exists must be a saved sequence, or the command would write over something else."""
+    if path.exists():
+        _core.saved_formats(os.fsencode(path))
+    else:
+        check_writable(path)
 
 
 def check_writable(path: Path) -> None:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import longfold as lf
-from longfold._evaluation.settings import Tiers
+from longfold._formats import Tiers
+from longfold._sizes import parse_bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -58,6 +59,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="keep the first N tokens exact, and the rest of their 64-token page (default: %(default)s)",
     )
+
+
+def add_budget_argument(parser: argparse._ActionsContainer, meaning: str) -> None:
+    parser.add_argument("--memory-budget", type=parsed_by(parse_bytes), metavar="SIZE", help=f"{meaning}, as in 200MB")
 
 
 def add_device_argument(parser: argparse.ArgumentParser) -> None:

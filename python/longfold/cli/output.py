@@ -91,11 +91,3 @@ def progress(description: str, total: int | None = None) -> Iterator[Callable[[i
     ) as bar:
         task = bar.add_task(printable(description), total=total)
         yield lambda steps: bar.advance(task, steps)
-
-
-def format_bytes(count: int) -> str:
-    """For example, 52.4 MB. Units are powers of 1,000."""
-    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"

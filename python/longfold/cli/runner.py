@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import textwrap
+import warnings
 from types import ModuleType
 from typing import NoReturn
 
@@ -43,7 +44,9 @@ def run_command(args: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may answer in a script that the locale lacks.
     try:
-        status: int = args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: print_error(f"warning: {message}")
+            status: int = args.run(args)
         sys.stdout.flush()
         return status
     except KeyboardInterrupt:

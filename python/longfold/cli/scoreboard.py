@@ -5,7 +5,8 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from longfold._evaluation.settings import LayerFormats, Peer
-from longfold.cli.output import CommandError, format_bytes, print_table, progress
+from longfold._sizes import format_bytes
+from longfold.cli.output import CommandError, print_table, progress
 
 if TYPE_CHECKING:
     from longfold._evaluation.comparison import Comparison
@@ -30,13 +31,13 @@ def parse_formats(text: str) -> list[LayerFormats]:
 
 
 def score_caches(
-    comparison: "Comparison", formats: Sequence[LayerFormats], peers: Sequence[Peer], device: str
+    comparison: "Comparison", formats: Mapping[str, LayerFormats], peers: Sequence[Peer], device: str
 ) -> list[Row]:
     with progress("Scoring Transformers' cache", comparison.tokens_fed) as advance:
         rows = [{"cache": "transformers", **asdict(comparison.score_transformers(advance))}]
-    for each in formats:
-        with progress(f"Scoring {each}", comparison.tokens_fed) as advance:
-            rows.append({"cache": str(each), **asdict(comparison.score_longfold(each, device, advance))})
+    for name, each in formats.items():
+        with progress(f"Scoring {name}", comparison.tokens_fed) as advance:
+            rows.append({"cache": name, **asdict(comparison.score_longfold(each, device, advance))})
     for peer in peers:
         if package := peer.missing_package():
             rows.append({"cache": str(peer), "missing": package})

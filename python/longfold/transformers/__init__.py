@@ -6,6 +6,8 @@ model.generate(**inputs, past_key_values=cache)
 ```
 """
 
+from typing import Any
+
 try:
     import torch
     from transformers import PreTrainedModel
@@ -17,17 +19,23 @@ except ModuleNotFoundError as error:
 import longfold as lf
 from longfold import _options
 from longfold._device import device_id
-from longfold.transformers import _linear, _prompts, _routing
+from longfold._formats import Formats, Tiers
+from longfold._sizes import parse_bytes
+from longfold.transformers import _generate, _linear, _routing
+from longfold.transformers._batch import Batch
+from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._cache import CompressedCache
+from longfold.transformers._damage import QualityWarning
 from longfold.transformers._geometry import Geometry
+from longfold.transformers._recipe import Recipe
 from longfold.transformers._rope import layer_rope
 
-__all__ = ["CompressedCache", "disable", "enable"]
+__all__ = ["CompressedCache", "QualityWarning", "disable", "enable"]
 
 
 def enable(
     model: PreTrainedModel,
-    format: str = "int4",
+    format: str | None = None,
     *,
     keys: str | list[str] | None = None,
     values: str | list[str] | None = None,
@@ -36,6 +44,8 @@ def enable(
     hot_tokens: int = 128,
     exact_prefix: int = 4,
     seed: int = 0,
+    memory_budget: int | str | None = None,
+    max_tokens: int | None = None,
 ) -> CompressedCache:
     """Prepare `model` to attend through Longfold, and return an empty cache to pass as `past_key_values`.
 
@@ -43,8 +53,9 @@ def enable(
     Linear-attention layers use `longfold.gated_delta_rule` in every call, training included.
 
     Args:
-        model: A Llama, Qwen2, Qwen3, Qwen3-Next, Qwen3.5 or GPT-2 model, on the CPU or on CUDA GPUs.
-        format: The format of keys and values, one of `longfold.FORMATS`.
+        model: A Llama, Mistral, Phi-3, Gemma 2 or 3, gpt-oss, GPT-2, Qwen2, Qwen3, Qwen3-Next or Qwen3.5 model, on
+            the CPU or on CUDA GPUs.
+        format: The format of keys and values, one of `longfold.FORMATS`. By default "int4".
         keys: The format of keys, if it differs; or a list with one for each layer.
         values: The same for values.
         device: Where the cache lives and the kernels run; or a list with one for each layer. For a layer on a CUDA
@@ -53,6 +64,9 @@ def enable(
         hot_tokens: At least this many of the newest tokens stay exact.
         exact_prefix: At least this many of the first tokens stay exact.
         seed: Of the formats' rotation.
+        memory_budget: In place of formats: the most that the cache may take, in bytes or as in "2GB". Each prompt that
+            starts the cache is measured, and each layer gets the formats that do the least harm.
+        max_tokens: The longest that a sequence may grow under the budget. By default, the model's context.
 
     Raises:
         ValueError: The model cannot be served, or an option is wrong. The model is left as it was.
@@ -66,43 +80,62 @@ def enable(
         )
     if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"enable: the model is in {model.dtype}, but Longfold takes float32, float16 and bfloat16")
-    if dtype is None:
-        dtype = "bf16" if model.dtype == torch.bfloat16 else "f16"
 
-    decoder = _decoder(model)
-    key_formats = _options.per_layer("keys", format if keys is None else keys, geometry.layers)
-    with_basis = [name for name in lf.FORMATS if name.startswith("basis-")]
-    ropes = [
-        layer_rope(decoder, layer) if name in with_basis and layer not in geometry.linear_layers else None
-        for layer, name in enumerate(key_formats)
-    ]
-    devices = _layer_devices(decoder, _options.per_layer("device", device, geometry.layers))
-    pages = lf.Cache(
-        layers=geometry.layers,
-        kv_heads=geometry.kv_heads,
-        head_dim=geometry.head_dim,
-        window=list(geometry.windows),
-        rope=ropes,
-        keys=key_formats,
-        values=format if values is None else values,
-        device=devices,
-        dtype=dtype,
-        hot_tokens=hot_tokens,
-        exact_prefix=exact_prefix,
-        seed=seed,
+    decoder = _routing.text_decoder(model)
+    named = "int4" if format is None else format
+    key_formats = _options.per_layer("keys", named if keys is None else keys, geometry.layers)
+    value_formats = _options.per_layer("values", named if values is None else values, geometry.layers)
+    budget = None
+    if memory_budget is None:
+        if max_tokens is not None:
+            raise ValueError("enable: max_tokens says what a memory_budget must hold, but there is none")
+        ropes = _ropes(decoder, geometry, [str(name).startswith("basis-") for name in key_formats])
+    else:
+        if (format, keys, values) != (None, None, None):
+            raise ValueError("enable: a memory_budget chooses the formats, so give no format, keys or values with it")
+        try:
+            ropes, keys_may_have_basis = _ropes(decoder, geometry, [True] * geometry.layers), True
+        except ValueError:
+            ropes, keys_may_have_basis = (None,) * geometry.layers, False
+        budget = Budget(
+            parse_bytes(memory_budget)
+            if isinstance(memory_budget, str)
+            else _options.integer("memory_budget", memory_budget, 64),
+            decoder.config.max_position_embeddings if max_tokens is None else max_tokens,
+            keys_may_have_basis,
+        )
+
+    recipe = Recipe(
+        geometry,
+        tuple(map(Formats, key_formats, value_formats)),
+        ropes,
+        tuple(_layer_devices(decoder, _options.per_layer("device", device, geometry.layers))),
+        ("bf16" if model.dtype == torch.bfloat16 else "f16") if dtype is None else _options.dtype_name(dtype),
+        Tiers(hot_tokens, exact_prefix),
+        seed,
     )
-    linear_forwards = _linear.prepare(decoder, devices, len(geometry.linear_layers))
-    _routing.install(decoder, geometry)
+    pages = recipe.make_pages()
+    if budget:
+        Planner(budget, recipe, rows=1)  # It refuses a budget that nothing fits.
+    linear_forwards = _linear.prepare(decoder, recipe.devices, len(geometry.linear_layers))
+    _routing.install(model, geometry)
     _linear.install(linear_forwards)
-    _prompts.install(model)
-    return CompressedCache(pages, geometry)
+    _generate.install(model)
+    return CompressedCache(Batch(recipe, pages), decoder, budget)
 
 
 def disable(model: PreTrainedModel) -> None:
     """Undo `enable`. A model that is not enabled is left alone."""
-    _routing.uninstall(_decoder(model))
-    _linear.uninstall(_decoder(model))
-    _prompts.uninstall(model)
+    _routing.uninstall(model)
+    _linear.uninstall(_routing.text_decoder(model))
+    _generate.uninstall(model)
+
+
+def _ropes(decoder: Any, geometry: Geometry, are_needed: list[bool]) -> tuple[lf.Rope | None, ...]:
+    return tuple(
+        layer_rope(decoder, layer) if is_needed and layer not in geometry.linear_layers else None
+        for layer, is_needed in enumerate(are_needed)
+    )
 
 
 def _layer_devices(decoder: torch.nn.Module, named: list[lf.Device | str]) -> list[lf.Device | str]:
@@ -118,8 +151,3 @@ def _layer_devices(decoder: torch.nn.Module, named: list[lf.Device | str]) -> li
             )
         devices[layer] = str(weight.device)
     return devices
-
-
-def _decoder(model: PreTrainedModel) -> torch.nn.Module:
-    """Of a multimodal model, the part that reads text."""
-    return getattr(model.base_model, "language_model", model.base_model)

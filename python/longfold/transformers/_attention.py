@@ -37,6 +37,8 @@ def _attend(
     attention_mask: torch.Tensor | None,
     scaling: float | None = None,
     dropout: float = 0.0,
+    softcap: float | None = None,
+    s_aux: torch.Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[torch.Tensor, None]:
     batch = active_batch.get()
@@ -46,7 +48,7 @@ def _attend(
         raise ValueError("Longfold does not serve attention dropout, which is for training; call model.eval()")
     if key.dtype != value.dtype:  # Under autocast, RoPE leaves queries and keys in float32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-    scores: Scores = scaling, None, []
+    scores: Scores = scaling, softcap, [] if s_aux is None else s_aux.tolist()
     if torch.is_grad_enabled():
         return _StepWithoutGradient.apply(batch, module.layer_idx, query, key, value, scores), None
     return batch.step(module.layer_idx, query, key, value, scores), None

@@ -8,6 +8,8 @@ import torch
 import longfold as lf
 from longfold._cache import LayerStep, Scores
 from longfold.transformers._columns import NewColumns
+from longfold.transformers._damage import Errors, Measurement
+from longfold.transformers._recipe import Recipe
 from longfold.transformers._states import LinearStates
 
 UNKNOWN_ID = -1  # Of a token that came as an embedding.
@@ -15,14 +17,16 @@ _NO_IDS = torch.empty(0, 0, dtype=torch.long)
 
 
 class Batch:
-    def __init__(self, pages: lf.Cache) -> None:
-        self.pages = pages
+    def __init__(self, recipe: Recipe, pages: lf.Cache) -> None:
+        self.recipe, self.pages = recipe, pages
+        self.errors: Errors | None = None  # Until they are measured.
+        self.draft_tokens: int | None = None  # During assisted decoding: how far back the states must be able to go.
         self.rows: list[lf.Sequence] = []
         self.padding: list[int] = []  # How many of each row's first columns are padding.
         self.token_ids = _NO_IDS  # [rows, columns]. It is replaced, never written to.
         self.states = LinearStates()
         self.next_rotary_position = 0  # At least this, in a multimodal model: an image has more tokens than positions.
-        self._extension: tuple[NewColumns, LayerStep] | None = None  # Inside `extending`.
+        self._extension: tuple[NewColumns, LayerStep, Measurement | None] | None = None  # Inside `extending`.
 
     @property
     def length(self) -> int:
@@ -39,7 +43,7 @@ class Batch:
                 f"the cache holds {len(self.rows)} sequences, but the input has {rows}; "
                 "use cache.batch_repeat_interleave() to widen it, or cache.reset() to start again"
             )
-        padding = _left_padding(mask, rows, self.length + tokens)
+        padding = left_padding(mask, rows, self.length + tokens)
         if self.length and [min(count, self.length) for count in padding] != self.padding:
             raise ValueError("attention_mask must mask the same cached tokens as it did when they were added")
 
@@ -55,9 +59,12 @@ class Batch:
             if not self.length:
                 self.rows = [self.pages.sequence() for _ in range(rows)]
             self.padding, self.states = padding, self.states.fork()
-            self._extension = new, self.pages._prepare_steps(self.rows, new.counts, new.token_ids or [])
+            measurement = self._due_measurement(new, all_ids)
+            self._extension = new, self.pages._prepare_steps(self.rows, new.counts, new.token_ids or []), measurement
             yield new
             self.pages.check()  # Tensors on a GPU could not be checked as they came.
+            if measurement:
+                self.errors = measurement.finish()
         except BaseException:
             self.rows, self.padding, self.states = rows_before, padding_before, states_before
             for row, count in zip(self.rows, self.padding, strict=True):
@@ -70,8 +77,20 @@ class Batch:
     def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> torch.Tensor:
         """Attend and append, inside `extending`. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
         assert self._extension is not None
-        new, step = self._extension
+        new, step, measurement = self._extension
+        if measurement:
+            measurement.take(layer, q, k, v, scores)
         return new.unpack(step(layer, new.pack(q), new.pack(k), new.pack(v), scores))
+
+    def _due_measurement(self, new: NewColumns, all_ids: torch.Tensor) -> Measurement | None:
+        if self.errors is not None:
+            return None
+        row = self.padding.index(min(self.padding))
+        token_ids, count = all_ids[row, self.padding[row] :], new.counts[row]
+        if not len(token_ids) - count < self.recipe.first_compression <= len(token_ids):
+            return None
+        known_ids = [] if UNKNOWN_ID in token_ids else token_ids.tolist()
+        return Measurement(self.recipe, row, self.rows[row], count, known_ids)
 
     def append(
         self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]], token_ids: torch.Tensor | None = None
@@ -89,6 +108,11 @@ class Batch:
 
     def select(self, indices: Sequence[int]) -> None:
         """Keep the rows at `indices`, in that order. A row that is named again is forked."""
+        if (capacity := self.recipe.capacity) and len(indices) > capacity.rows:
+            raise ValueError(
+                f"the memory budget was shared out among {capacity.rows} sequences, not {len(indices)}; "
+                "call cache.reset(), and start with them all"
+            )
         chosen: list[lf.Sequence] = []
         for index in indices:
             row = self.rows[index]
@@ -102,22 +126,30 @@ class Batch:
             self.rows, self.padding, self.token_ids = [], [], _NO_IDS
             self.states, self.next_rotary_position = LinearStates(), 0
             return
-        if self.states.recurrent:
-            raise ValueError("a recurrent state cannot be cropped; keep a copy.deepcopy of the cache to go back to")
+        states = self.states.before_last(self.length - length)
+        if length == self.length:
+            self.states = states
+            return
         # A sliding window may refuse one row and not another, so the rows are replaced only once all are cut.
         rows = [row.fork() for row in self.rows]
         padding = [min(count, length) for count in self.padding]
         for row, count in zip(rows, padding, strict=True):
             row.truncate(length - count)
-        self.rows, self.padding, self.token_ids = rows, padding, self.token_ids[:, :length]
+        self.next_rotary_position = max(self.next_rotary_position - (self.length - length), 0)
+        self.rows, self.padding, self.states, self.token_ids = rows, padding, states, self.token_ids[:, :length]
+
+    def fork(self) -> "Batch":
+        copy = Batch(self.recipe, self.pages)
+        copy.copy_from(self)
+        return copy
 
     def copy_from(self, other: "Batch") -> None:
         self.rows, self.padding = [row.fork() for row in other.rows], list(other.padding)
-        self.token_ids = other.token_ids
+        self.recipe, self.pages, self.errors, self.token_ids = other.recipe, other.pages, other.errors, other.token_ids
         self.states, self.next_rotary_position = other.states.fork(), other.next_rotary_position
 
 
-def _left_padding(mask: torch.Tensor | None, rows: int, columns: int) -> list[int]:
+def left_padding(mask: torch.Tensor | None, rows: int, columns: int) -> list[int]:
     """Count the padding of each row of an attention mask, and refuse a mask that says anything more."""
     if mask is None:
         return [0] * rows

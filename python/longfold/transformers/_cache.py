@@ -1,102 +1,28 @@
 """The Transformers `Cache` that stands in front of Longfold's pages."""
 
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionCacheLayerMixin
+from transformers.cache_utils import Cache
 
 import longfold as lf
-from longfold.transformers._attention import active_batch
+from longfold._cache import Path
+from longfold.transformers import _files
 from longfold.transformers._batch import Batch
-from longfold.transformers._geometry import Geometry
+from longfold.transformers._budget import Budget, Planner
+from longfold.transformers._layers import AttentionLayer, LinearLayer
+from longfold.transformers._probe import Probe
 
 
-def _require_active(batch: Batch) -> None:
-    if active_batch.get() is not batch:
-        raise ValueError("this cache works only inside a model prepared by longfold.transformers.enable(model)")
-
-
-class _Layer(CacheLayerMixin):
-    """Answers Transformers' questions about one layer. Its `keys` and `values` stay None."""
-
-    is_croppable = True
-    supports_early_init = False
-
-    def __init__(self, batch: Batch, window: int | None) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._batch = batch
-        self.is_sliding = window is not None
-
-    def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
-        """Pages are taken as tokens arrive, so there is nothing to prepare."""
-
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Hand the new tokens on: the attention function stores them, in the call that attends over them."""
-        _require_active(self._batch)
-        return key_states, value_states
-
-    def get_seq_length(self) -> int:
-        return self._batch.length
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self._batch.length + query_length, 0
-
-    def get_max_length(self) -> int:
-        return -1
-
-
-class _LinearLayer(LinearAttentionCacheLayerMixin):
-    """Shows Transformers one layer of the batch's states, each as the only entry of a dictionary."""
-
-    is_croppable = False
-    is_compileable = False
-    record_past = False
-
-    def __init__(self, batch: Batch, index: int) -> None:  # The base class would make states of its own.
-        self._batch = batch
-        self._index = index
-
-    @property
-    def conv_states(self) -> dict[int, torch.Tensor | None]:  # type: ignore[override]
-        _require_active(self._batch)  # Whoever gets this state writes to it.
-        return {0: self._batch.states.convolution.get(self._index)}
-
-    @property
-    def recurrent_states(self) -> dict[int, torch.Tensor | None]:  # type: ignore[override]
-        return {0: self._batch.states.recurrent.get(self._index)}
-
-    @property
-    def has_previous_state(self) -> dict[int, bool]:  # type: ignore[override]
-        return {0: self._index in self._batch.states.recurrent}
-
-    def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
-        """The first tokens make the states."""
-
-    def update_conv_state(  # type: ignore[override]
-        self, conv_states: torch.Tensor, state_idx: int = 0, *, conv_kernel_size: int, **kwargs: Any
-    ) -> torch.Tensor:
-        """Take the convolution's new inputs, and return them behind those that came before."""
-        earlier = self.conv_states[0]
-        if earlier is None:
-            earlier = conv_states.new_zeros(*conv_states.shape[:2], conv_kernel_size)
-        inputs = torch.cat([earlier, conv_states], dim=2)
-        self._batch.states.convolution[self._index] = inputs[:, :, -conv_kernel_size:].clone()
-        return inputs
-
-    def update_recurrent_state(self, recurrent_states: torch.Tensor, state_idx: int = 0, **kwargs: Any) -> torch.Tensor:
-        self._batch.states.recurrent[self._index] = recurrent_states
-        return recurrent_states
-
-    def activate_past_recording(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError("Longfold's cache does not serve assisted decoding: a recurrent state cannot be cropped")
-
-    def increase_count(self, state_idx: int) -> None:
-        """The batch counts the tokens."""
-
-    def get_seq_length(self) -> int:
-        return self._batch.length
+@dataclass
+class _Generation:
+    prompts: int
+    before_beams: Batch | None = None
 
 
 class CompressedCache(Cache):
@@ -105,15 +31,34 @@ class CompressedCache(Cache):
     `copy.deepcopy` gives an independent cache that shares its pages, and so its `nbytes`, with the original.
     """
 
-    def __init__(self, pages: lf.Cache, geometry: Geometry) -> None:
-        self._geometry = geometry
-        self._batch = Batch(pages)
+    def __init__(self, batch: Batch, decoder: torch.nn.Module, budget: Budget | None = None) -> None:
+        self._batch, self._decoder, self._budget = batch, decoder, budget
+        self._generation: _Generation | None = None
+        geometry = batch.recipe.geometry
         super().__init__(
             layers=[
-                _LinearLayer(self._batch, index) if index in geometry.linear_layers else _Layer(self._batch, window)
+                LinearLayer(batch, index) if index in geometry.linear_layers else AttentionLayer(batch, window)
                 for index, window in enumerate(geometry.windows)
             ]
         )
+
+    @property
+    def formats(self) -> list[tuple[str, str] | None]:
+        """Of each layer's keys and values. None for a linear layer, and while a memory budget awaits its prompt."""
+        recipe = self._batch.recipe
+        is_settled = self._budget is None or recipe.capacity is not None
+        return [
+            (formats.keys, formats.values) if is_settled and layer not in recipe.geometry.linear_layers else None
+            for layer, formats in enumerate(recipe.formats)
+        ]
+
+    @property
+    def errors(self) -> list[float | None]:
+        """The relative error that its formats give each layer's attention, on the start of the first long text.
+
+        None for a linear layer, and until the cache first compresses a token.
+        """
+        return list(self._batch.errors or [None] * len(self.layers))
 
     @property
     def nbytes(self) -> int:
@@ -144,10 +89,45 @@ class CompressedCache(Cache):
             raise ValueError(
                 f"crop takes minus the number of tokens to drop, from {-self._batch.length} to 0, not {-count}"
             )
-        if count:
-            self._batch.truncate(self._batch.length - count)
+        self._batch.truncate(self._batch.length - count)
+
+    def save(self, path: Path) -> None:
+        """Write the one sequence to a safetensors file, which takes the place of any at `path` once it is whole."""
+        _files.save(self._batch, self._decoder, path)
+
+    def load(self, path: Path) -> None:
+        """Replace the contents with a file's, which the same model must have saved with the same options.
+
+        Under a memory budget, the cache takes the file's formats if they fit.
+
+        Raises:
+            longfold.FileError: The file cannot be used, for the reason in its `cause`. The cache is left as it was.
+        """
+        recipe, pages = self._batch.recipe, self._batch.pages
+        if self._budget and len(formats := _files.saved_formats(path)) == len(self.layers):
+            adopted = Planner(self._budget, recipe, rows=1).adopt(formats)
+            if adopted is None:
+                raise lf.FileError(f"load: the formats of {os.fsdecode(path)} exceed the memory budget", "mismatched")
+            recipe, pages = adopted, adopted.make_pages()
+        try:
+            loaded = _files.load(recipe, pages, self._decoder, path)
+        except MemoryError as error:
+            if self._budget is None or "capacity" not in str(error):
+                raise
+            raise lf.FileError(f"load: {os.fsdecode(path)} has more than max_tokens", "mismatched") from error
+        self._batch.copy_from(loaded)
+
+    def activate_past_recording(self, **options: int) -> None:
+        """Transformers calls this as assisted decoding starts."""
+        if self._batch.recipe.geometry.linear_layers and "recurrent_states_to_keep" not in options:
+            raise ValueError("assisted decoding of a hybrid model needs a newer release of Transformers")
+        self._batch.draft_tokens = options.get("recurrent_states_to_keep", 0)
 
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        if (generation := self._generation) and generation.before_beams is None:
+            rows = len(self._batch.rows)
+            generation.before_beams = self._batch.fork()
+            generation.before_beams.select(range(0, rows, rows // generation.prompts))
         self.batch_select_indices(beam_idx)
 
     def batch_select_indices(self, indices: torch.Tensor) -> None:
@@ -157,10 +137,37 @@ class CompressedCache(Cache):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self._batch.rows)).repeat_interleave(repeats))
 
+    @contextmanager
+    def _generating(self, prompts: int) -> Iterator[None]:
+        """The live beams need not include the text that a beam search returns, so it leaves only its prompts behind."""
+        outer, self._generation = self._generation, _Generation(prompts)
+        try:
+            yield
+        finally:
+            if self._generation.before_beams:
+                self._batch.copy_from(self._generation.before_beams)
+            self._generation, self._batch.draft_tokens = outer, None
+
+    def _require_room(self, length: int) -> None:
+        if self._budget and length > self._budget.max_tokens:
+            raise ValueError(
+                f"the cache would hold {length:,} tokens, but its memory budget is for "
+                f"max_tokens={self._budget.max_tokens}"
+            )
+
+    def _plan(self, rows: int, token_ids: torch.Tensor | None, read_sample: Callable[[Cache], object]) -> None:
+        """Choose the formats of an empty cache that has a budget."""
+        assert self._budget is not None
+        planner = Planner(self._budget, self._batch.recipe, rows)
+        probe = Probe(self._batch.recipe, planner, self._decoder, token_ids)
+        with probe.watching():
+            read_sample(CompressedCache(probe, self._decoder))
+        recipe = planner.plan(probe.harms)
+        self._batch.copy_from(Batch(recipe, recipe.make_pages()))
+        print(planner.describe(recipe), file=sys.stderr)
+
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedCache":
-        copy = CompressedCache(self._batch.pages, self._geometry)
-        copy._batch.copy_from(self._batch)
-        return copy
+        return CompressedCache(self._batch.fork(), self._decoder, self._budget)
 
     def __repr__(self) -> str:
         return f"CompressedCache(sequences={len(self._batch.rows)}, tokens={self._batch.length}, nbytes={self.nbytes})"

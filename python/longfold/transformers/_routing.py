@@ -5,17 +5,18 @@ of the configuration that names our attention function during such a call. The c
 models may share and `save_pretrained` writes, is never touched.
 """
 
-import functools
 import inspect
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from longfold.transformers._attention import IMPLEMENTATION, active_batch
-from longfold.transformers._batch import Batch
+from longfold.transformers._batch import Batch, left_padding
 from longfold.transformers._cache import CompressedCache, cache_among
 from longfold.transformers._geometry import Geometry
+from longfold.transformers._probe import sample_of
+from longfold.transformers._wrappers import MethodWrapper
 
 # Transformers passes a 4-D mask through as already built, so this one keeps it from building a square one of its own.
 _NO_MASK = torch.empty(0, 0, 0, 0, dtype=torch.bool)
@@ -35,14 +36,13 @@ class _ConfigView:
         return getattr(self.viewed, name)
 
 
-class _RoutedForward:
-    """Stands in for a decoder's `forward`. It is a class, not a closure, so that a copied model gets its own."""
+class _RoutedForward(MethodWrapper):
+    method = "forward"
 
-    def __init__(self, decoder: torch.nn.Module, geometry: Geometry) -> None:
+    def __init__(self, decoder: Any, geometry: Geometry) -> None:
+        super().__init__(decoder)
         self.decoder = decoder
         self.geometry = geometry
-        self.replaced = vars(decoder).get("forward")  # Another library's wrapper, if there is one.
-        self.__wrapped__ = self.replaced or functools.partial(type(decoder).forward, decoder)
         self.parameter_names = list(inspect.signature(decoder.forward).parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -63,6 +63,9 @@ class _RoutedForward:
 
         batch, mask, positions = cache._batch, arguments.get("attention_mask"), arguments.get("position_ids")
         _require_continuation(batch, positions)
+        cache._require_room(batch.length + inputs.shape[1])
+        if cache._budget and not batch.length:
+            self._plan(cache, inputs, arguments)
         with batch.extending(inputs.shape[0], inputs.shape[1], mask, arguments.get("input_ids")):
             outer = active_batch.set(batch)
             try:
@@ -73,8 +76,18 @@ class _RoutedForward:
             batch.next_rotary_position = int(positions[..., -1].min()) + 1
         return outputs
 
+    def _plan(self, cache: CompressedCache, inputs: torch.Tensor, arguments: dict[str, Any]) -> None:
+        padding = left_padding(arguments.get("attention_mask"), *inputs.shape[:2])
+        longest = inputs[padding.index(min(padding)), min(*padding, inputs.shape[1] - 1) :]
+        sample, has_ids = sample_of(longest, cache._decoder), inputs is arguments.get("input_ids")
+        given = {"input_ids" if has_ids else "inputs_embeds": sample, "use_cache": True}
+        cache_name = next(name for name, value in arguments.items() if value is cache)
+        cache._plan(len(inputs), sample if has_ids else None, lambda probe: self(**given, **{cache_name: probe}))
+
     def _built_masks(self, batch: Batch, mask: torch.Tensor | None) -> torch.Tensor | dict[str, torch.Tensor | None]:
         """Attention needs none. Linear layers zero the padding among the new tokens, which keeps their states zero."""
+        if self.decoder.config.model_type == "gemma3":
+            return {"full_attention": None, "sliding_attention": None}
         if not self.geometry.linear_layers:
             return _NO_MASK
         new_columns = mask[:, batch.length :] if mask is not None and max(batch.padding) > batch.length else None
@@ -85,8 +98,10 @@ class _RoutedForward:
             value = arguments.get(name)
             return bool(getattr(self.decoder.config, name, default) if value is None else value)
 
-        if cache._geometry != self.geometry:
-            raise ValueError(f"the cache was made for a model with {cache._geometry}, not {self.geometry}")
+        if (geometry := cache._batch.recipe.geometry) != self.geometry:
+            raise ValueError(f"the cache was made for a model with {geometry}, not {self.geometry}")
+        if self.decoder.config.model_type == "gemma3" and _has_images(arguments):
+            raise ValueError("Longfold's cache does not serve Gemma 3's images, whose tokens attend in both directions")
         if self.decoder.training and torch.is_grad_enabled():
             raise ValueError("Longfold's cache does not serve training; call model.eval(), or train without the cache")
         if setting("output_attentions", False):
@@ -95,6 +110,12 @@ class _RoutedForward:
             raise ValueError("Longfold's cache does not serve is_causal=False")
         if arguments.get("use_cache") is False:
             raise ValueError("a cache was given with use_cache=False; pass use_cache=True")
+
+
+def _has_images(arguments: dict[str, Any]) -> bool:
+    kinds, encoded = arguments.get("token_type_ids"), arguments.get("mm_encoder_outputs") or {}
+    is_given = arguments.get("pixel_values") is not None or any(x is not None for x in encoded.values())
+    return is_given or (kinds is not None and bool(kinds.any()))
 
 
 def _require_continuation(batch: Batch, positions: torch.Tensor | None) -> None:
@@ -109,34 +130,40 @@ def _require_continuation(batch: Batch, positions: torch.Tensor | None) -> None:
         )
 
 
-def install(decoder: torch.nn.Module, geometry: Geometry) -> None:
-    attention_modules = _attention_modules(decoder)
+def text_decoder(model: PreTrainedModel) -> Any:
+    """Of a multimodal model, the part that reads text."""
+    return getattr(model.base_model, "language_model", model.base_model)
+
+
+def _mask_builder(model: PreTrainedModel) -> torch.nn.Module:
+    """The multimodal Gemma 3 builds the masks for its decoder."""
+    return model.base_model if model.config.model_type == "gemma3" else text_decoder(model)
+
+
+def install(model: PreTrainedModel, geometry: Geometry) -> None:
+    attention_modules = _attention_modules(text_decoder(model))
     layers = geometry.layers - len(geometry.linear_layers)
     if len(attention_modules) != layers:
         raise ValueError(
-            f"enable: {type(decoder).__name__} has {len(attention_modules)} of Transformers' attention modules "
+            f"enable: {type(model).__name__} has {len(attention_modules)} of Transformers' attention modules "
             f"for {layers} layers"
         )
     if isinstance(attention_modules[0].config, _ConfigView):
         return
     for module in attention_modules:
         module.config = _ConfigView(module.config)
-    vars(decoder)["forward"] = _RoutedForward(decoder, geometry)
+    _RoutedForward.install(_mask_builder(model), geometry)
 
 
-def uninstall(decoder: torch.nn.Module) -> None:
-    views = [module for module in _attention_modules(decoder) if isinstance(module.config, _ConfigView)]
+def uninstall(model: PreTrainedModel) -> None:
+    views = [module for module in _attention_modules(text_decoder(model)) if isinstance(module.config, _ConfigView)]
     if not views:
         return
-    forward = vars(decoder).get("forward")
-    if not isinstance(forward, _RoutedForward):
+    if not _RoutedForward.is_outermost(_mask_builder(model)):
         raise ValueError("disable: something else has wrapped the model's forward since enable; undo that first")
     for module in views:
         module.config = module.config.viewed
-    if forward.replaced is None:
-        del vars(decoder)["forward"]
-    else:
-        vars(decoder)["forward"] = forward.replaced
+    _RoutedForward.uninstall(_mask_builder(model))
 
 
 def _attention_modules(decoder: torch.nn.Module) -> list[Any]:

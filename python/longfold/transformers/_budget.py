@@ -1,0 +1,109 @@
+"""Chooses each layer's formats, so that a cache does the least harm within a number of bytes."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from longfold._formats import Formats
+from longfold._sizes import format_bytes
+from longfold.transformers._recipe import Capacity, Recipe
+
+_PLAIN = ("int8", "int4", "tq4", "tq3", "tq2")
+_WITH_BASIS = ("basis-tq4", "basis-tq3", "basis-tq2", "basis-tq1")
+_FAST_ON_CUDA = tuple(pair for pair in itertools.product(_PLAIN, _PLAIN) if pair[0] == "int8" or pair[1] != "int8")
+
+Harms = dict[tuple[int, str, str], float]  # By layer, side and format. An exact format has no entry.
+
+
+@dataclass(frozen=True)
+class Budget:
+    nbytes: int
+    max_tokens: int
+    keys_may_have_basis: bool
+
+
+class Planner:
+    def __init__(self, budget: Budget, recipe: Recipe, rows: int) -> None:
+        """Raises ValueError if no formats fit."""
+        self._budget = budget
+        self._recipe = replace(recipe, capacity=Capacity(budget.max_tokens, rows))
+        geometry, pages = recipe.geometry, recipe.make_pages()
+        self._layers = [layer for layer in range(geometry.layers) if layer not in geometry.linear_layers]
+        self._states_bytes = rows * geometry.state_bytes()
+        self.choices: dict[int, dict[Formats, int]] = {}  # The bytes that each takes.
+        known: dict[object, dict[Formats, int]] = {}
+        for layer in self._layers:
+            device = pages.device(layer)
+            kind = geometry.windows[layer], device
+            if kind not in known:
+                known[kind] = self._bytes_of(layer, self._candidates(device.backend))
+            self.choices[layer] = known[kind]
+        least = self._states_bytes + sum(min(choices.values()) for choices in self.choices.values())
+        if least > budget.nbytes:
+            raise ValueError(
+                f"a memory_budget of {format_bytes(budget.nbytes)} cannot hold {self._load()}; "
+                f"the smallest that can is {least} bytes ({format_bytes(least, round_up=True)})"
+            )
+
+    def plan(self, harms: Harms) -> Recipe:
+        """From the smallest formats up, each time by the change that takes off the most harm for its bytes."""
+        names = [list(self.choices[layer]) for layer in self._layers]
+        costs = [np.array(list(self.choices[layer].values())) for layer in self._layers]
+        losses = [
+            np.array([harms.get((layer, "keys", x.keys), 0) + harms.get((layer, "values", x.values), 0) for x in each])
+            for layer, each in zip(self._layers, names, strict=True)
+        ]
+        chosen = [int(np.lexsort(pair)[0]) for pair in zip(losses, costs, strict=True)]
+        while True:
+            room = self._budget.nbytes - self._states_bytes - sum(x[i] for x, i in zip(costs, chosen, strict=True))
+            gains = [_gains(*each, room) for each in zip(losses, costs, chosen, strict=True)]
+            best = int(np.argmax([each.max() for each in gains]))
+            if gains[best].max() <= 0:
+                break
+            chosen[best] = int(gains[best].argmax())
+        formats = list(self._recipe.formats)
+        for layer, each, index in zip(self._layers, names, chosen, strict=True):
+            formats[layer] = each[index]
+        return replace(self._recipe, formats=tuple(formats))
+
+    def adopt(self, formats: tuple[Formats, ...]) -> Recipe | None:
+        """The recipe with just these formats, if they fit."""
+        recipe = replace(self._recipe, formats=formats)
+        return recipe if self._max_bytes(recipe) <= self._budget.nbytes else None
+
+    def describe(self, recipe: Recipe) -> str:
+        groups = defaultdict(list)
+        for layer in self._layers:
+            groups[recipe.formats[layer]].append(str(layer))
+        most, budget = format_bytes(self._max_bytes(recipe)), format_bytes(self._budget.nbytes)
+        lines = [f"Longfold holds {self._load()} in at most {most} of {budget}, with keys/values in:"]
+        lines += [
+            f"  {formats!s:<20} layer{'s' * (len(each) > 1)} {', '.join(each)}" for formats, each in groups.items()
+        ]
+        return "\n".join(lines)
+
+    def _load(self) -> str:
+        assert self._recipe.capacity is not None
+        tokens, rows = self._recipe.capacity.tokens, self._recipe.capacity.rows
+        return f"{tokens:,} tokens" if rows == 1 else f"{rows} sequences of {tokens:,} tokens"
+
+    def _max_bytes(self, recipe: Recipe) -> int:
+        pages = recipe.make_pages()
+        return self._states_bytes + sum(pages.max_bytes(layer) or 0 for layer in self._layers)
+
+    def _candidates(self, backend: str) -> list[Formats]:
+        keys = _PLAIN + _WITH_BASIS if self._budget.keys_may_have_basis else _PLAIN
+        pairs = _FAST_ON_CUDA if backend == "cuda" else itertools.product(keys, _PLAIN + _WITH_BASIS)
+        return [Formats(self._recipe.exact_format, self._recipe.exact_format), *itertools.starmap(Formats, pairs)]
+
+    def _bytes_of(self, layer: int, candidates: list[Formats]) -> dict[Formats, int]:
+        pages = self._recipe.variants_of(layer, candidates).make_pages()
+        return {formats: pages.max_bytes(index) or 0 for index, formats in enumerate(candidates)}
+
+
+def _gains(losses: NDArray[np.float64], costs: NDArray[np.int64], chosen: int, room: int) -> NDArray[np.float64]:
+    more = costs - costs[chosen]
+    return np.where(more <= room, (losses[chosen] - losses) / np.maximum(more, 1), 0)

@@ -1,0 +1,72 @@
+"""All that `enable` settles about a cache, from which its pages can be made."""
+
+from dataclasses import dataclass, replace
+
+import longfold as lf
+from longfold._formats import PAGE_TOKENS, Formats, Tiers
+from longfold.transformers._geometry import Geometry
+
+EXACT_FORMATS = ("f16", "bf16")
+
+
+@dataclass(frozen=True)
+class Capacity:
+    tokens: int  # Of each row.
+    rows: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The tuples have an entry for each layer."""
+
+    geometry: Geometry
+    formats: tuple[Formats, ...]
+    ropes: tuple[lf.Rope | None, ...]
+    devices: tuple[lf.Device | str, ...]
+    dtype: str
+    tiers: Tiers
+    seed: int
+    capacity: Capacity | None = None
+
+    def make_pages(self) -> lf.Cache:
+        return lf.Cache(
+            layers=self.geometry.layers,
+            kv_heads=self.geometry.kv_heads,
+            head_dim=self.geometry.head_dim,
+            window=self.geometry.windows,
+            rope=self.ropes,
+            keys=[formats.keys for formats in self.formats],
+            values=[formats.values for formats in self.formats],
+            device=self.devices,
+            dtype=self.dtype,
+            hot_tokens=self.tiers.hot_tokens,
+            exact_prefix=self.tiers.exact_prefix,
+            seed=self.seed,
+            max_tokens=self.capacity.tokens if self.capacity else None,
+            max_sequences=self.capacity.rows if self.capacity else 1,
+        )
+
+    def variants_of(self, layer: int, formats: list[Formats]) -> "Recipe":
+        """A recipe whose layers are all like this one, each in other formats."""
+        geometry, count = self.geometry, len(formats)
+        return replace(
+            self,
+            geometry=Geometry(geometry.kv_heads, geometry.head_dim, (geometry.windows[layer],) * count),
+            formats=tuple(formats),
+            ropes=(self.ropes[layer],) * count,
+            devices=(self.devices[layer],) * count,
+        )
+
+    @property
+    def exact_format(self) -> str:
+        return "f16" if self.dtype == "f16" else "bf16"
+
+    @property
+    def first_compression(self) -> int:
+        """The length at which a row first holds a compressed page."""
+        return self.tiers.compressed(0).start + PAGE_TOKENS + self.tiers.hot_tokens
+
+    def compresses_what_it_sees(self, layer: int) -> bool:
+        window, formats = self.geometry.windows[layer], self.formats[layer]
+        is_exact = formats.keys in EXACT_FORMATS and formats.values in EXACT_FORMATS
+        return not is_exact and (window is None or window > self.tiers.hot_tokens)

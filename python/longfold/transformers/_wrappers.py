@@ -1,0 +1,28 @@
+"""Stand-ins for the methods of one model. They are classes, not closures, so that a copied model gets its own."""
+
+import functools
+from typing import Any, ClassVar
+
+
+class MethodWrapper:
+    method: ClassVar[str]
+
+    def __init__(self, owner: Any) -> None:
+        self.replaced = vars(owner).get(self.method)  # Another library's wrapper, if there is one.
+        self.__name__, self.__doc__ = self.method, getattr(owner, self.method).__doc__
+        self.__wrapped__ = self.replaced or functools.partial(getattr(type(owner), self.method), owner)
+
+    @classmethod
+    def is_outermost(cls, owner: Any) -> bool:
+        return isinstance(vars(owner).get(cls.method), cls)
+
+    @classmethod
+    def install(cls, owner: Any, *arguments: Any) -> None:
+        if not cls.is_outermost(owner):
+            vars(owner)[cls.method] = cls(owner, *arguments)
+
+    @classmethod
+    def uninstall(cls, owner: Any) -> None:
+        """Under another library's wrapper it stays."""
+        if cls.is_outermost(owner) and (replaced := vars(owner).pop(cls.method).replaced) is not None:
+            vars(owner)[cls.method] = replaced

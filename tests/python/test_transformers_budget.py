@@ -1,0 +1,154 @@
+"""The memory budget, and the report of what formats do to each layer."""
+
+import re
+
+import pytest
+import torch
+from plug_in_support import feed, generate, left_padding, relative_error
+from tiny_models import random_tokens, tiny_model
+
+import longfold as lf
+from longfold._sizes import parse_bytes
+from longfold.transformers import QualityWarning, enable
+
+TOKENS = 1000
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def smallest_budget(model, max_tokens=TOKENS):
+    with pytest.raises(ValueError, match="cannot hold") as refusal:
+        enable(model, memory_budget="1kB", max_tokens=max_tokens)
+    return int(re.search(r"the smallest that can is (\d+) bytes", str(refusal.value))[1])
+
+
+def watch_peak(model, cache):
+    peaks = [0]
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: peaks.append(max(peaks.pop(), cache.reserved_bytes)))
+    return peaks
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gemma3-multimodal", "gpt-oss", "gpt2", "qwen3.5"])
+@pytest.mark.parametrize("times", [1, 1.3])
+def test_the_cache_never_exceeds_its_budget(architecture, times, capsys):
+    model, tokens = tiny_model(architecture), random_tokens(1, TOKENS + 1) % 250
+    least = smallest_budget(model)
+    with pytest.raises(ValueError, match="cannot hold 1,000 tokens"):
+        enable(model, memory_budget=least - 1, max_tokens=TOKENS)
+    cache = enable(model, memory_budget=int(times * least), max_tokens=TOKENS)
+    assert set(cache.formats) == {None}
+    peak = watch_peak(model, cache)
+    feed(model, cache, tokens[:, :TOKENS], [10, 300, 1, 1, 488, 200])
+    assert 0.4 * least < peak[0] <= times * least
+    plan = capsys.readouterr().err
+    assert plan.count("Longfold holds 1,000 tokens in at most") == 1
+    assert all(keys in plan and values in plan for keys, values in filter(None, cache.formats))
+    with pytest.raises(ValueError, match="max_tokens=1000"):
+        model(tokens[:, TOKENS:], past_key_values=cache)
+    assert cache.get_seq_length() == TOKENS
+
+
+def test_a_wide_budget_compresses_nothing():
+    model = tiny_model()
+    cache = enable(model, memory_budget="1 GiB")
+    model(inputs_embeds=torch.randn(1, 3, 64), past_key_values=cache)
+    assert cache.formats == [("f16", "f16")] * 2
+
+
+def test_bits_go_to_the_layer_that_needs_them():
+    model, tokens = tiny_model(num_hidden_layers=4, head_dim=64), random_tokens(1, TOKENS)
+    for layer in (0, 1, 3):
+        model.model.layers[layer].self_attn.o_proj.weight *= 0.01
+    uniform = lf.Cache(1, 2, 64, keys="tq3", values="tq3", max_tokens=TOKENS, device="cpu").max_bytes(0) * 4
+    caches = enable(model, memory_budget=uniform, max_tokens=TOKENS), enable(model, "tq3")
+    expected = model(tokens).logits[:, 900:]
+    planned, plain = (relative_error(feed(model, x, tokens, [900, 100])[:, 900:], expected) for x in caches)
+    assert "int8" in caches[0].formats[2]
+    assert planned < 0.7 * plain
+
+
+def test_beams_and_batches_share_the_budget():
+    model, prompt, mask = tiny_model("gemma2"), random_tokens(2, 300), left_padding([0, 50], 300)
+    budget = 4 * smallest_budget(model, 400)
+    cache = enable(model, memory_budget=budget, max_tokens=400)
+    with pytest.raises(ValueError, match="cannot hold 6 sequences of 400 tokens"):
+        generate(model, prompt, cache, mask, num_beams=3)
+    with pytest.raises(ValueError, match="would hold 401 tokens"):
+        generate(model, prompt, cache, mask, max_new_tokens=102)
+    peak = watch_peak(model, cache)
+    generate(model, prompt, cache, mask, num_beams=2, max_new_tokens=101)
+    assert budget / 2 < peak[0] <= budget
+    with pytest.raises(ValueError, match="among 4 sequences, not 6"):
+        cache.batch_repeat_interleave(3)
+
+
+def test_a_budget_takes_the_formats_of_a_file_that_fits(tmp_path):
+    model = tiny_model()
+    saved = enable(model, "tq3")
+    model(random_tokens(1, 900), past_key_values=saved)
+    saved.save(tmp_path / "file")
+    cache = enable(model, memory_budget="1MB", max_tokens=TOKENS)
+    cache.load(tmp_path / "file")
+    assert (cache.formats, cache.nbytes) == (saved.formats, saved.nbytes)
+    for options, message in [
+        ({"memory_budget": smallest_budget(model), "max_tokens": TOKENS}, "exceed the memory budget"),
+        ({"memory_budget": "1MB", "max_tokens": 500}, "more than max_tokens"),
+    ]:
+        with pytest.raises(lf.FileError, match=message):
+            enable(model, **options).load(tmp_path / "file")
+
+
+def test_a_rope_that_changes_gets_no_basis_for_its_keys():
+    model = tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    cache = enable(model, memory_budget=smallest_budget(model), max_tokens=TOKENS)
+    model(random_tokens(1, 10), past_key_values=cache)
+    assert {keys for keys, _ in cache.formats} == {"tq2"}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory_budget": "plenty"}, "expected a size"),
+        ({"memory_budget": -5}, "cannot hold"),
+        ({"memory_budget": "1GB", "format": "int4"}, "chooses the formats"),
+        ({"memory_budget": "1GB", "max_tokens": 0}, "max_tokens must be from 1"),
+        ({"max_tokens": 100}, "there is none"),
+    ],
+)
+def test_wrong_budgets_are_refused_at_enable(options, message):
+    model = tiny_model()
+    with pytest.raises(ValueError, match=message):
+        enable(model, **options)
+    assert "forward" not in vars(model.base_model)
+
+
+def test_sizes():
+    assert list(map(parse_bytes, ["2GB", "1.5 GiB", "40m", "123"])) == [2 * 10**9, 3 << 29, 40 * 10**6, 123]
+
+
+@pytest.mark.parametrize("chunks", [[300], [250, *[1] * 50], [100] * 3], ids=len)
+def test_errors_are_measured_when_the_first_page_is_compressed(chunks):
+    model, tokens = tiny_model(num_hidden_layers=3, initializer_range=0.05), random_tokens(1, 300)
+    cache = enable(model, keys=["f16", "int8", "tq3"], values=["f16", "int8", "tq3"])
+    model(tokens[:, :255], past_key_values=cache)
+    assert cache.errors == [None] * 3
+    cache.reset()
+    feed(model, cache, tokens, chunks)
+    assert cache.errors[0] == 0 < 10 * cache.errors[1] < cache.errors[2] < 0.3
+
+
+@pytest.mark.filterwarnings("error::longfold.transformers.QualityWarning")
+def test_a_ruined_layer_is_named_with_a_remedy():
+    """As in Qwen2.5, one layer's keys have a large bias in channels that RoPE turns fast."""
+    model, tokens = tiny_model("qwen2", initializer_range=0.08), random_tokens(1, 400)
+    model(tokens, past_key_values=enable(model, "int4"))
+    model.model.layers[1].self_attn.k_proj.bias[::8] = 300
+    model.model.layers[1].self_attn.q_proj.weight[::8] = 0
+    with pytest.warns(QualityWarning, match=r"int4 changes the attention output of layer 1 by .* keys= and values="):
+        model(tokens, past_key_values=enable(model, "int4"))
+    model(tokens, past_key_values=enable(model, keys=["int4", "f16"]))

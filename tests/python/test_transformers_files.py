@@ -1,0 +1,88 @@
+"""Saving and loading the plug-in's cache."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from plug_in_support import assert_same_generation, assert_same_logits, exact_cache, generate, left_padding
+from tiny_models import random_tokens, tiny_model
+
+import longfold as lf
+from longfold.transformers import enable
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "qwen3-next", "qwen3.5-multimodal"])
+@pytest.mark.parametrize("name", ["int4", "basis-tq4"])
+def test_a_loaded_cache_goes_on_as_the_saved_one(architecture, name, tmp_path):
+    model, prompt, mask = tiny_model(architecture), random_tokens(1, 300), left_padding([3], 300)
+    saved, loaded = enable(model, name), enable(model, name)
+    generate(model, prompt[:, :290], saved, mask[:, :290], max_new_tokens=1)
+    saved.save(tmp_path / "file")
+    generate(model, random_tokens(2, 10), loaded)
+    loaded.load(tmp_path / "file")
+    assert (loaded.nbytes, loaded.errors) == (saved.nbytes, saved.errors)
+    if "multimodal" not in architecture:  # Whose decoder gets embeddings, and no ids to compare.
+        with pytest.raises(ValueError, match="does not continue"):
+            generate(model, prompt ^ 1, loaded, mask)
+    assert_same_generation(generate(model, prompt, loaded, mask), generate(model, prompt, saved, mask))
+
+
+def test_a_hybrid_model_in_a_new_process_reads_only_what_follows_its_file(tmp_path):
+    model, tokens = tiny_model("qwen3.5"), random_tokens(1, 200)
+    cache = exact_cache(model)
+    with torch.no_grad():
+        model(tokens[:, :128], past_key_values=cache)
+        cache.save(tmp_path / "cache")
+        model(tokens[:, 128:], past_key_values=cache)
+    model.save_pretrained(tmp_path)
+    tokens[0, 150] ^= 1
+    program = f"""
+import torch, transformers, longfold.transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(".")
+cache = longfold.transformers.enable(model, dtype="f32", hot_tokens=1024, device="cpu")
+cache.load("cache")
+read = []
+model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1]))
+options = dict(max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
+torch.save((model.generate(torch.tensor({tokens.tolist()}), past_key_values=cache, **options).logits[0], read), "out")
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    logits, read = torch.load(tmp_path / "out")
+    assert read == [72]
+    assert_same_logits(logits, model(tokens).logits[:, -1].detach())
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "message"),
+    [
+        ({"seed": 1}, "int4", "another model"),
+        ({"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}}, "int4", "another model"),
+        ({"num_hidden_layers": 3}, "int4", "number of layers is 2 in the file and 3"),
+        ({}, "tq3", 'keys of layer 0 is "int4" in the file and "tq3"'),
+    ],
+)
+def test_a_mismatch_is_named_and_changes_nothing(options, name, message, tmp_path):
+    model, other = tiny_model(), tiny_model(**options)
+    cache, target = enable(model), enable(other, name)
+    generate(model, random_tokens(1, 30), cache)
+    cache.save(tmp_path / "file")
+    generate(other, random_tokens(1, 5), target)
+    before = target.get_seq_length()
+    with pytest.raises(lf.FileError, match=message) as refusal:
+        target.load(tmp_path / "file")
+    assert refusal.value.cause == "mismatched"
+    assert target.get_seq_length() == before
+
+
+def test_what_is_not_one_sequence_of_a_model_is_refused(tmp_path):
+    model = tiny_model()
+    cache = enable(model)
+    for rows in (0, 2):
+        with pytest.raises(ValueError, match=f"one sequence, but the cache has {rows}"):
+            cache.save(tmp_path / "file")
+        cache.reset()
+        generate(model, random_tokens(2, 5), cache)
+    cache._batch.rows[0].save(tmp_path / "file")
+    with pytest.raises(lf.FileError, match="not saved from a Transformers model"):
+        cache.load(tmp_path / "file")
