@@ -137,3 +137,18 @@ def test_a_model_whose_keys_are_not_finite_is_stopped():
     with torch.no_grad(), pytest.raises(ValueError, match="held NaN, inf"):
         model(torch.tensor([[1, 2, 3]], device="cuda"), past_key_values=cache)
     assert cache.get_seq_length() == 0
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "gpt-oss", "qwen3-next"])
+@torch.no_grad()
+def test_a_budget_and_a_file_serve_a_model_on_the_gpu(architecture, tmp_path):
+    model, tokens = tiny_model(architecture).cuda(), torch.randint(250, (1, 601), device="cuda")
+    cache = longfold.transformers.enable(model, memory_budget="300kB", max_tokens=1000)
+    model(tokens[:, :600], past_key_values=cache)
+    assert cache.reserved_bytes <= 300_000
+    assert all(0 <= each < 1 for each in cache.errors if each is not None)
+    cache.save(tmp_path / "file")
+    want = model(tokens[:, 600:], past_key_values=cache).logits
+    on_cpu = longfold.transformers.enable(model.cpu(), memory_budget="400kB", max_tokens=1000, device="cpu")
+    on_cpu.load(tmp_path / "file")
+    assert error(model(tokens[:, 600:].cpu(), past_key_values=on_cpu).logits, want.cpu()) < 5e-3

@@ -36,8 +36,8 @@ def check_memory(ctest_arguments: Sequence[str]) -> None:
 
 def check_threads() -> None:
     """ThreadSanitizer cannot see the locks within OpenMP's runtime or a GPU's driver, so it gets neither."""
-    tree = _build("threads", "thread", f"-O0 -g1 {_ONE_INSTRUCTION_SET}", "longfold_tests")
-    command: list[str | Path] = [tree / "tests/cpp/longfold_tests", "--gtest_filter=*/cpu:*/reference"]
+    tree = _build("threads", "thread", f"{_FLAGS} {_ONE_INSTRUCTION_SET}", "longfold_tests")
+    command: list[str | Path] = [tree / "tests/cpp/longfold_tests", "--gtest_filter=*/cpu"]
     run("the tests of threads", command, env=environment.variables() | {"OMP_NUM_THREADS": "1"})
 
 

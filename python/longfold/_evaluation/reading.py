@@ -21,7 +21,7 @@ from longfold._evaluation.peer import PeerCache, keys_and_values_of
 from longfold._evaluation.settings import LayerFormats, Peer
 from longfold._formats import Tiers
 from longfold.transformers._calls import Advance, cache_arguments, read_prompt
-from longfold.transformers._damage import SAMPLE_TOKENS
+from longfold.transformers._planning import TRIAL_TOKENS
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def plan_formats(
     """What a memory budget chooses for this text."""
     options = {"memory_budget": budget, "max_tokens": len(token_ids), "device": device, **vars(tiers)}
     cache = longfold.transformers.enable(model, **options)
-    read_prompt(model, token_ids[:SAMPLE_TOKENS], cache, lambda _: None)
+    read_prompt(model, token_ids[:TRIAL_TOKENS], cache, lambda _: None)
     formats = cache._batch.recipe.formats
     return LayerFormats(formats[0], tuple((each, (layer,)) for layer, each in enumerate(formats)))
 

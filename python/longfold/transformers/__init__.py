@@ -103,6 +103,7 @@ def enable(
             else _options.integer("memory_budget", memory_budget, 64),
             decoder.config.max_position_embeddings if max_tokens is None else max_tokens,
             keys_may_have_basis,
+            model.get_output_embeddings(),
         )
 
     recipe = Recipe(

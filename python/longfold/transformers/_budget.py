@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from longfold._formats import Formats
 from longfold._sizes import format_bytes
@@ -23,6 +22,7 @@ class Budget:
     nbytes: int
     max_tokens: int
     keys_may_have_basis: bool
+    head: object  # What turns the decoder's output into logits, if the model has that.
 
 
 class Planner:
@@ -48,26 +48,40 @@ class Planner:
                 f"the smallest that can is {least} bytes ({format_bytes(least, round_up=True)})"
             )
 
-    def plan(self, harms: Harms) -> Recipe:
-        """From the smallest formats up, each time by the change that takes off the most harm for its bytes."""
-        names = [list(self.choices[layer]) for layer in self._layers]
-        costs = [np.array(list(self.choices[layer].values())) for layer in self._layers]
-        losses = [
-            np.array([harms.get((layer, "keys", x.keys), 0) + harms.get((layer, "values", x.values), 0) for x in each])
-            for layer, each in zip(self._layers, names, strict=True)
-        ]
-        chosen = [int(np.lexsort(pair)[0]) for pair in zip(losses, costs, strict=True)]
+    def plan_freely(self, harms: Harms) -> Recipe:
+        smallest = {layer: min(choices, key=choices.__getitem__) for layer, choices in self.choices.items()}
+        return self._improve(smallest, harms, only_upwards=False)
+
+    def plan_evenly(self, harms: Harms) -> Recipe | None:
+        """The best pair of formats throughout, with what bytes remain spent on top. None if no pair fits all layers."""
+        common = set.intersection(*(set(choices) for choices in self.choices.values()))
+        plans = [dict.fromkeys(self._layers, formats) for formats in sorted(common, key=str)]
+        plans = [plan for plan in plans if self._room_beside(plan) >= 0]
+        best = min(plans, key=lambda plan: sum(sum(_harms_of(harms, *each)) for each in plan.items()), default=None)
+        return None if best is None else self._improve(best, harms, only_upwards=True)
+
+    def _improve(self, plan: dict[int, Formats], harms: Harms, *, only_upwards: bool) -> Recipe:
+        """Each time, by the change that takes off the most harm for its bytes."""
+        names = {layer: list(self.choices[layer]) for layer in plan}
+        costs = {layer: np.array(list(self.choices[layer].values())) for layer in plan}
+        losses = {layer: np.array([_harms_of(harms, layer, each) for each in names[layer]]) for layer in plan}
+
+        def best_change(layer: int, room: int) -> tuple[float, int, int]:
+            now = names[layer].index(plan[layer])
+            more, less = costs[layer] - costs[layer][now], losses[layer][now] - losses[layer]
+            is_allowed = (more <= room) & ((less >= 0).all(axis=1) | (not only_upwards))
+            gains = np.where(is_allowed, less.sum(axis=1) / np.maximum(more, 1), 0)
+            return gains.max(), layer, int(gains.argmax())
+
         while True:
-            room = self._budget.nbytes - self._states_bytes - sum(x[i] for x, i in zip(costs, chosen, strict=True))
-            gains = [_gains(*each, room) for each in zip(losses, costs, chosen, strict=True)]
-            best = int(np.argmax([each.max() for each in gains]))
-            if gains[best].max() <= 0:
-                break
-            chosen[best] = int(gains[best].argmax())
-        formats = list(self._recipe.formats)
-        for layer, each, index in zip(self._layers, names, chosen, strict=True):
-            formats[layer] = each[index]
-        return replace(self._recipe, formats=tuple(formats))
+            room = self._room_beside(plan)
+            gain, layer, index = max(best_change(layer, room) for layer in plan)
+            if gain <= 0:
+                return replace(self._recipe, formats=tuple(plan.get(i, x) for i, x in enumerate(self._recipe.formats)))
+            plan[layer] = names[layer][index]
+
+    def _room_beside(self, plan: dict[int, Formats]) -> int:
+        return self._budget.nbytes - self._states_bytes - sum(self.choices[layer][x] for layer, x in plan.items())
 
     def adopt(self, formats: tuple[Formats, ...]) -> Recipe | None:
         """The recipe with just these formats, if they fit."""
@@ -104,6 +118,5 @@ class Planner:
         return {formats: pages.max_bytes(index) or 0 for index, formats in enumerate(candidates)}
 
 
-def _gains(losses: NDArray[np.float64], costs: NDArray[np.int64], chosen: int, room: int) -> NDArray[np.float64]:
-    more = costs - costs[chosen]
-    return np.where(more <= room, (losses[chosen] - losses) / np.maximum(more, 1), 0)
+def _harms_of(harms: Harms, layer: int, formats: Formats) -> tuple[float, float]:
+    return harms.get((layer, "keys", formats.keys), 0), harms.get((layer, "values", formats.values), 0)

@@ -12,11 +12,10 @@ from transformers.cache_utils import Cache
 
 import longfold as lf
 from longfold._cache import Path
-from longfold.transformers import _files
+from longfold.transformers import _files, _planning
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._layers import AttentionLayer, LinearLayer
-from longfold.transformers._probe import Probe
 
 
 @dataclass
@@ -155,14 +154,18 @@ class CompressedCache(Cache):
                 f"max_tokens={self._budget.max_tokens}"
             )
 
-    def _plan(self, rows: int, token_ids: torch.Tensor | None, read_sample: Callable[[Cache], object]) -> None:
+    def _plan(self, rows: int, prompt: torch.Tensor, read: Callable[[Cache, torch.Tensor], torch.Tensor]) -> None:
         """Choose the formats of an empty cache that has a budget."""
         assert self._budget is not None
         planner = Planner(self._budget, self._batch.recipe, rows)
-        probe = Probe(self._batch.recipe, planner, self._decoder, token_ids)
-        with probe.watching():
-            read_sample(CompressedCache(probe, self._decoder))
-        recipe = planner.plan(probe.harms)
+        recipe = _planning.plan(
+            planner,
+            self._batch.recipe,
+            self._decoder,
+            self._budget.head,
+            prompt,
+            lambda batch, inputs: read(CompressedCache(batch, self._decoder), inputs),
+        )
         self._batch.copy_from(Batch(recipe, recipe.make_pages()))
         print(planner.describe(recipe), file=sys.stderr)
 

@@ -15,7 +15,6 @@ from longfold.transformers._attention import IMPLEMENTATION, active_batch
 from longfold.transformers._batch import Batch, left_padding
 from longfold.transformers._cache import CompressedCache, cache_among
 from longfold.transformers._geometry import Geometry
-from longfold.transformers._probe import sample_of
 from longfold.transformers._wrappers import MethodWrapper
 
 # Transformers passes a 4-D mask through as already built, so this one keeps it from building a square one of its own.
@@ -79,10 +78,10 @@ class _RoutedForward(MethodWrapper):
     def _plan(self, cache: CompressedCache, inputs: torch.Tensor, arguments: dict[str, Any]) -> None:
         padding = left_padding(arguments.get("attention_mask"), *inputs.shape[:2])
         longest = inputs[padding.index(min(padding)), min(*padding, inputs.shape[1] - 1) :]
-        sample, has_ids = sample_of(longest, cache._decoder), inputs is arguments.get("input_ids")
-        given = {"input_ids" if has_ids else "inputs_embeds": sample, "use_cache": True}
-        cache_name = next(name for name, value in arguments.items() if value is cache)
-        cache._plan(len(inputs), sample if has_ids else None, lambda probe: self(**given, **{cache_name: probe}))
+        inputs_name, cache_name = (next(name for name, x in arguments.items() if x is each) for each in (inputs, cache))
+        cache._plan(
+            len(inputs), longest, lambda trial, x: self(**{inputs_name: x, cache_name: trial}, use_cache=True)[0]
+        )
 
     def _built_masks(self, batch: Batch, mask: torch.Tensor | None) -> torch.Tensor | dict[str, torch.Tensor | None]:
         """Attention needs none. Linear layers zero the padding among the new tokens, which keeps their states zero."""
