@@ -51,6 +51,9 @@ class Device {
   /// only tensors that are already on the device.
   double time(const std::function<void()>& work) const;
 
+  /// Runs each kind of kernel on a small case, and throws `DeviceError` if one strays from the float64 reference.
+  void self_test() const;
+
   /// For the library's own use.
   const std::shared_ptr<core::Backend>& backend() const { return backend_; }
 

@@ -14,6 +14,10 @@ class Device:
     name: str
     is_software: bool
 
+    def self_test(self) -> None:
+        """Runs each kind of kernel on a small case, and raises `DeviceError` if one strays from float64."""
+        open_device(self).self_test()
+
 
 def devices() -> list[Device]:
     """The CPU, each GPU that CUDA reaches, and then each that WebGPU reaches, best first."""

@@ -101,6 +101,7 @@ void bind_device(nb::module_& module) {
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::string_view>())
       .def_prop_ro("info", &Device::info)
+      .def("self_test", &Device::self_test, nb::call_guard<nb::gil_scoped_release>())
       .def("time", &Device::time)
       .def("upload", [](const Device& device, nb::handle array) { return (*Argument("array", array)).to(device); });
   nb::class_<ReadProbe>(module, "ReadProbe")

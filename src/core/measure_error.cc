@@ -1,9 +1,8 @@
 // What a layer's formats do to attention over a sample.
-#include <cmath>
 #include <limits>
 
 #include "core/cache_state.h"
-#include "core/numbers.h"
+#include "core/strided.h"
 #include "longfold/cache.h"
 
 namespace longfold {
@@ -20,22 +19,12 @@ double Cache::measure_error(int layer, const Tensor& queries, const Tensor& keys
     const Cache cache(scratch);
     Sequence sequence = cache.sequence();
     sequence.append(0, keys, values, token_ids);
-    const Tensor out = sequence.attend(0, queries, {options}).out.to_host(DType::kF32);
+    Tensor out = sequence.attend(0, queries, {options}).out;
     cache.check();
     return out;
   };
   const Tensor exact = attend_with(std::numeric_limits<std::int64_t>::max());
-  const Tensor compressed = attend_with(0);
-
-  double error = 0;
-  double size = 0;
-  for (std::size_t at = 0; at < exact.size() * sizeof(float); at += sizeof(float)) {
-    const double want = core::read_as<float>(exact.data() + at);
-    const double difference = core::read_as<float>(compressed.data() + at) - want;
-    error += difference * difference;
-    size += want * want;
-  }
-  return error == 0 ? 0 : std::sqrt(error / size);
+  return core::relative_error(attend_with(0), exact);
 }
 
 }  // namespace longfold

@@ -98,6 +98,20 @@ void gather(const Tensor& tensor, DType dtype, std::byte* target) {
   });
 }
 
+double relative_error(const Tensor& got, const Tensor& want) {
+  const Tensor first = got.to_host(DType::kF32);
+  const Tensor second = want.to_host(DType::kF32);
+  double error = 0;
+  double size = 0;
+  for (std::size_t at = 0; at < second.size() * sizeof(float); at += sizeof(float)) {
+    const double wanted = read_as<float>(second.data() + at);
+    const double difference = read_as<float>(first.data() + at) - wanted;
+    error += difference * difference;
+    size += wanted * wanted;
+  }
+  return error == 0 ? 0 : std::sqrt(error / size);
+}
+
 std::optional<Element> find_out_of_range(const Tensor& tensor, float range) {
   const DType dtype = tensor.dtype();
   const std::int64_t count = tensor.shape().back();

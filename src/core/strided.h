@@ -41,6 +41,9 @@ void gather(const Tensor& tensor, DType dtype, std::byte* target);
 /// Fills a tensor whose last stride is one from rows that lie `row_bytes` apart.
 void scatter(const std::byte* rows, std::size_t row_bytes, const Tensor& tensor);
 
+/// |got - want| / |want|, for floats of one shape on any devices. NaN if either holds one.
+double relative_error(const Tensor& got, const Tensor& want);
+
 struct Element {
   Shape index;
   float value;

@@ -46,6 +46,19 @@ def test_devices(longfold):
     assert all(device["id"] in longfold("devices")[1] for device in expected)
 
 
+def test_devices_can_be_checked(longfold, monkeypatch):
+    assert result_of(longfold("devices", "--json", "--check"))[0]["check"] == "passed"
+    checked = [each for each in result_of(longfold("devices", "--json", "--check", "webgpu")) if "check" in each]
+    assert [(each["backend"], each["check"]) for each in checked] == [("webgpu", "passed")]
+
+    def fail(_):
+        raise lf.DeviceError("decode is wrong")
+
+    monkeypatch.setattr(lf.Device, "self_test", fail)
+    status, out, err = longfold("devices", "--check", "cpu")
+    assert (status, "decode is wrong" in out, err) == (1, True, "longfold: the check failed on cpu\n")
+
+
 def test_a_question_in_another_encoding_is_refused(longfold, document):
     assert_refused(longfold("ask", document, "caf\udce9?"), "not valid text")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from devtools import builds, environment
 from devtools.process import BUILD, ROOT, DevError, run
 
-_OPTIONS = {"LONGFOLD_BUILD_TESTS": "ON", "LONGFOLD_BUILD_PYTHON": "OFF", "CMAKE_BUILD_TYPE": "RelWithDebInfo"}
+_OPTIONS = {"LONGFOLD_BUILD_TESTS": "ON", "LONGFOLD_INSTALL": "OFF", "CMAKE_BUILD_TYPE": "RelWithDebInfo"}
 # Keeps assertions, and line tables alone: tracking variables through instrumented SIMD code is slow to compile.
 _FLAGS = "-O1 -g1"
 _ONE_INSTRUCTION_SET = "-DHWY_COMPILE_ONLY_STATIC"

@@ -1,0 +1,48 @@
+#include "c/boundary.h"
+
+#include <array>
+#include <cstdio>
+#include <new>
+
+namespace longfold::c {
+namespace {
+
+thread_local std::array<char, 4096> message{};  ///< Of a fixed size, so that it can tell of an exhausted heap.
+
+longfold_status fail(int status, const char* text) noexcept {
+  std::snprintf(message.data(), message.size(), "%s", text);
+  return status;
+}
+
+}  // namespace
+
+longfold_status status_of_exception() noexcept {
+  try {
+    throw;
+  } catch (const InvalidArgument& error) {
+    return fail(LONGFOLD_INVALID_ARGUMENT, error.what());
+  } catch (const OutOfMemory& error) {
+    return fail(LONGFOLD_OUT_OF_MEMORY, error.what());
+  } catch (const std::bad_alloc&) {
+    return fail(LONGFOLD_OUT_OF_MEMORY, "out of memory on the host");
+  } catch (const DeviceError& error) {
+    return fail(LONGFOLD_DEVICE_ERROR, error.what());
+  } catch (const FileError& error) {
+    static_assert(LONGFOLD_FILE_MISMATCHED - LONGFOLD_FILE_REFUSED == static_cast<int>(FileError::Cause::kMismatched));
+    return fail(LONGFOLD_FILE_REFUSED + static_cast<int>(error.cause()), error.what());
+  } catch (const std::exception& error) {
+    return fail(LONGFOLD_INTERNAL_ERROR, error.what());
+  } catch (...) {
+    return fail(LONGFOLD_INTERNAL_ERROR, "an unknown exception");
+  }
+}
+
+DType dtype_of(longfold_dtype dtype) {
+  static_assert(LONGFOLD_BOOL == static_cast<int>(DType::kBool));
+  core::require(dtype >= LONGFOLD_F32 && dtype <= LONGFOLD_BOOL, "there is no dtype ", dtype);
+  return static_cast<DType>(dtype);
+}
+
+}  // namespace longfold::c
+
+const char* longfold_error_message() { return longfold::c::message.data(); }

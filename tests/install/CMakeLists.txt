@@ -1,0 +1,17 @@
+# An outside project. tests/python/test_install.py builds it against an installed Longfold.
+cmake_minimum_required(VERSION 3.25)
+project(outside LANGUAGES C CXX)
+
+if(LONGFOLD_SOURCE)
+  add_subdirectory("${LONGFOLD_SOURCE}" longfold)
+else()
+  find_package(longfold 0.1 REQUIRED)
+endif()
+
+foreach(source IN ITEMS from_c.c from_cpp.cc)
+  cmake_path(GET source STEM program)
+  add_executable(${program} ${source})
+  target_link_libraries(${program} PRIVATE longfold::longfold m)
+  target_compile_options(${program} PRIVATE -Wall -Wextra -Wpedantic -Werror)
+endforeach()
+set_target_properties(from_c PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)

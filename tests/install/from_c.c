@@ -1,0 +1,145 @@
+/* The C API, from C. Takes the name of a device and a path that it may write. */
+#include <longfold/longfold.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define EXPECT(condition)                                                                 \
+  if (!(condition)) {                                                                     \
+    fprintf(stderr, "line %d: %s\n%s\n", __LINE__, #condition, longfold_error_message()); \
+    exit(1);                                                                              \
+  }
+#define CALL(call) EXPECT((call) == LONGFOLD_OK)
+#define REFUSED(call, status, words) EXPECT((call) == (status) && strstr(longfold_error_message(), words))
+
+enum { TOKENS = 300, DIM = 128 };
+static float zeros[TOKENS][DIM], ramp[TOKENS][DIM];
+
+static longfold_tensor* view(const void* data, size_t rank, const int64_t* shape) {
+  longfold_tensor* tensor = NULL;
+  CALL(longfold_tensor_view(NULL, data, LONGFOLD_F32, rank, shape, NULL, &tensor));
+  return tensor;
+}
+
+/* Frees the tensor. */
+static float last_element(longfold_tensor* tensor) {
+  static float elements[TOKENS * DIM];
+  size_t rank = 0, count = 1;
+  const int64_t* shape = NULL;
+  CALL(longfold_tensor_describe(tensor, NULL, &rank, &shape));
+  for (size_t axis = 0; axis < rank; ++axis) count *= (size_t)shape[axis];
+  CALL(longfold_tensor_read(tensor, LONGFOLD_F32, elements, count * sizeof(float)));
+  longfold_tensor_free(tensor);
+  return elements[count - 1];
+}
+
+static bool is_near(float got, float want) { return fabsf(got - want) <= 0.01F * fabsf(want); }
+
+/* Keys of zeros weigh all values alike, and value t is t. */
+static void use_a_cache(const longfold_device* device, const char* path) {
+  longfold_layer_options layers[2] = {LONGFOLD_LAYER_OPTIONS_INIT, LONGFOLD_LAYER_OPTIONS_INIT};
+  layers[0].device = layers[1].device = device;
+  layers[1].values = "f16";
+  layers[1].window = 100;
+  longfold_cache_options options = LONGFOLD_CACHE_OPTIONS_INIT;
+  options.layer_count = 2;
+  options.layers = layers;
+  options.kv_heads = 1;
+  longfold_cache* cache = NULL;
+  REFUSED(longfold_cache_create(&options, &cache), LONGFOLD_INVALID_ARGUMENT, "head_dim");
+  options.head_dim = DIM;
+  CALL(longfold_cache_create(&options, &cache));
+  options.size = 0;
+  REFUSED(longfold_cache_create(&options, &cache), LONGFOLD_INVALID_ARGUMENT, "_INIT");
+
+  longfold_sequence *sequence = NULL, *fork = NULL, *loaded = NULL;
+  longfold_tensor* keys = view(zeros, 3, (int64_t[]){TOKENS, 1, DIM});
+  longfold_tensor* values = view(ramp, 3, (int64_t[]){TOKENS, 1, DIM});
+  longfold_tensor* two = view(zeros, 3, (int64_t[]){2, 1, DIM});
+  longfold_tensor *out = NULL, *lse = NULL;
+  CALL(longfold_sequence_create(cache, &sequence));
+  const longfold_batch_entry whole = {sequence, TOKENS};
+  CALL(longfold_append(&whole, 1, 0, keys, values, NULL));
+  REFUSED(longfold_append(&whole, 1, 0, keys, NULL, NULL), LONGFOLD_INVALID_ARGUMENT, "values is NULL");
+  CALL(longfold_step(&whole, 1, 1, keys, keys, values, NULL, NULL, &out, NULL));
+  EXPECT(is_near(last_element(out), 249.5F));
+
+  CALL(longfold_sequence_fork(sequence, &fork));
+  CALL(longfold_sequence_truncate(fork, 280));
+  CALL(longfold_sequence_save(fork, path));
+  CALL(longfold_sequence_load(cache, path, &loaded));
+  REFUSED(longfold_sequence_load(cache, __FILE__, &loaded), LONGFOLD_FILE_FOREIGN, "not a saved");
+  longfold_score_options scores = LONGFOLD_SCORE_OPTIONS_INIT;
+  scores.sink_logits = (float[]){logf(100)};
+  scores.sink_logit_count = 1;
+  CALL(longfold_attend((longfold_batch_entry[]){{sequence, 1}, {loaded, 1}}, 2, 1, two, &scores, &out, &lse));
+  EXPECT(is_near(last_element(out), 229.5F / 2) && is_near(last_element(lse), logf(200)));
+
+  int64_t length = 0;
+  size_t used = 0, reserved = 0;
+  CALL(longfold_sequence_length(loaded, 0, &length));
+  CALL(longfold_cache_bytes(cache, &used, &reserved));
+  CALL(longfold_cache_check(cache));
+  longfold_cache_free(cache);
+  CALL(longfold_sequence_read(loaded, 0, &lse, &out));
+  EXPECT(length == 280 && used > 0 && used <= reserved && last_element(lse) == 0 && last_element(out) == 279);
+  longfold_sequence_free(sequence), longfold_sequence_free(fork), longfold_sequence_free(loaded);
+  longfold_tensor_free(keys), longfold_tensor_free(values), longfold_tensor_free(two);
+}
+
+static void attend_in_two_parts(const longfold_device* device) {
+  longfold_attention_options options = LONGFOLD_ATTENTION_OPTIONS_INIT;
+  options.layout = "shd";
+  options.device = device;
+  longfold_tensor *on_host = view(zeros, 3, (int64_t[]){1, 1, DIM}), *query = NULL;
+  longfold_tensor *outs[2], *lses[2], *out = NULL;
+  CALL(longfold_tensor_upload(on_host, device, &query));
+  for (int part = 0; part < 2; ++part) {
+    longfold_tensor* tokens = view(ramp[100 * part], 3, (int64_t[]){100 + 100 * part, 1, DIM});
+    CALL(longfold_attention(query, tokens, tokens, &options, &outs[part], &lses[part]));
+    longfold_tensor_free(tokens);
+  }
+  CALL(longfold_merge(2, outs, lses, &out, NULL));
+  REFUSED(longfold_tensor_read(out, LONGFOLD_F32, zeros, 4), LONGFOLD_INVALID_ARGUMENT, "512 bytes");
+  EXPECT(is_near(last_element(out), 149.5F));
+  void* data = NULL;
+  CALL(longfold_tensor_data(on_host, &data));
+  EXPECT(data == zeros);
+  for (int part = 0; part < 2; ++part) longfold_tensor_free(outs[part]), longfold_tensor_free(lses[part]);
+  longfold_tensor_free(on_host), longfold_tensor_free(query);
+}
+
+/* For one token of size one and no state, out = q * k * beta * v. */
+static void run_the_delta_rule(void) {
+  const int64_t ones[] = {1, 1, 1, 1};
+  const float q = 2, k = 3, v = 5, g = 0, beta = 0.5F;
+  longfold_delta_tensors inputs = {view(&q, 4, ones), view(&k, 4, ones),    view(&v, 4, ones),
+                                   view(&g, 3, ones), view(&beta, 3, ones), NULL};
+  longfold_delta_tensors gradients;
+  longfold_tensor *out = NULL, *state = NULL;
+  CALL(longfold_gated_delta_rule(&inputs, NULL, &out, &state));
+  EXPECT(is_near(last_element(out), 15) && is_near(last_element(state), 7.5F));
+  CALL(longfold_gated_delta_rule_backward(&inputs, NULL, inputs.q, NULL, &gradients));
+  EXPECT(is_near(last_element(gradients.q), 15) && is_near(last_element(gradients.k), 10));
+  EXPECT(is_near(last_element(gradients.v), 6) && is_near(last_element(gradients.beta), 60));
+  EXPECT(last_element(gradients.g) == 0 && gradients.initial_state == NULL);
+  longfold_tensor_free(inputs.q), longfold_tensor_free(inputs.k), longfold_tensor_free(inputs.v);
+  longfold_tensor_free(inputs.g), longfold_tensor_free(inputs.beta);
+}
+
+int main(int count, char** arguments) {
+  EXPECT(count == 3);
+  for (int token = 0; token < TOKENS; ++token) {
+    for (int j = 0; j < DIM; ++j) ramp[token][j] = (float)token;
+  }
+  longfold_device* device = NULL;
+  REFUSED(longfold_device_open("abacus", &device), LONGFOLD_INVALID_ARGUMENT, "abacus");
+  CALL(longfold_device_open(arguments[1], &device));
+  CALL(longfold_device_self_test(device));
+  use_a_cache(device, arguments[2]);
+  attend_in_two_parts(device);
+  run_the_delta_rule();
+  longfold_device_free(device);
+  return 0;
+}
