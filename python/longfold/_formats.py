@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from longfold._core import FORMATS
 
 PAGE_TOKENS = 64
+EXACT_FORMATS = ("f16", "bf16")
 
 
 def known_format(name: str) -> str:

@@ -46,6 +46,7 @@ def enable(
     seed: int = 0,
     memory_budget: int | str | None = None,
     max_tokens: int | None = None,
+    group: Any = None,
 ) -> CompressedCache:
     """Prepare `model` to attend through Longfold, and return an empty cache to pass as `past_key_values`.
 
@@ -67,6 +68,7 @@ def enable(
         memory_budget: In place of formats: the most that the cache may take, in bytes or as in "2GB". Each prompt that
             starts the cache is measured, and each layer gets the formats that do the least harm.
         max_tokens: The longest that a sequence may grow under the budget. By default, the model's context.
+        group: A process group, such as `torch.distributed.group.WORLD`, whose ranks share out the compressed pages.
 
     Raises:
         ValueError: The model cannot be served, or an option is wrong. The model is left as it was.
@@ -91,6 +93,8 @@ def enable(
             raise ValueError("enable: max_tokens says what a memory_budget must hold, but there is none")
         ropes = _ropes(decoder, geometry, [str(name).startswith("basis-") for name in key_formats])
     else:
+        if group is not None:
+            raise ValueError("enable: a sharded cache does not serve a memory_budget")
         if (format, keys, values) != (None, None, None):
             raise ValueError("enable: a memory_budget chooses the formats, so give no format, keys or values with it")
         try:
@@ -114,6 +118,7 @@ def enable(
         ("bf16" if model.dtype == torch.bfloat16 else "f16") if dtype is None else _options.dtype_name(dtype),
         Tiers(hot_tokens, exact_prefix),
         seed,
+        group=group,
     )
     pages = recipe.make_pages()
     if budget:

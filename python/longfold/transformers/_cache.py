@@ -92,6 +92,7 @@ class CompressedCache(Cache):
 
     def save(self, path: Path) -> None:
         """Write the one sequence to a safetensors file, which takes the place of any at `path` once it is whole."""
+        self._require_whole()
         _files.save(self._batch, self._decoder, path)
 
     def load(self, path: Path) -> None:
@@ -102,6 +103,7 @@ class CompressedCache(Cache):
         Raises:
             longfold.FileError: The file cannot be used, for the reason in its `cause`. The cache is left as it was.
         """
+        self._require_whole()
         recipe, pages = self._batch.recipe, self._batch.pages
         if self._budget and len(formats := _files.saved_formats(path)) == len(self.layers):
             adopted = Planner(self._budget, recipe, rows=1).adopt(formats)
@@ -146,6 +148,10 @@ class CompressedCache(Cache):
             if self._generation.before_beams:
                 self._batch.copy_from(self._generation.before_beams)
             self._generation, self._batch.draft_tokens = outer, None
+
+    def _require_whole(self) -> None:
+        if self._batch.recipe.group is not None:
+            raise ValueError("a sharded cache cannot be saved or loaded")
 
     def _require_room(self, length: int) -> None:
         if self._budget and length > self._budget.max_tokens:

@@ -13,11 +13,11 @@ import torch
 
 from longfold._cache import Scores
 from longfold._device import device_id
-from longfold._formats import PAGE_TOKENS, Formats, Tiers
+from longfold._formats import EXACT_FORMATS, PAGE_TOKENS, Formats, Tiers
 from longfold.transformers._attention import active_batch
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Harms, Planner
-from longfold.transformers._recipe import EXACT_FORMATS, Recipe
+from longfold.transformers._recipe import Recipe
 
 _SIDES = ("keys", "values")
 

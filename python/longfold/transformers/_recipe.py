@@ -1,12 +1,12 @@
 """All that `enable` settles about a cache, from which its pages can be made."""
 
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import longfold as lf
-from longfold._formats import PAGE_TOKENS, Formats, Tiers
+from longfold import distributed
+from longfold._formats import EXACT_FORMATS, PAGE_TOKENS, Formats, Tiers
 from longfold.transformers._geometry import Geometry
-
-EXACT_FORMATS = ("f16", "bf16")
 
 
 @dataclass(frozen=True)
@@ -27,24 +27,24 @@ class Recipe:
     tiers: Tiers
     seed: int
     capacity: Capacity | None = None
+    group: Any = None  # Of the ranks that share out the pages.
 
     def make_pages(self) -> lf.Cache:
-        return lf.Cache(
-            layers=self.geometry.layers,
-            kv_heads=self.geometry.kv_heads,
-            head_dim=self.geometry.head_dim,
-            window=self.geometry.windows,
-            rope=self.ropes,
-            keys=[formats.keys for formats in self.formats],
-            values=[formats.values for formats in self.formats],
-            device=self.devices,
-            dtype=self.dtype,
-            hot_tokens=self.tiers.hot_tokens,
-            exact_prefix=self.tiers.exact_prefix,
-            seed=self.seed,
-            max_tokens=self.capacity.tokens if self.capacity else None,
-            max_sequences=self.capacity.rows if self.capacity else 1,
-        )
+        shape = self.geometry.layers, self.geometry.kv_heads, self.geometry.head_dim
+        options: dict[str, Any] = {
+            "window": self.geometry.windows,
+            "keys": [formats.keys for formats in self.formats],
+            "values": [formats.values for formats in self.formats],
+            "device": self.devices,
+            "dtype": self.dtype,
+            "seed": self.seed,
+            **vars(self.tiers),
+        }
+        if self.group is not None:
+            return cast(lf.Cache, distributed.Cache(*shape, group=self.group, **options))  # As far as a batch uses it.
+        if self.capacity:
+            options |= {"max_tokens": self.capacity.tokens, "max_sequences": self.capacity.rows}
+        return lf.Cache(*shape, rope=self.ropes, **options)
 
     def variants_of(self, layer: int, formats: list[Formats]) -> "Recipe":
         """A recipe whose layers are all like this one, each in other formats."""
