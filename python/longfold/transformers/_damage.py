@@ -11,7 +11,7 @@ from longfold._formats import PAGE_TOKENS
 from longfold.transformers._recipe import Recipe
 
 SAMPLE_TOKENS = 512
-_QUERIES = 32
+_QUERIES = 16
 # docs/budget.md shows what real models lose on either side of this.
 _RUINOUS_ERROR = 0.4
 
