@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
-from devtools import aarch64, builds, chromium, environment, linters, sanitizers
+from devtools import aarch64, builds, chromium, environment, linters, sanitizers, wheels
 from devtools.process import DevError, run
 
 
@@ -83,6 +83,12 @@ def arm(arguments: list[str]) -> None:
     aarch64.run_tests(arguments)
 
 
+def wheel(arguments: list[str]) -> None:
+    """Build a wheel in dist/, and try it in a bare environment."""
+    _refuse(arguments)
+    wheels.build_and_try()
+
+
 def lint(arguments: list[str]) -> None:
     """Check with clang-format, ruff, mypy and clang-tidy. Takes the files or folders to check; all by default."""
     builds.build_package()
@@ -125,6 +131,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "cuda": cuda,
     "browser": browser,
     "arm": arm,
+    "wheel": wheel,
     "lint": lint,
     "format": format_sources,
     "run": run_command,

@@ -79,7 +79,7 @@ longfold_status longfold_attention(const longfold_tensor* queries, const longfol
                             unless_zero(chosen.window), value_if_given(chosen.mask)};
     if (chosen.kv_length_count > 0)
       native.kv_lengths = vector_of(chosen.kv_lengths, chosen.kv_length_count, "kv_lengths");
-    native.device = value_if_given(chosen.device);
+    if (chosen.device != nullptr) native.device.emplace(chosen.device->value);
     return attention(given(queries, "queries")->value, given(keys, "keys")->value, given(values, "values")->value,
                      native);
   });

@@ -16,7 +16,7 @@ constexpr std::size_t kMinSlabPages = 8;
 constexpr std::array<std::byte, 4> kFlagClear{};
 
 /// The most that one sequence holds of a layer at any moment. An append takes its pages before it lets go of the old
-/// ones, and copies a last page that is shared.
+/// ones, and copies a last page that is shared. One cold page may have been cut short.
 struct Footprint {
   std::size_t exact_pages;
   std::size_t cold_pages;  ///< All of them, if nothing is quantized.
@@ -30,8 +30,8 @@ Footprint footprint_of(const Layer& layer, bool tiered, std::int64_t tokens) {
   const std::int64_t hot = ceil_div(layer.hot_tokens + kPageTokens - 1, kPageTokens);
   const std::int64_t cold = std::max<std::int64_t>(tokens - layer.exact_prefix - layer.hot_tokens, 0) / kPageTokens;
   return {static_cast<std::size_t>(std::min(layer.exact_prefix / kPageTokens + 2 * hot, all) + 1),
-          static_cast<std::size_t>(std::min(cold, windowed)),
-          static_cast<std::size_t>(2 * std::min<std::int64_t>(layer.basis_rows, cold + 1))};
+          static_cast<std::size_t>(std::min(cold + (cold > 0 ? 1 : 0), windowed)),
+          static_cast<std::size_t>(std::min<std::int64_t>(layer.basis_rows, cold + 2))};
 }
 
 Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const PageFormat& format) {
@@ -66,7 +66,9 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
     exact.most_pages = sequences * each.exact_pages;
     exact.most_other_bytes = 0;
     cold.most_pages = sequences * each.cold_pages;
-    cold.most_other_bytes = sequences * each.basis_rows * cache.kv_heads * basis_dims * size_of(DType::kBF16);
+    // Each has an old basis and a new one, and beams may also keep that of their prompt.
+    cold.most_other_bytes =
+        (2 * sequences + sequences / 2) * each.basis_rows * cache.kv_heads * basis_dims * size_of(DType::kBF16);
   }
   layer.cold = make_pool(format, cold);
   layer.exact = tiered ? make_pool({format.keys.exact(), format.values.exact()}, exact) : layer.cold;

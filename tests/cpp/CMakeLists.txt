@@ -19,6 +19,14 @@ if(LONGFOLD_SANITIZE)
   target_precompile_headers(longfold_tests PRIVATE <gtest/gtest.h> <algorithm> <cmath> <random>)
 endif()
 
+# The programs of the outside project, so that the sanitizers and clang-tidy see them too.
+enable_language(C)
+add_executable(from_c ../install/from_c.c)
+add_library(from_cpp OBJECT ../install/from_cpp.cc)
+target_link_libraries(from_c PRIVATE longfold m)
+target_link_libraries(from_cpp PRIVATE longfold)
+add_test(NAME c_api COMMAND from_c cpu saved.safetensors)
+
 # One process for each device, so that a shader is compiled once. A device that is missing fails its tests.
 add_test(NAME host COMMAND longfold_tests "--gtest_filter=-*/webgpu*")
 add_test(NAME webgpu COMMAND longfold_tests "--gtest_filter=*/webgpu*-*/webgpu_portable*")

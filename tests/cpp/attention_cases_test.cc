@@ -270,20 +270,32 @@ std::vector<Case> cuda_cases() {
   return list;
 }
 
+/// A software GPU spends seconds compiling each case that has shaders of its own. Decode covers every format and head
+/// size there, and prefill the kinds that differ most.
+bool is_worth_compiling(const Case& c) {
+  using enum Format;
+  if (c.queries < 9) return true;
+  if (c.dim != Case().dim) return c.dim == 8 || c.dim == 80 || c.dim == 576;
+  return c.keys != kBF16 && c.keys != kTq2 && c.keys != kTq4Qjl && c.keys != kTq2Qjl;
+}
+
 /// That path differs in its reductions, bindings and workgroup memory, and shares the codecs. So it takes every
 /// option, but of the formats and head sizes only one of each kind, and the extremes.
 bool tries_the_portable_path(const Case& c) {
   using enum Format;
-  if (c.dim != Case().dim) return c.dim == 8 || c.dim == 80 || c.dim == 576 || c.tokens > 1000;
+  if (c.dim != Case().dim) return c.dim == 8 || c.dim == 576 || c.tokens > 1000;
   return !c.values && (c.keys == kF16 || c.keys == kInt4 || c.keys == kTq3Qjl || c.keys == kBasisTq4);
 }
 
 std::vector<AttentionCase::ParamType> cases_on_devices() {
+  const bool only_software = std::ranges::none_of(
+      devices(), [](const DeviceInfo& info) { return info.backend == "webgpu" && !info.is_software; });
   std::vector<AttentionCase::ParamType> pairs;
   for (const std::string& device : device_names()) {
     for (const Case& c : device == "cuda" ? cuda_cases() : cases()) {
       if (device.starts_with("webgpu") && !c.on_gpus) continue;
-      if (device != "webgpu_portable" || tries_the_portable_path(c)) pairs.emplace_back(device, c);
+      if (device.starts_with("webgpu") && only_software && !is_worth_compiling(c)) continue;
+      if (device != "webgpu_portable" || !only_software || tries_the_portable_path(c)) pairs.emplace_back(device, c);
     }
   }
   return pairs;

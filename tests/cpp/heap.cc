@@ -13,7 +13,7 @@ thread_local std::int64_t live_bytes = 0;
 thread_local std::int64_t successes_left = -1;
 
 void* take(std::size_t bytes, std::align_val_t alignment) noexcept {
-  if (successes_left >= 0 && successes_left-- == 0) return nullptr;
+  if (successes_left-- == 0) return nullptr;
   void* memory = nullptr;
   if (posix_memalign(&memory, std::max(static_cast<std::size_t>(alignment), sizeof(void*)), bytes) != 0) return nullptr;
   live_bytes += static_cast<std::int64_t>(malloc_usable_size(memory));

@@ -26,15 +26,17 @@ double loss_of(Format format) {
 
 class History {
  public:
-  History(const Device& limited, Format format, unsigned seed) : device_(limited), format_(format), random_(seed) {
-    const std::int64_t window = pick({40, 200, INT32_MAX, INT32_MAX});
-    cache_.emplace(CacheOptions{.layers = {{format, format, window, limited}},
-                                .kv_heads = kHeads,
-                                .head_dim = kDim,
-                                .hot_tokens = pick({0, 5, 128}),
-                                .exact_prefix = pick({0, 4, 70})});
-    window_ = window;
-    branches_.push_back({cache_->sequence(), Tokens::normal(0, kHeads, kDim, 0), Tokens::normal(0, kHeads, kDim, 0)});
+  History(const Device& limited, Format format, unsigned seed)
+      : device_(limited),
+        format_(format),
+        random_(seed),
+        window_(pick({40, 200, INT32_MAX, INT32_MAX})),
+        cache_({.layers = {{format, format, window_, limited}},
+                .kv_heads = kHeads,
+                .head_dim = kDim,
+                .hot_tokens = pick({0, 5, 128}),
+                .exact_prefix = pick({0, 4, 70})}) {
+    branches_.push_back({cache_.sequence(), Tokens::normal(0, kHeads, kDim, 0), Tokens::normal(0, kHeads, kDim, 0)});
   }
 
   void take_a_step() {
@@ -49,8 +51,8 @@ class History {
     } else if (action == 7) {
       attend(branch);
     } else if (branches_.size() < 3) {
-      std::optional<Sequence> child;
-      if (attempt([&] { child = branch.sequence.fork(); })) adopt(std::move(*child), branch);
+      Branch child{cache_.sequence(), branch.given, branch.stored};
+      if (attempt([&] { child.sequence = branch.sequence.fork(); })) branches_.push_back(std::move(child));
     } else {
       branches_.remove_if([&](const Branch& each) { return &each == &branch; });
     }
@@ -62,7 +64,7 @@ class History {
 
   std::size_t bytes_after_freeing_all() {
     branches_.clear();
-    return cache_->reserved_bytes();
+    return cache_.reserved_bytes();
   }
 
   int failures = 0;
@@ -80,22 +82,23 @@ class History {
   /// One call in three runs on a device that is nearly full, or on the host with one `new` that fails. A GPU's driver
   /// would not survive the second, and nor would nlohmann-json, whose destructor allocates.
   bool attempt(const std::function<void()>& call, bool uses_json = false) {
-    const std::size_t bytes = cache_->nbytes();
+    const std::size_t bytes = cache_.nbytes();
     const std::int64_t trouble = below(6);
+    bool succeeded = false;
     try {
       const auto ballast = trouble == 0 ? fill_device() : std::vector<std::shared_ptr<core::Buffer>>();
       const bool fails_on_heap = trouble == 1 && device_.backend()->uses_host_memory() && !uses_json;
       const FailingAllocation failing(fails_on_heap ? below(1 << below(8)) : -1);
       call();
-      return true;
+      succeeded = true;
     } catch (const OutOfMemory&) {
       ++failures;
     } catch (const std::bad_alloc&) {
       ++failures;
     }
-    EXPECT_LE(trouble, 1);
-    EXPECT_EQ(cache_->nbytes(), bytes);
-    return false;
+    EXPECT_TRUE(succeeded || trouble <= 1);
+    EXPECT_TRUE(cache_.nbytes() == bytes || succeeded);
+    return succeeded;
   }
 
   std::vector<std::shared_ptr<core::Buffer>> fill_device() {
@@ -109,10 +112,6 @@ class History {
       }
     }
     return ballast;
-  }
-
-  void adopt(Sequence sequence, const Branch& like) {
-    branches_.push_back({std::move(sequence), like.given, like.stored});
   }
 
   void note_change(Branch& branch, Tokens given) const {
@@ -174,14 +173,14 @@ class History {
       EXPECT_FALSE(std::filesystem::exists(file.path()));
       return;
     }
-    attempt([&] { branch.sequence = cache_->load(file.path()); }, true);
+    attempt([&] { branch.sequence = cache_.load(file.path()); }, true);
   }
 
   Device device_;
   Format format_;
   std::mt19937 random_;
-  std::int64_t window_ = 0;
-  std::optional<Cache> cache_;
+  std::int64_t window_;
+  Cache cache_;
   std::list<Branch> branches_;
 };
 

@@ -33,6 +33,7 @@ TEST_P(LongLife, TwoThousandBeamStepsLeaveTheBytesOfStraightAppends) {
     std::vector<Sequence> next;
     std::vector<BatchEntry> batch;
     next.reserve(kBeams);
+    batch.reserve(kBeams);
     for (int beam = 0; beam < kBeams; ++beam)
       batch.push_back({next.emplace_back(beams[random() % beams.size()].fork()), 1});
     beams = std::move(next);

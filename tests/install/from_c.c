@@ -37,7 +37,7 @@ static float last_element(longfold_tensor* tensor) {
 static bool is_near(float got, float want) { return fabsf(got - want) <= 0.01F * fabsf(want); }
 
 /* Keys of zeros weigh all values alike, and value t is t. */
-static void use_a_cache(const longfold_device* device, const char* path) {
+static void use_a_cache(const longfold_device* device, const char* path, const char* program) {
   longfold_layer_options layers[2] = {LONGFOLD_LAYER_OPTIONS_INIT, LONGFOLD_LAYER_OPTIONS_INIT};
   layers[0].device = layers[1].device = device;
   layers[1].values = "f16";
@@ -69,7 +69,7 @@ static void use_a_cache(const longfold_device* device, const char* path) {
   CALL(longfold_sequence_truncate(fork, 280));
   CALL(longfold_sequence_save(fork, path));
   CALL(longfold_sequence_load(cache, path, &loaded));
-  REFUSED(longfold_sequence_load(cache, __FILE__, &loaded), LONGFOLD_FILE_FOREIGN, "not a saved");
+  REFUSED(longfold_sequence_load(cache, program, &loaded), LONGFOLD_FILE_FOREIGN, "not a saved");
   longfold_score_options scores = LONGFOLD_SCORE_OPTIONS_INIT;
   scores.sink_logits = (float[]){logf(100)};
   scores.sink_logit_count = 1;
@@ -137,7 +137,7 @@ int main(int count, char** arguments) {
   REFUSED(longfold_device_open("abacus", &device), LONGFOLD_INVALID_ARGUMENT, "abacus");
   CALL(longfold_device_open(arguments[1], &device));
   CALL(longfold_device_self_test(device));
-  use_a_cache(device, arguments[2]);
+  use_a_cache(device, arguments[2], arguments[0]);
   attend_in_two_parts(device);
   run_the_delta_rule();
   longfold_device_free(device);

@@ -187,8 +187,8 @@ def test_the_gil_is_released(call):
 
 @pytest.mark.parametrize(
     ("device", "name"),
-    [("cpu", name) for name in lf.FORMATS]
-    + [("webgpu", name) for name in lf.FORMATS if name == "basis-tq4" or not name.startswith("basis-")],
+    # A software GPU takes long to compile each format, so it gets one of each kind. The C++ cases have them all.
+    [("cpu", name) for name in lf.FORMATS] + [("webgpu", name) for name in ("f16", "int4", "tq3-qjl", "basis-tq4")],
 )
 def test_kernel_error_on_a_real_model(device, name):
     capture = Capture.load()

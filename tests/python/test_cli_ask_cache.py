@@ -30,7 +30,7 @@ def test_a_second_question_skips_the_document(ask, tmp_path, options):
     assert second == ask(*options, question="Why?")[0] | {"reused_tokens": second["reused_tokens"]}
 
 
-@pytest.mark.parametrize(("architecture", "kept"), [("llama", 301), ("mistral", 0), ("qwen3.5", 0)])
+@pytest.mark.parametrize(("architecture", "kept"), [("llama", 256), ("mistral", 0), ("qwen3.5", 0)])
 def test_a_changed_text_is_read_again_from_the_change(ask, document, tmp_path, architecture, kept):
     model, options = save_checkpoint(tiny_model(architecture), tmp_path / "model"), ["--format", "f16"]
     document.write_text("a" * 900)

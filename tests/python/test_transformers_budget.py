@@ -87,6 +87,15 @@ def test_beams_and_batches_share_the_budget():
         cache.batch_repeat_interleave(3)
 
 
+def test_drafts_and_a_deep_crop_reach_max_tokens():
+    model, prompt = tiny_model(), random_tokens(1, 600) % 5
+    cache = enable(model, memory_budget=smallest_budget(model, 639), max_tokens=639)
+    model(prompt[:, :590], past_key_values=cache)
+    cache.crop(65 - 590)
+    generate(model, prompt, cache, prompt_lookup_num_tokens=8, max_new_tokens=40)
+    assert cache.get_seq_length() == 639
+
+
 def test_a_budget_takes_the_formats_of_a_file_that_fits(tmp_path):
     model = tiny_model()
     saved = enable(model, "tq3")

@@ -39,6 +39,19 @@ def build_release(target: str = "all") -> None:
         _compile(RELEASE_TREE, target)
 
 
+def build_wheel(folder: Path) -> Path:
+    """From the release tree, whose kernels are compiled already."""
+    build_package()
+    options = ["--quiet", "--no-build-isolation", "--no-deps", f"--wheel-dir={folder}", *_pip_settings()]
+    with exclusive("release"):
+        run(
+            "building the wheel",
+            [environment.PYTHON, "-m", "pip", "wheel", *options, ROOT],
+            env=environment.variables(),
+        )
+    return max(folder.glob("longfold-*.whl"), key=lambda path: path.stat().st_mtime)
+
+
 def build_tree(tree: Path, source: Path, options: Mapping[str, str], target: str = "all") -> None:
     """Configures and builds a tree other than the release one, which pip configures."""
     _require_compiler()
@@ -65,14 +78,17 @@ def _require_compiler() -> None:
         raise DevError("no C++ compiler found; install g++ 12 or newer, or name one in CXX")
 
 
-def _install_editable() -> None:
-    pyproject = environment.read_pyproject()
-    settings = [
+def _pip_settings() -> list[str]:
+    return [
         f"--config-settings=build-dir={RELEASE_TREE}",
         "--config-settings=build.targets=_core",
-        "--config-settings=install.strip=false",
         *(f"--config-settings=cmake.define.{name}={value}" for name, value in _RELEASE_OPTIONS.items()),
     ]
+
+
+def _install_editable() -> None:
+    pyproject = environment.read_pyproject()
+    settings = [*_pip_settings(), "--config-settings=install.strip=false"]
     metadata = json.dumps([pyproject["project"], pyproject["tool"]["scikit-build"]])
     # The editable install maps each module to its file, so it goes stale when one is added, moved or removed.
     modules = sorted(str(path) for path in (ROOT / "python" / "longfold").rglob("*.py"))

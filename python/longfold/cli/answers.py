@@ -8,11 +8,10 @@ import torch
 from transformers import Cache, TextStreamer
 
 import longfold as lf
+from longfold._formats import PAGE_TOKENS
 from longfold.cli.output import note, printable
 from longfold.transformers import CompressedCache
 from longfold.transformers._calls import cache_arguments
-
-_WORTH_KEEPING = 64  # Any two texts share a chat template's first tokens, and a new text deserves a budget's new plan.
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ def reuse_saved(cache: CompressedCache, path: Path, token_ids: list[int]) -> tup
     pairs = enumerate(zip(saved, token_ids, strict=False))
     shared = next((index for index, (old, new) in pairs if old != new), min(len(saved), len(token_ids)))
     try:
-        cache.crop(shared - len(saved) if shared >= _WORTH_KEEPING else -len(saved))
+        cache.crop(shared - shared % PAGE_TOKENS - len(saved))  # A page that is cut would keep its whole size.
     except ValueError:  # A sliding window or a recurrent state cannot go back that far.
         cache.reset()
     note(f"The text differs from the one in {path}. Reading it from token {cache.get_seq_length():,}.")
