@@ -31,8 +31,7 @@ class SelfTest {
     compare(core::text("storing ", name_of(format), " values"), stored.values, values, loss);
     for (const int count : {1, 20}) {
       const Tensor queries = uniform({count, 8, kDim}, -4, 4);
-      AttentionOptions options{{}, "shd", true};
-      options.device.emplace(reference_);
+      const AttentionOptions options{{}, "shd", true, {}, {}, {}, {}, {}, {}, {}, {}, reference_};
       compare(core::text(count == 1 ? "decode" : "prefill", " over ", name_of(format)), sequence.attend(0, queries).out,
               attention(queries, stored.keys, stored.values, options).out, kKernelBound);
     }
