@@ -28,13 +28,23 @@ target_link_libraries(from_cpp PRIVATE longfold)
 add_test(NAME c_api COMMAND from_c cpu saved.safetensors)
 
 # One process for each device, so that a shader is compiled once. A device that is missing fails its tests.
-add_test(NAME host COMMAND longfold_tests "--gtest_filter=-*/webgpu*")
-add_test(NAME webgpu COMMAND longfold_tests "--gtest_filter=*/webgpu*-*/webgpu_portable*")
-add_test(NAME webgpu_portable COMMAND longfold_tests "--gtest_filter=*/webgpu_portable*")
+set(host_cases "-*/webgpu*")
+set(webgpu_cases "*/webgpu*-*/webgpu_portable*")
+set(portable_cases "*/webgpu_portable*")
+if(LONGFOLD_SANITIZE)
+  # Sanitizers see no shader. So they skip the long runs whose host code the other cases reach too, and take the portable
+  # path only where it binds and dispatches differently.
+  string(APPEND host_cases ":FieldCase.*/reference:Histories.*/reference:LongLife.*/reference:RaggedBatch.*/reference")
+  string(APPEND webgpu_cases ":FieldCase.*:Histories.*:LongLife.*:DeltaLimits.*:Encoder.*")
+  set(portable_cases "CacheLife.*/webgpu_portable:Dispatches.*/webgpu_portable:FullDevice.*/webgpu_portable")
+endif()
+add_test(NAME host COMMAND longfold_tests "--gtest_filter=${host_cases}")
+add_test(NAME webgpu COMMAND longfold_tests "--gtest_filter=${webgpu_cases}")
+add_test(NAME webgpu_portable COMMAND longfold_tests "--gtest_filter=${portable_cases}")
 
 # Lavapipe's subgroups have a thread for each 32 bits of this width: 4, and then 16 for the cases that depend on it.
 set_tests_properties(webgpu webgpu_portable PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=128)
-set_tests_properties(webgpu PROPERTIES COST 100)  # The longest starts first.
+set_tests_properties(host webgpu PROPERTIES COST 100)  # These start first.
 # Only the reduction over a page's threads depends on it: these cases use it in each tiling and with each kind of codec.
 set(wide_cases f16_decode f16_prefill int4_decode int4_prefill group_of_7 f16_arguments dim8_decode basis_decode)
 list(TRANSFORM wide_cases PREPEND AttentionCase.*/webgpu_)
