@@ -24,7 +24,7 @@ def build_and_try() -> None:
         command = folder / "venv/bin/longfold"
         run("the self-test without PyTorch", [command, "devices", "--check", "cpu"], env=variables)
 
-        # It borrows PyTorch and Transformers, which are gigabytes. That runs no .pth file of theirs, so not our editable one.
+        # It borrows PyTorch and Transformers, which are gigabytes. The editable Longfold beside them stays off.
         (packages,) = folder.glob("venv/lib/python*/site-packages")
         (packages / "borrowed.pth").write_text(f"{environment.SITE_PACKAGES}\n")
         tests = {"PYTHONPATH": str(ROOT / "tests/python")}
