@@ -32,9 +32,9 @@ set(host_cases "-*/webgpu*")
 set(webgpu_cases "*/webgpu*-*/webgpu_portable*")
 set(portable_cases "*/webgpu_portable*")
 if(LONGFOLD_SANITIZE)
-  # Sanitizers see no shader. So they skip the long runs whose host code the other cases reach too, and take the portable
-  # path only where it binds and dispatches differently.
-  string(APPEND host_cases ":FieldCase.*/reference:Histories.*/reference:LongLife.*/reference:RaggedBatch.*/reference")
+  # Sanitizers make float64 loops ten times slower, and see no shader. So they skip the long runs whose host code the other
+  # cases reach too, and take the portable path only where it binds and dispatches differently.
+  string(APPEND host_cases ":*/reference*:FieldCase.*:LargeSlab.*:*.SparseVectors*")
   string(APPEND webgpu_cases ":FieldCase.*:Histories.*:LongLife.*:DeltaLimits.*:Encoder.*")
   set(portable_cases "CacheLife.*/webgpu_portable:Dispatches.*/webgpu_portable:FullDevice.*/webgpu_portable")
 endif()
