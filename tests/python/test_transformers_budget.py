@@ -92,7 +92,10 @@ def test_drafts_and_a_deep_crop_reach_max_tokens():
     cache = enable(model, memory_budget=smallest_budget(model, 639), max_tokens=639)
     model(prompt[:, :590], past_key_values=cache)
     cache.crop(65 - 590)
-    generate(model, prompt, cache, prompt_lookup_num_tokens=8, max_new_tokens=40)
+    with pytest.raises(ValueError, match="would hold 647 tokens"):
+        generate(model, prompt, cache, prompt_lookup_num_tokens=8, max_new_tokens=40)
+    drafted = generate(model, prompt, cache, prompt_lookup_num_tokens=8, max_new_tokens=32).sequences
+    generate(model, drafted, cache, max_new_tokens=8)
     assert cache.get_seq_length() == 639
 
 

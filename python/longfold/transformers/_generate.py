@@ -27,9 +27,9 @@ class _Generate(MethodWrapper):
         if embeddings is None and _is_matrix(prompt):
             if not _is_matrix(mask) or mask.shape == prompt.shape:  # Under a longer mask, the prompt is all new.
                 _require_cached_start(cache._batch, prompt)
-            cache._require_room(
-                (mask if _is_matrix(mask) else prompt).shape[1] + (kwargs.get("max_new_tokens") or 1) - 1
-            )
+            # The last token is never stored, but a draft from prompt lookup may reach past it.
+            new_tokens = (kwargs.get("max_new_tokens") or 1) - 1 + (kwargs.get("prompt_lookup_num_tokens") or 0)
+            cache._require_room((mask if _is_matrix(mask) else prompt).shape[1] + new_tokens)
         _restore_rotary_offset(self.base_model, cache._batch)
         given = prompt if embeddings is None else embeddings
         with cache._generating(prompts=len(given) if isinstance(given, torch.Tensor) else 1):
