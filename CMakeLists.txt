@@ -57,6 +57,11 @@ set(unused_simd HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV
 list(JOIN unused_simd "|" unused_simd)
 target_compile_definitions(longfold PUBLIC "$<BUILD_INTERFACE:HWY_DISABLED_TARGETS=(${unused_simd})>")
 
+# For callers who make WebGPU objects of their own.
+add_library(longfold_wgpu INTERFACE)
+add_library(longfold::wgpu ALIAS longfold_wgpu)
+target_link_libraries(longfold_wgpu INTERFACE "$<BUILD_INTERFACE:wgpu::native>")
+
 if(LONGFOLD_CUDA)
   add_subdirectory(src/cuda)
   target_sources(longfold PRIVATE $<TARGET_OBJECTS:longfold_cuda>)

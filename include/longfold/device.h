@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace longfold {
@@ -55,6 +56,7 @@ class Device {
   void self_test() const;
 
   /// For the library's own use.
+  explicit Device(std::shared_ptr<core::Backend> backend) : backend_(std::move(backend)) {}
   const std::shared_ptr<core::Backend>& backend() const { return backend_; }
 
  private:

@@ -66,6 +66,23 @@ longfold_status longfold_tensor_describe(const longfold_tensor* tensor, longfold
                                          const int64_t** shape);
 void longfold_tensor_free(longfold_tensor* tensor);
 
+/* The caller's own WebGPU objects, as in longfold/webgpu.h. The structs are those behind webgpu.h's handles. */
+
+struct WGPUAdapterImpl;
+struct WGPUBufferImpl;
+struct WGPUCommandEncoderImpl;
+struct WGPUDeviceImpl;
+
+longfold_status longfold_webgpu_adopt(struct WGPUAdapterImpl* adapter, struct WGPUDeviceImpl* own,
+                                      longfold_device** device);
+longfold_status longfold_webgpu_view(const longfold_device* device, struct WGPUBufferImpl* buffer, longfold_dtype dtype,
+                                     size_t rank, const int64_t* shape, const int64_t* strides, int64_t offset,
+                                     longfold_tensor** tensor);
+longfold_status longfold_webgpu_buffer(const longfold_tensor* tensor, struct WGPUBufferImpl** buffer);
+/* Runs `calls(context)`, and returns its status unless the recording itself fails. */
+longfold_status longfold_webgpu_record(const longfold_device* device, struct WGPUCommandEncoderImpl* encoder,
+                                       longfold_status (*calls)(void* context), void* context);
+
 /* Caches and their sequences. */
 
 typedef struct longfold_cache longfold_cache;

@@ -6,6 +6,8 @@
 
 #include "core/numbers.h"
 
+#include "core/text.h"
+
 namespace longfold::core {
 namespace {
 
@@ -52,6 +54,19 @@ Tensor slice(const Tensor& tensor, std::int64_t first, std::int64_t count) {
   Shape shape = tensor.shape();
   shape[0] = count;
   return tensor.as_strided(std::move(shape), tensor.strides(), first * tensor.strides()[0]);
+}
+
+Shape row_major_strides(const Shape& shape) {
+  constexpr std::int64_t kMaxElements = std::int64_t{1} << 56;
+  require(!shape.empty(), "a tensor needs at least one axis");
+  Shape strides(shape.size());
+  std::int64_t stride = 1;
+  for (auto axis = std::ssize(shape) - 1; axis >= 0; --axis) {
+    require(shape[axis] >= 0 && shape[axis] <= kMaxElements / stride, "a tensor cannot have the shape ", shape);
+    strides[axis] = stride;
+    stride *= std::max<std::int64_t>(shape[axis], 1);
+  }
+  return strides;
 }
 
 Tensor entry(const Tensor& tensor, std::int64_t index) {

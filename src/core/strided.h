@@ -10,6 +10,9 @@
 
 namespace longfold::core {
 
+/// Also validates the shape.
+Shape row_major_strides(const Shape& shape);
+
 /// The step along an axis.
 inline std::int64_t byte_stride(const Tensor& tensor, std::size_t axis) {
   return tensor.strides()[axis] * static_cast<std::int64_t>(size_of(tensor.dtype()));

@@ -10,24 +10,8 @@
 #include "core/text.h"
 
 namespace longfold {
-namespace {
 
-constexpr std::int64_t kMaxElements = std::int64_t{1} << 56;
-
-/// Also validates the shape.
-Shape row_major_strides(const Shape& shape) {
-  core::require(!shape.empty(), "a tensor needs at least one axis");
-  Shape strides(shape.size());
-  std::int64_t stride = 1;
-  for (auto axis = std::ssize(shape) - 1; axis >= 0; --axis) {
-    core::require(shape[axis] >= 0 && shape[axis] <= kMaxElements / stride, "a tensor cannot have the shape ", shape);
-    strides[axis] = stride;
-    stride *= std::max<std::int64_t>(shape[axis], 1);
-  }
-  return strides;
-}
-
-}  // namespace
+using core::row_major_strides;
 
 std::string_view name_of(DType dtype) {
   constexpr std::array<std::string_view, 5> kNames{"f32", "f16", "bf16", "int8", "bool"};

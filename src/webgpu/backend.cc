@@ -3,6 +3,7 @@
 #include "core/plain_layout.h"
 #include "core/quad_layout.h"
 #include "core/text.h"
+#include "longfold/webgpu.h"
 #include "webgpu/context.h"
 
 namespace longfold::webgpu {
@@ -23,16 +24,15 @@ auto exact_index(const core::SideFormat& format) {
 
 class WebGpuBackend final : public core::Backend {
  public:
-  WebGpuBackend(const Adapter& adapter, const DeviceOptions& options)
-      : Backend(adapter.info, options), context_(std::make_shared<Context>(adapter, options)) {}
+  WebGpuBackend(const Adapter& adapter, const DeviceOptions& options, WGPUDevice adopted)
+      : Backend(adapter.info, options), context_(std::make_shared<Context>(adapter, options, adopted)) {}
 
   Context& context() const { return *context_; }
 
   bool uses_host_memory() const override { return false; }
 
   void upload(std::span<const std::byte> bytes, core::Location target) override {
-    const auto lock = enter();
-    context_->stream.upload(bytes, place_of(target));
+    context_->run([&] { context_->stream.upload(bytes, place_of(target)); });
   }
 
   void download(std::span<const core::Location> sources, std::size_t bytes_each, std::byte* target) override {
@@ -40,13 +40,11 @@ class WebGpuBackend final : public core::Backend {
     for (const core::Location& source : sources) {
       readbacks.push_back({place_of(source), {target + readbacks.size() * bytes_each, bytes_each}});
     }
-    const auto lock = enter();
-    context_->stream.download(readbacks);
+    context_->run([&] { context_->stream.download(readbacks); });
   }
 
   void copy(core::Location source, core::Location target, std::size_t bytes) override {
-    const auto lock = enter();
-    context_->stream.copy(place_of(source), place_of(target), bytes);
+    context_->run([&] { context_->stream.copy(place_of(source), place_of(target), bytes); });
   }
 
   std::size_t head_bytes(const core::SideFormat& format) const override { return webgpu::head_bytes(format); }
@@ -68,50 +66,41 @@ class WebGpuBackend final : public core::Backend {
   }
 
   void write(const core::WriteCall& call) override {
-    const auto lock = enter();
-    webgpu::write(*context_, call);
+    context_->run([&] { webgpu::write(*context_, call); });
   }
 
   void subtract_basis(const core::BasisCall& call) override {
-    const auto lock = enter();
-    webgpu::subtract_basis(*context_, call);
+    context_->run([&] { webgpu::subtract_basis(*context_, call); });
   }
 
   void attend(const core::AttendCall& call) override {
-    const auto lock = enter();
-    webgpu::attend(*context_, call);
+    context_->run([&] { webgpu::attend(*context_, call); });
   }
 
   void merge(const core::MergeCall& call) override {
-    const auto lock = enter();
-    webgpu::merge(*context_, call);
+    context_->run([&] { webgpu::merge(*context_, call); });
   }
 
   void expand(const core::ExpandCall& call) override {
-    const auto lock = enter();
-    webgpu::expand(*context_, call);
+    context_->run([&] { webgpu::expand(*context_, call); });
   }
 
   void delta_forward(const core::DeltaCall& call, const DeltaOutputs& outputs) override {
-    const auto lock = enter();
-    webgpu::delta_forward(*context_, call, outputs);
+    context_->run([&] { webgpu::delta_forward(*context_, call, outputs); });
   }
 
   void delta_backward(const core::DeltaCall& call, const DeltaOutputs& upstream,
                       const DeltaInputs& gradients) override {
-    const auto lock = enter();
-    webgpu::delta_backward(*context_, call, upstream, gradients);
+    context_->run([&] { webgpu::delta_backward(*context_, call, upstream, gradients); });
   }
 
   double time(const std::function<void()>& work) override {
     const auto stop = [&] {
       const std::scoped_lock lock(context_->mutex);
+      const Gpu::Watch watch(context_->gpu);
       return context_->stream.stop_timer();
     };
-    {
-      const auto lock = enter();
-      context_->stream.start_timer();
-    }
+    context_->run([&] { context_->stream.start_timer(); });
     try {
       work();
     } catch (...) {
@@ -130,13 +119,6 @@ class WebGpuBackend final : public core::Backend {
   }
 
  private:
-  std::unique_lock<std::mutex> enter() {
-    require_own_process();
-    std::unique_lock lock(context_->mutex);
-    context_->gpu.check("running earlier work");
-    return lock;
-  }
-
   std::shared_ptr<Context> context_;
 };
 
@@ -161,7 +143,12 @@ std::shared_ptr<core::Backend> open(std::size_t adapter, const DeviceOptions& op
   }
   if (adapter >= count)
     throw DeviceError(core::text("device 'webgpu:", adapter, "': the last GPU is webgpu:", count - 1));
-  return std::make_shared<WebGpuBackend>(all_adapters()[adapter], options);
+  return std::make_shared<WebGpuBackend>(all_adapters()[adapter], options, nullptr);
+}
+
+Device adopt(WGPUAdapter adapter, WGPUDevice device, const DeviceOptions& options) {
+  core::require(adapter != nullptr && device != nullptr, "webgpu::adopt: the adapter or the device is null");
+  return Device(std::make_shared<WebGpuBackend>(describe(adapter), options, device));
 }
 
 }  // namespace longfold::webgpu

@@ -12,6 +12,11 @@ GpuBuffer::GpuBuffer(std::shared_ptr<Context> context, std::size_t bytes) : cont
   handle_ = context_->gpu.create_buffer(core::round_up(std::max<std::size_t>(bytes, 1), 16), kStorageUsage);
 }
 
+GpuBuffer::GpuBuffer(std::shared_ptr<Context> context, WGPUBuffer buffer)
+    : context_(std::move(context)), handle_(buffer) {
+  wgpuBufferAddRef(buffer);
+}
+
 GpuBuffer::~GpuBuffer() {
   const std::scoped_lock lock(context_->mutex);
   context_->stream.forget(handle());

@@ -10,8 +10,21 @@
 
 namespace longfold::webgpu {
 
-struct Context {
-  Context(const Adapter& adapter, const DeviceOptions& options) : gpu(adapter, options), pipelines(gpu), stream(gpu) {}
+struct Context : std::enable_shared_from_this<Context> {
+  Context(const Adapter& adapter, const DeviceOptions& options, WGPUDevice adopted)
+      : gpu(adapter, options, adopted), pipelines(gpu), stream(gpu) {}
+
+  /// Runs one call's `work`, which then has the context to itself.
+  template <typename Work>
+  void run(const Work& work) {
+    require_own_process();
+    const std::scoped_lock lock(mutex);
+    const Gpu::Watch watch(gpu);
+    gpu.check("running earlier work");
+    stream.begin_call();
+    work();
+    stream.end_call();
+  }
 
   std::mutex mutex;  ///< Guards all the rest.
   Gpu gpu;
@@ -34,6 +47,8 @@ struct Context {
 class GpuBuffer final : public core::Buffer {
  public:
   GpuBuffer(std::shared_ptr<Context> context, std::size_t bytes);
+  /// Shares a buffer of the caller's.
+  GpuBuffer(std::shared_ptr<Context> context, WGPUBuffer buffer);
   ~GpuBuffer() override;
 
   WGPUBuffer handle() const { return handle_.get(); }
@@ -59,7 +74,7 @@ void delta_forward(Context& context, const core::DeltaCall& call, const DeltaOut
 void delta_backward(Context& context, const core::DeltaCall& call, const DeltaOutputs& upstream,
                     const DeltaInputs& gradients);
 
-/// The context of a device that `open` made.
+/// The context of a WebGPU device.
 Context& context_of(core::Backend& backend);
 
 }  // namespace longfold::webgpu

@@ -1,6 +1,8 @@
 #include "webgpu/gpu.h"
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <thread>
 #include <utility>
 
@@ -12,6 +14,8 @@ namespace longfold::webgpu {
 namespace {
 
 constexpr std::uint32_t kSlabsInArray = 64;
+constexpr std::uint32_t kStorageBuffers = 8;
+constexpr std::uint32_t kWorkgroupThreads = 256;
 constexpr std::uint32_t kDefaultWorkgroupBytes = 16 << 10;
 /// With more, a multiprocessor of an H100 runs two workgroups at once instead of three.
 constexpr std::uint32_t kMostWorkgroupBytes = 20 << 10;
@@ -19,6 +23,7 @@ constexpr std::size_t kDefaultBindingBytes = std::size_t{128} << 20;
 /// Kernels index 16-bit elements with 32 bits, and drivers turn those into signed byte offsets.
 constexpr std::size_t kLargestBufferBytes = std::size_t{1} << 30;
 constexpr std::size_t kSmallestBufferLimit = std::size_t{1} << 20;
+constexpr std::array kErrorFilters{WGPUErrorFilter_Validation, WGPUErrorFilter_OutOfMemory};
 
 int rank_of(WGPUAdapterType type) {
   if (type == WGPUAdapterType_DiscreteGPU) return 0;
@@ -29,16 +34,10 @@ int rank_of(WGPUAdapterType type) {
 struct Instance {
   Instance() : handle(runtime::create_instance()) {
     if (!handle) return;
-    for (Handle<WGPUAdapter>& adapter : runtime::enumerate_adapters(handle.get())) {
-      WGPUAdapterInfo info = WGPU_ADAPTER_INFO_INIT;
-      if (wgpuAdapterGetInfo(adapter.get(), &info) != WGPUStatus_Success) continue;
-      const auto place = std::ranges::upper_bound(adapters, rank_of(info.adapterType), {},
-                                                  [](const Adapter& known) { return rank_of(known.type); });
-      adapters.insert(place, {std::move(adapter),
-                              {"", "webgpu", to_string(info.device), info.adapterType == WGPUAdapterType_CPU},
-                              info.adapterType});
-      wgpuAdapterInfoFreeMembers(info);
+    for (const Handle<WGPUAdapter>& found : runtime::enumerate_adapters(handle.get())) {
+      adapters.push_back(describe(found.get()));
     }
+    std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) { return rank_of(adapter.type); });
     for (std::size_t index = 0; index < adapters.size(); ++index)
       adapters[index].info.id = core::text("webgpu:", index);
   }
@@ -57,12 +56,41 @@ std::size_t buffer_limit(const WGPULimits& offered, const DeviceOptions& options
          256 * 256;
 }
 
+/// `grants` tells whether the device has, or will have, all of some features.
+Capabilities capabilities_of(const Adapter& adapter, const DeviceOptions& options, const WGPULimits& limits,
+                             const std::function<bool(const std::vector<WGPUFeatureName>&)>& grants) {
+  const bool is_discrete = adapter.type == WGPUAdapterType_DiscreteGPU;
+  // Half a second at 250 billion multiply-adds a second for a discrete GPU, and at 16 billion for any other.
+  const std::int64_t work = options.max_work_per_submit.value_or(std::int64_t{1} << (is_discrete ? 37 : 33));
+  core::require(work > 0, "Device: max_work_per_submit must be positive, not ", work);
+  return {.max_buffer_bytes = buffer_limit(limits, options),
+          .workgroup_bytes = std::min(limits.maxComputeWorkgroupStorageSize,
+                                      options.portable ? kDefaultWorkgroupBytes : kMostWorkgroupBytes),
+          .slabs_per_dispatch = !options.portable && grants(runtime::binding_array_features()) ? kSlabsInArray : 1,
+          .has_subgroups = !options.portable && grants({runtime::subgroups_feature()}),
+          .has_timestamps = !options.portable && grants({WGPUFeatureName_TimestampQuery}),
+          .work_per_submit = work,
+          .multiprocessors = is_discrete ? 132 : 32};
+}
+
 const Instance& instance() {
   static const auto* const only = new Instance();  // Never destroyed: at exit, the driver may be gone first.
   return *only;
 }
 
 }  // namespace
+
+Adapter describe(WGPUAdapter adapter) {
+  wgpuAdapterAddRef(adapter);
+  Handle<WGPUAdapter> handle(adapter);
+  WGPUAdapterInfo info = WGPU_ADAPTER_INFO_INIT;
+  wgpuAdapterGetInfo(adapter, &info);
+  Adapter described{std::move(handle),
+                    {"webgpu:adopted", "webgpu", to_string(info.device), info.adapterType == WGPUAdapterType_CPU},
+                    info.adapterType};
+  wgpuAdapterInfoFreeMembers(info);
+  return described;
+}
 
 const std::vector<Adapter>& all_adapters() { return instance().adapters; }
 
@@ -73,37 +101,50 @@ void require_own_process() {
   }
 }
 
-Gpu::Gpu(const Adapter& adapter, const DeviceOptions& options)
-    : name_(core::text(adapter.info.id, " (", adapter.info.name, ")")) {
+Gpu::Gpu(const Adapter& adapter, const DeviceOptions& options, WGPUDevice adopted)
+    : name_(core::text(adapter.info.id, " (", adapter.info.name, ")")), is_adopted_(adopted != nullptr) {
   require_own_process();
-  std::vector<WGPUFeatureName> features;
-  const auto request = [&](const std::vector<WGPUFeatureName>& wanted) {
-    const auto is_offered = [&](WGPUFeatureName name) {
-      return wgpuAdapterHasFeature(adapter.handle.get(), name) != 0;
-    };
-    const bool granted = !options.portable && std::ranges::all_of(wanted, is_offered);
-    if (granted) features.insert(features.end(), wanted.begin(), wanted.end());
-    return granted;
+  if (is_adopted_) {
+    adopt(adapter, options, adopted);
+  } else {
+    open(adapter, options);
+  }
+  queue_.reset(wgpuDeviceGetQueue(device()));
+}
+
+void Gpu::adopt(const Adapter& adapter, const DeviceOptions& options, WGPUDevice adopted) {
+  WGPULimits limits = WGPU_LIMITS_INIT;
+  wgpuDeviceGetLimits(adopted, &limits);
+  const auto require = [&](const char* limit, std::uint64_t given, std::uint64_t needed) {
+    if (given < needed) throw DeviceError(core::text(name_, " has a ", limit, " of ", given, ", but needs ", needed));
   };
+  require("maxStorageBuffersPerShaderStage", limits.maxStorageBuffersPerShaderStage, kStorageBuffers);
+  require("maxComputeInvocationsPerWorkgroup", limits.maxComputeInvocationsPerWorkgroup, kWorkgroupThreads);
+  require("maxComputeWorkgroupSizeX", limits.maxComputeWorkgroupSizeX, kWorkgroupThreads);
+  require("maxComputeWorkgroupStorageSize", limits.maxComputeWorkgroupStorageSize, kDefaultWorkgroupBytes);
+  require("maxStorageBufferBindingSize", limits.maxStorageBufferBindingSize, kSmallestBufferLimit);
+  capabilities_ = capabilities_of(adapter, options, limits, [&](const std::vector<WGPUFeatureName>& wanted) {
+    return std::ranges::all_of(wanted, [&](WGPUFeatureName name) { return wgpuDeviceHasFeature(adopted, name) != 0; });
+  });
+  if (runtime::binding_array_limit(adopted) < 2 * kSlabsInArray) capabilities_.slabs_per_dispatch = 1;
+  wgpuDeviceAddRef(adopted);
+  device_.reset(adopted);
+}
+
+void Gpu::open(const Adapter& adapter, const DeviceOptions& options) {
   WGPULimits offered = WGPU_LIMITS_INIT;
   wgpuAdapterGetLimits(adapter.handle.get(), &offered);
-  WGPULimits limits = WGPU_LIMITS_INIT;
-  limits.maxStorageBuffersPerShaderStage = 8;
-  limits.maxComputeWorkgroupStorageSize =
-      std::min(offered.maxComputeWorkgroupStorageSize, options.portable ? kDefaultWorkgroupBytes : kMostWorkgroupBytes);
-  const bool is_discrete = adapter.type == WGPUAdapterType_DiscreteGPU;
-  capabilities_ = {
-      .max_buffer_bytes = buffer_limit(offered, options),
-      .workgroup_bytes = limits.maxComputeWorkgroupStorageSize,
-      .slabs_per_dispatch = request(runtime::binding_array_features()) ? kSlabsInArray : 1,
-      .has_subgroups = request({runtime::subgroups_feature()}),
-      .has_timestamps = request({WGPUFeatureName_TimestampQuery}),
-      // Half a second at 250 billion multiply-adds a second for a discrete GPU, and at 16 billion for any other.
-      .work_per_submit = options.max_work_per_submit.value_or(std::int64_t{1} << (is_discrete ? 37 : 33)),
-      .multiprocessors = is_discrete ? 132 : 32};
-  core::require(capabilities_.work_per_submit > 0, "Device: max_work_per_submit must be positive, not ",
-                capabilities_.work_per_submit);
+  std::vector<WGPUFeatureName> features;
+  capabilities_ = capabilities_of(adapter, options, offered, [&](const std::vector<WGPUFeatureName>& wanted) {
+    const bool granted = std::ranges::all_of(
+        wanted, [&](WGPUFeatureName name) { return wgpuAdapterHasFeature(adapter.handle.get(), name) != 0; });
+    if (granted) features.insert(features.end(), wanted.begin(), wanted.end());
+    return granted;
+  });
 
+  WGPULimits limits = WGPU_LIMITS_INIT;
+  limits.maxStorageBuffersPerShaderStage = kStorageBuffers;
+  limits.maxComputeWorkgroupStorageSize = capabilities_.workgroup_bytes;
   const runtime::Extension arrays =
       capabilities_.slabs_per_dispatch > 1 ? runtime::allow_binding_arrays(limits, 2 * kSlabsInArray) : nullptr;
   limits.maxStorageBufferBindingSize = capabilities_.max_buffer_bytes;
@@ -129,7 +170,19 @@ Gpu::Gpu(const Adapter& adapter, const DeviceOptions& options)
   wgpuAdapterRequestDevice(adapter.handle.get(), &descriptor,
                            {nullptr, WGPUCallbackMode_AllowSpontaneous, on_device, this, nullptr});
   if (!device_) throw DeviceError(core::text(name_, " could not be opened: ", error_message_));
-  queue_.reset(wgpuDeviceGetQueue(device()));
+}
+
+void Gpu::push_error_scopes() {
+  for (const WGPUErrorFilter filter : kErrorFilters) wgpuDevicePushErrorScope(device(), filter);
+}
+
+void Gpu::pop_error_scopes() {
+  const auto on_popped = [](WGPUPopErrorScopeStatus, WGPUErrorType type, WGPUStringView message, void* self, void*) {
+    static_cast<Gpu*>(self)->record_error(type, message);
+  };
+  for (std::size_t i = 0; i < kErrorFilters.size(); ++i) {
+    wgpuDevicePopErrorScope(device(), {nullptr, WGPUCallbackMode_AllowSpontaneous, on_popped, this, nullptr});
+  }
 }
 
 void Gpu::record_error(WGPUErrorType type, WGPUStringView message) {
@@ -145,6 +198,10 @@ void Gpu::mark_lost(std::string_view reason) {
 }
 
 void Gpu::check(std::string_view doing) {
+  if (watches_ > 0) {
+    pop_error_scopes();
+    push_error_scopes();
+  }
   const std::scoped_lock lock(error_mutex_);
   if (!lost_reason_.empty()) throw DeviceError(core::text(name_, " is lost, with all that it held: ", lost_reason_));
   const WGPUErrorType type = std::exchange(error_type_, WGPUErrorType_NoError);
@@ -176,6 +233,7 @@ const std::byte* Gpu::map(WGPUBuffer buffer, std::size_t bytes, std::chrono::sec
 }
 
 Handle<WGPUBuffer> Gpu::create_buffer(std::size_t bytes, WGPUBufferUsage usage) {
+  const Watch watch(*this);
   WGPUBufferDescriptor descriptor = WGPU_BUFFER_DESCRIPTOR_INIT;
   descriptor.size = bytes;
   descriptor.usage = usage;

@@ -20,6 +20,9 @@ struct Adapter {
   WGPUAdapterType type;
 };
 
+/// Of an adapter that is the caller's.
+Adapter describe(WGPUAdapter adapter);
+
 /// Discrete GPUs first, software ones last. Found once, and empty where there is no driver.
 const std::vector<Adapter>& all_adapters();
 
@@ -42,12 +45,30 @@ struct Capabilities {
 
 class Gpu {
  public:
-  Gpu(const Adapter& adapter, const DeviceOptions& options);
+  /// Errors of an adopted device would go to its owner's callback. While one of these lives, they go to `check`.
+  class Watch {
+   public:
+    explicit Watch(Gpu& gpu) : gpu_(gpu) {
+      if (gpu_.is_adopted_ && gpu_.watches_++ == 0) gpu_.push_error_scopes();
+    }
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+    ~Watch() {
+      if (gpu_.is_adopted_ && --gpu_.watches_ == 0) gpu_.pop_error_scopes();
+    }
+
+   private:
+    Gpu& gpu_;
+  };
+
+  /// Opens a device, unless it is given one to adopt.
+  Gpu(const Adapter& adapter, const DeviceOptions& options, WGPUDevice adopted);
   Gpu(const Gpu&) = delete;
   Gpu& operator=(const Gpu&) = delete;
   ~Gpu() = default;
 
   WGPUDevice device() const { return device_.get(); }
+  bool is_adopted() const { return is_adopted_; }
   WGPUQueue queue() const { return queue_.get(); }
   const Capabilities& capabilities() const { return capabilities_; }
 
@@ -63,9 +84,15 @@ class Gpu {
   const std::byte* map(WGPUBuffer buffer, std::size_t bytes, std::chrono::seconds patience);
 
  private:
+  void open(const Adapter& adapter, const DeviceOptions& options);
+  void adopt(const Adapter& adapter, const DeviceOptions& options, WGPUDevice adopted);
+  void push_error_scopes();
+  void pop_error_scopes();
   void record_error(WGPUErrorType type, WGPUStringView message);
 
   std::string name_;
+  bool is_adopted_;
+  int watches_ = 0;
   Capabilities capabilities_;
 
   std::mutex error_mutex_;

@@ -28,12 +28,6 @@ Tensor distinct(const Tensor& view) {
   return view.as_strided(std::move(shape), view.strides());
 }
 
-Shape packed_strides(const Shape& shape) {
-  Shape strides(shape.size(), 1);
-  for (auto axis = std::ssize(shape) - 1; axis > 0; --axis) strides[axis - 1] = strides[axis] * shape[axis];
-  return strides;
-}
-
 /// The size in scratch memory of one row of a result: whole words.
 std::size_t row_bytes(const Tensor& view) { return core::round_up(view.shape().back() * size_of(view.dtype()), 4); }
 
@@ -45,7 +39,7 @@ Operand place_result(Context& context, std::span<const Tensor> views, Scratch& s
   for (const Tensor& view : views) {
     Shape shape = view.shape();
     shape.back() = static_cast<std::int64_t>(row_bytes(view) / size_of(view.dtype()));
-    set_strides(operand, packed_strides(shape));
+    set_strides(operand, core::row_major_strides(shape));
     operand.starts.push_back(word(bytes / size_of(view.dtype())));
     bytes += scratch_bytes(view);
   }
@@ -65,7 +59,7 @@ Operand pack(std::span<const Tensor> views, std::vector<std::byte>& packed) {
     core::gather(elements, dtype, &packed[start]);
   }
   packed.resize(core::round_up(packed.size(), 4));
-  Shape strides = packed_strides(distinct(views[0]).shape());
+  Shape strides = core::row_major_strides(distinct(views[0]).shape());
   for (std::size_t axis = 0; axis < strides.size(); ++axis) {
     if (views[0].strides()[axis] == 0) strides[axis] = 0;
   }

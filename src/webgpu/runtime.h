@@ -20,6 +20,8 @@ std::string_view subgroups_directive();
 
 /// Binding arrays let one dispatch reach many buffers. A device needs all of these features for them.
 std::vector<WGPUFeatureName> binding_array_features();
+/// The most buffers in all the arrays of one shader.
+std::uint32_t binding_array_limit(WGPUDevice device);
 
 /// Each of these holds what the standard's struct must point to for binding arrays, and must outlive its use.
 using Extension = std::shared_ptr<void>;

@@ -13,6 +13,7 @@ namespace longfold::webgpu {
 namespace {
 
 constexpr std::size_t kTableBytes = std::size_t{1} << 20;
+constexpr std::size_t kMinTableSourceBytes = std::size_t{8} << 10;
 constexpr std::size_t kParamsEntries = kParamsBytes / sizeof(TableEntry);
 constexpr std::size_t kMinStagingBytes = std::size_t{1} << 20;
 constexpr std::size_t kMostBytesBetweenWaits = std::size_t{16} << 20;
@@ -33,6 +34,7 @@ Stream::Stream(Gpu& gpu)
       bindings_(gpu, table_buffer_.get()) {}
 
 WGPUCommandEncoder Stream::encoder() {
+  if (borrowed_ != nullptr) return borrowed_;
   if (!encoder_) {
     Handle<WGPUCommandEncoder> fresh(wgpuDeviceCreateCommandEncoder(gpu_.device(), nullptr));
     gpu_.check("starting to record");
@@ -55,10 +57,76 @@ WGPUBuffer Stream::fresh_buffer() {
 }
 
 Tables Stream::begin_dispatch(std::size_t entries, std::int64_t work) {
-  const bool is_full = (table_entries_.size() + entries + 2 * kParamsEntries) * sizeof(TableEntry) > kTableBytes;
-  if (is_full || recorded_work_ + work > gpu_.capabilities().work_per_submit) submit();
-  recorded_work_ += work;
+  const std::size_t own_bytes = (entries + 2 * kParamsEntries) * sizeof(TableEntry);
+  const std::size_t all_bytes = own_bytes + table_entries_.size() * sizeof(TableEntry);
+  if (borrowed_ != nullptr) {
+    if (all_bytes > table_source_.bytes) renew_table_source(own_bytes);
+  } else {
+    if (all_bytes > kTableBytes || recorded_work_ + work > gpu_.capabilities().work_per_submit) submit();
+    recorded_work_ += work;
+  }
   return Tables(table_entries_);
+}
+
+void Stream::renew_table_source(std::size_t least_bytes) {
+  const std::size_t bytes =
+      std::min(std::max({least_bytes, kMinTableSourceBytes, 2 * table_source_.bytes}), kTableBytes);
+  Handle<WGPUBuffer> fresh = gpu_.create_buffer(bytes, WGPUBufferUsage_CopySrc | WGPUBufferUsage_CopyDst);
+  write_tables(table_source_.buffer.get());
+  table_source_ = {std::move(fresh), bytes};
+  copy({table_source_.buffer.get(), 0}, {table_buffer_.get(), 0}, bytes);
+}
+
+void Stream::write_tables(WGPUBuffer target) {
+  if (!table_entries_.empty()) write_padded(std::as_bytes(std::span(table_entries_)), {target, 0});
+  table_entries_.clear();
+}
+
+void Stream::write_padded(std::span<const std::byte> bytes, Place target) {
+  const std::size_t whole = bytes.size() / 4 * 4;
+  wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset, bytes.data(), whole);
+  if (whole == bytes.size()) return;
+  std::array<std::byte, 4> last{};
+  std::ranges::copy(bytes.subspan(whole), last.begin());
+  wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset + whole, last.data(), last.size());
+}
+
+Place Stream::send_once(std::span<const std::byte> bytes) {
+  Handle<WGPUBuffer> fresh = gpu_.create_buffer(core::round_up(bytes.size(), 16), kStorageUsage);
+  if (sent_once_) forget(sent_once_.get());
+  sent_once_ = std::move(fresh);
+  const Place place{sent_once_.get(), 0};
+  write_padded(bytes, place);
+  gpu_.check("uploading");
+  return place;
+}
+
+void Stream::borrow(WGPUCommandEncoder encoder) {
+  core::require(gpu_.is_adopted(), "webgpu::record: the device is not from webgpu::adopt");
+  core::require(borrowed_ == nullptr && !is_timing_, "webgpu::record: this device is already recording, or being timed");
+  submit();  // What a failed call has left.
+  borrowed_ = encoder;
+  lender_ = std::this_thread::get_id();
+}
+
+void Stream::give_back() {
+  end_pass();
+  write_tables(table_source_.buffer.get());
+  table_source_ = {};
+  borrowed_ = nullptr;
+}
+
+void Stream::begin_call() const {
+  core::require(borrowed_ == nullptr || lender_ == std::this_thread::get_id(),
+                "another thread is inside webgpu::record on this device");
+}
+
+void Stream::end_call() {
+  if (gpu_.is_adopted()) submit();
+}
+
+void Stream::require_own_encoder(std::string_view doing) const {
+  core::require(borrowed_ == nullptr, doing, " must wait for the GPU, so it cannot be done inside webgpu::record");
 }
 
 void Stream::record(std::span<const std::byte> params, const Dispatch& dispatch) {
@@ -95,6 +163,7 @@ WGPUBuffer Stream::reserve(Scratch& scratch, std::size_t bytes) {
 }
 
 Place Stream::stage(std::span<const std::byte> bytes) {
+  if (borrowed_ != nullptr) return send_once(bytes);
   // A queue write lands before everything that is not yet submitted, so no part is reused without a submit between.
   if (!encoder_ && finished_submits_ == statistics_.submits) staged_bytes_ = 0;
   if (const std::size_t end = staged_bytes_ + bytes.size(); !staging_.buffer || end > staging_.bytes) {
@@ -112,14 +181,12 @@ Place Stream::stage(std::span<const std::byte> bytes) {
 }
 
 void Stream::upload(std::span<const std::byte> bytes, Place target) {
-  submit();
-  const std::size_t whole = bytes.size() / 4 * 4;
-  wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset, bytes.data(), whole);
-  if (whole < bytes.size()) {
-    std::array<std::byte, 4> last{};
-    std::ranges::copy(bytes.subspan(whole), last.begin());
-    wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset + whole, last.data(), last.size());
+  if (borrowed_ != nullptr) {
+    copy(send_once(bytes), target, core::round_up(bytes.size(), 4));
+    return;
   }
+  submit();
+  write_padded(bytes, target);
   gpu_.check("uploading");
   wait();  // The write waits in the queue for a submit, and holds its memory until then.
 }
@@ -135,6 +202,7 @@ void Stream::copy(Place source, Place target, std::size_t bytes) {
 }
 
 void Stream::download(std::span<const Readback> readbacks) {
+  if (!readbacks.empty()) require_own_encoder("reading a result on the host");
   const auto padded = [](const Readback& readback) { return core::round_up(readback.target.size(), 4); };
   while (!readbacks.empty()) {
     std::size_t bytes = padded(readbacks[0]);
@@ -172,13 +240,9 @@ void Stream::submit() {
     wgpuCommandEncoderResolveQuerySet(encoder_.get(), timestamps_.get(), 0, 2, resolved_timestamps_.get(), 0);
     copy({resolved_timestamps_.get(), 0}, {mapped_timestamps_.get(), 0}, kTimestampBytes);
   }
-  if (!table_entries_.empty()) {
-    wgpuQueueWriteBuffer(gpu_.queue(), table_buffer_.get(), 0, table_entries_.data(),
-                         table_entries_.size() * sizeof(TableEntry));
-  }
+  write_tables(table_buffer_.get());
   const Handle<WGPUCommandBuffer> commands(wgpuCommandEncoderFinish(encoder_.get(), nullptr));
   encoder_.reset();
-  table_entries_.clear();
   ++statistics_.submits;
   statistics_.largest_submit = std::max(statistics_.largest_submit, recorded_work_);
   recorded_work_ = 0;
@@ -215,6 +279,7 @@ void Stream::write_timestamp(std::uint32_t index) {
 }
 
 void Stream::start_timer() {
+  require_own_encoder("timing");
   if (!gpu_.capabilities().has_timestamps) throw DeviceError("time: this device has no timestamp queries");
   core::require(!is_timing_, "time: this device is already being timed");
   submit();

@@ -1,4 +1,5 @@
 // Records dispatches and copies in order, and submits them when a result is needed or enough work has built up.
+// While it has borrowed a caller's encoder, it records there and submits nothing.
 #pragma once
 
 #include <array>
@@ -6,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "webgpu/bindings.h"
@@ -74,6 +76,13 @@ class Stream {
   /// Must be called before a buffer that a dispatch has bound is released.
   void forget(WGPUBuffer buffer) { bindings_.forget(buffer); }
 
+  void borrow(WGPUCommandEncoder encoder);
+  void give_back();
+  /// Throws if another thread has lent its encoder.
+  void begin_call() const;
+  /// The owner of an adopted device submits work of its own, so none of ours may stay behind.
+  void end_call();
+
   void start_timer();
   /// The device time of the submits since `start_timer`.
   double stop_timer();
@@ -82,6 +91,12 @@ class Stream {
   WGPUCommandEncoder encoder();
   void record(std::span<const std::byte> params, const Dispatch& dispatch);
   void end_pass();
+  /// A new buffer, which is never written again.
+  Place send_once(std::span<const std::byte> bytes);
+  void renew_table_source(std::size_t least_bytes);
+  void write_tables(WGPUBuffer target);
+  void write_padded(std::span<const std::byte> bytes, Place target);
+  void require_own_encoder(std::string_view doing) const;
   void write_timestamp(std::uint32_t index);
   void submit();
   void wait();
@@ -103,6 +118,13 @@ class Stream {
   std::size_t staged_bytes_ = 0;
   Scratch bounce_;
   Scratch readback_;
+
+  /// A queue write lands before the next submit, and nothing tells when a borrowed encoder's will be. So what its
+  /// commands need from the host goes into new buffers, and one of its commands copies the tables from there.
+  WGPUCommandEncoder borrowed_ = nullptr;
+  std::thread::id lender_;
+  Scratch table_source_;
+  Handle<WGPUBuffer> sent_once_;
 
   Handle<WGPUQuerySet> timestamps_;
   Handle<WGPUBuffer> resolved_timestamps_;

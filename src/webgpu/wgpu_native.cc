@@ -45,6 +45,13 @@ std::vector<WGPUFeatureName> binding_array_features() {
   return features;
 }
 
+std::uint32_t binding_array_limit(WGPUDevice device) {
+  WGPULimits limits = WGPU_LIMITS_INIT;
+  const auto extras = extend<WGPUNativeLimits>(limits, WGPUSType_NativeLimits);
+  wgpuDeviceGetLimits(device, &limits);
+  return extras->maxBindingArrayElementsPerShaderStage;
+}
+
 Extension allow_binding_arrays(WGPULimits& limits, std::uint32_t buffers) {
   auto extras = extend<WGPUNativeLimits>(limits, WGPUSType_NativeLimits);
   extras->maxNonSamplerBindings = WGPU_LIMIT_U32_UNDEFINED;

@@ -55,6 +55,7 @@ Json to_json(const WGPUDeviceDescriptor& descriptor) {
 
 WGPUStringView to_view(std::string_view text) { return {text.data(), text.size()}; }
 
+[[noreturn]] void refuse_adoption() { throw std::logic_error("no test adopts a device of the browser's"); }
 [[noreturn]] void refuse_timestamps() { throw std::logic_error("timestamp queries were not offered"); }
 
 }  // namespace
@@ -79,8 +80,10 @@ WGPUInstance wgpuCreateInstance(const WGPUInstanceDescriptor*) { return new WGPU
 
 size_t wgpuInstanceEnumerateAdapters(WGPUInstance, const WGPUInstanceEnumerateAdapterOptions*, WGPUAdapter* adapters) {
   if (adapters != nullptr) {
-    adapters[0] = new WGPUAdapterImpl{.only_compiles = false};
-    adapters[1] = new WGPUAdapterImpl{.only_compiles = true};
+    static WGPUAdapterImpl running{.only_compiles = false};
+    static WGPUAdapterImpl compiling{.only_compiles = true};
+    adapters[0] = &running;
+    adapters[1] = &compiling;
   }
   return 2;
 }
@@ -123,9 +126,17 @@ WGPUBool wgpuDevicePoll(WGPUDevice device, WGPUBool, const WGPUSubmissionIndex*)
 }
 
 void wgpuInstanceRelease(WGPUInstance instance) { delete instance; }
-void wgpuAdapterRelease(WGPUAdapter adapter) { delete adapter; }
+void wgpuAdapterAddRef(WGPUAdapter) {}
+void wgpuAdapterRelease(WGPUAdapter) {}
 void wgpuDeviceRelease(WGPUDevice device) { delete device; }
 void wgpuQueueRelease(WGPUQueue queue) { delete queue; }
+
+void wgpuBufferAddRef(WGPUBuffer) { refuse_adoption(); }
+void wgpuDeviceAddRef(WGPUDevice) { refuse_adoption(); }
+WGPUStatus wgpuDeviceGetLimits(WGPUDevice, WGPULimits*) { refuse_adoption(); }
+WGPUBool wgpuDeviceHasFeature(WGPUDevice, WGPUFeatureName) { refuse_adoption(); }
+WGPUFuture wgpuDevicePopErrorScope(WGPUDevice, WGPUPopErrorScopeCallbackInfo) { refuse_adoption(); }
+void wgpuDevicePushErrorScope(WGPUDevice, WGPUErrorFilter) { refuse_adoption(); }
 
 WGPUQuerySet wgpuDeviceCreateQuerySet(WGPUDevice, const WGPUQuerySetDescriptor*) { refuse_timestamps(); }
 void wgpuCommandEncoderResolveQuerySet(WGPUCommandEncoder, WGPUQuerySet, uint32_t, uint32_t, WGPUBuffer, uint64_t) {

@@ -25,6 +25,8 @@ add_executable(from_c ../install/from_c.c)
 add_library(from_cpp OBJECT ../install/from_cpp.cc)
 target_link_libraries(from_c PRIVATE longfold m)
 target_link_libraries(from_cpp PRIVATE longfold)
+add_executable(embedded_decode ../../examples/embedded_decode.cc)
+target_link_libraries(embedded_decode PRIVATE longfold longfold::wgpu)
 add_test(NAME c_api COMMAND from_c cpu saved.safetensors)
 
 # One process for each device, so that a shader is compiled once. A device that is missing fails its tests.

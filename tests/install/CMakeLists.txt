@@ -15,3 +15,6 @@ foreach(source IN ITEMS from_c.c from_cpp.cc)
   target_compile_options(${program} PRIVATE -Wall -Wextra -Wpedantic -Werror)
 endforeach()
 set_target_properties(from_c PROPERTIES C_STANDARD 11 C_EXTENSIONS OFF)
+
+add_executable(embedded_decode ../../examples/embedded_decode.cc)
+target_link_libraries(embedded_decode PRIVATE longfold::longfold longfold::wgpu)
