@@ -41,8 +41,9 @@ struct Engine {
     const auto keep = [](auto /*status*/, auto object, WGPUStringView /*message*/, void* place, void* /*unused*/) {
       *static_cast<decltype(object)*>(place) = object;
     };
-    wgpuInstanceRequestAdapter(wgpuCreateInstance(nullptr), nullptr,
-                               {nullptr, WGPUCallbackMode_AllowSpontaneous, keep, static_cast<void*>(&adapter), nullptr});
+    wgpuInstanceRequestAdapter(
+        wgpuCreateInstance(nullptr), nullptr,
+        {nullptr, WGPUCallbackMode_AllowSpontaneous, keep, static_cast<void*>(&adapter), nullptr});
     if (adapter == nullptr) throw std::runtime_error("no GPU was found");
     // The defaults are enough. docs/embedding.md lists the features that make attention faster.
     wgpuAdapterRequestDevice(adapter, nullptr,

@@ -20,6 +20,7 @@ namespace longfold {
 namespace core {
 class CacheState;
 class PageTable;
+class Reservation;
 struct BatchMember;
 }  // namespace core
 
@@ -97,6 +98,11 @@ class Sequence {
   /// Keeps the first `length` tokens of every layer.
   void truncate(std::int64_t length);
 
+  /// On CUDA, sets pages aside in every layer, so that a `step` of one token can be captured in a graph and replayed
+  /// this many times. Any other change to a layer gives up what is left, and later replays then only make `check`
+  /// throw.
+  void reserve(std::int64_t steps);
+
   /// Writes a safetensors file, which takes the place of any at `path` only once it is whole.
   void save(const std::string& path, const Extras& extras = {}) const;
   Cache cache() const;
@@ -105,9 +111,13 @@ class Sequence {
   friend class Cache;
   friend Sequence load(const std::string& path, const Device& device, Extras* extras);
   explicit Sequence(std::shared_ptr<core::CacheState> cache);
+  core::BatchMember member(std::string_view operation, int layer, std::int64_t tokens) const;
+  /// Brings the tables up to date with the replays of captured steps.
+  void catch_up() const;
 
   std::shared_ptr<core::CacheState> cache_;
-  std::vector<core::PageTable> tables_;
+  mutable std::vector<core::PageTable> tables_;
+  mutable std::vector<std::unique_ptr<core::Reservation>> reservations_;
 };
 
 /// One sequence's share of a ragged batch: the next `tokens` rows of the call's tensors.

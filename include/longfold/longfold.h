@@ -130,6 +130,7 @@ longfold_status longfold_sequence_load(const longfold_cache* cache, const char* 
 longfold_status longfold_sequence_save(const longfold_sequence* sequence, const char* path);
 longfold_status longfold_sequence_fork(const longfold_sequence* sequence, longfold_sequence** fork);
 longfold_status longfold_sequence_truncate(longfold_sequence* sequence, int64_t length);
+longfold_status longfold_sequence_reserve(longfold_sequence* sequence, int64_t steps);
 longfold_status longfold_sequence_length(const longfold_sequence* sequence, int32_t layer, int64_t* length);
 longfold_status longfold_sequence_read(const longfold_sequence* sequence, int32_t layer, longfold_tensor** keys,
                                        longfold_tensor** values);

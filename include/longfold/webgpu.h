@@ -23,7 +23,8 @@ Device adopt(WGPUAdapter adapter, WGPUDevice device, const DeviceOptions& option
 Tensor view(const Device& device, WGPUBuffer buffer, DType dtype, Shape shape, Shape strides = {},
             std::int64_t offset = 0);
 
-/// The buffer of a tensor on WebGPU, valid as long as the tensor or a command that uses it. A result begins at its start.
+/// The buffer of a tensor on WebGPU, valid as long as the tensor or a command that uses it. A result begins at its
+/// start.
 WGPUBuffer buffer(const Tensor& tensor);
 
 /// Runs `calls`, whose work on an adopted device goes into `encoder`, with no submit, wait or readback. A call that

@@ -108,6 +108,13 @@ class Sequence:
         """Keeps the first `length` tokens of every layer."""
         self._native.truncate(_options.integer("length", length, 64))
 
+    def reserve(self, steps: int) -> None:
+        """On CUDA, sets pages aside so that a `step` of one token, captured in a graph, can be replayed `steps` times.
+
+        Any other change to a layer gives up what is left, and later replays then only make `Cache.check` raise.
+        """
+        self._native.reserve(_options.integer("steps", steps, 64))
+
     def save(self, path: Path) -> None:
         """Writes a safetensors file, which takes the place of any at `path` only once it is whole."""
         self._native.save(os.fsencode(path), {})

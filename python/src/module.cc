@@ -186,6 +186,8 @@ void bind_sequence(nb::module_& module) {
              self.with([name = to_string(path), &extras](Sequence& sequence) { sequence.save(name, extras); });
            })
       .def("cache", [](SharedSequence& self) { return self.with([](Sequence& sequence) { return sequence.cache(); }); })
+      .def("reserve", [](SharedSequence& self,
+                         std::int64_t steps) { self.with([&](Sequence& sequence) { sequence.reserve(steps); }); })
       .def("truncate", [](SharedSequence& self, std::int64_t length) {
         self.with([&](Sequence& sequence) { sequence.truncate(length); });
       });

@@ -90,6 +90,10 @@ longfold_status longfold_sequence_truncate(longfold_sequence* sequence, int64_t 
   return guarded([&] { given(sequence, "sequence")->value.truncate(length); });
 }
 
+longfold_status longfold_sequence_reserve(longfold_sequence* sequence, int64_t steps) {
+  return guarded([&] { given(sequence, "sequence")->value.reserve(steps); });
+}
+
 longfold_status longfold_sequence_length(const longfold_sequence* sequence, int32_t layer, int64_t* length) {
   return guarded([&] { *given(length, "length") = given(sequence, "sequence")->value.length(layer); });
 }

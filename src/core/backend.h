@@ -183,6 +183,7 @@ struct MergeCall {
 };
 
 struct ExpandCall;
+class Replayer;
 
 /// The part of `spans` that overlaps `range`.
 std::span<const Span> overlapping(std::span<const Span> spans, KeyRange range);
@@ -221,6 +222,8 @@ class Backend {
   virtual void delta_forward(const DeltaCall& call, const DeltaOutputs& outputs) = 0;
   virtual void delta_backward(const DeltaCall& call, const DeltaOutputs& upstream, const DeltaInputs& gradients) = 0;
   virtual double time(const std::function<void()>& work) = 0;
+  /// Null if the device cannot repeat steps by itself.
+  virtual Replayer* replayer() { return nullptr; }
 
  protected:
   virtual std::size_t device_buffer_limit() const = 0;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-
 #include <utility>
 
 #include "core/cache_state.h"
@@ -53,7 +52,8 @@ float* decode_run(core::Backend& backend, const core::SideFormat& format, int he
 
 }  // namespace
 
-Sequence::Sequence(std::shared_ptr<core::CacheState> cache) : cache_(std::move(cache)) {
+Sequence::Sequence(std::shared_ptr<core::CacheState> cache)
+    : cache_(std::move(cache)), reservations_(cache_->layer_count()) {
   for (int index = 0; index < cache_->layer_count(); ++index) tables_.emplace_back(cache_->layer("sequence", index));
 }
 
@@ -61,28 +61,32 @@ Sequence::Sequence(Sequence&&) noexcept = default;
 Sequence& Sequence::operator=(Sequence&&) noexcept = default;
 Sequence::~Sequence() = default;
 
+core::BatchMember Sequence::member(std::string_view operation, int layer, std::int64_t tokens) const {
+  cache_->layer(operation, layer);
+  return {&tables_[layer], tokens, &reservations_[layer]};
+}
+
+void Sequence::catch_up() const {
+  for (int layer = 0; layer < cache_->layer_count(); ++layer) member("", layer, 0).current_table();
+}
+
 void Sequence::append(int layer, const Tensor& keys, const Tensor& values, std::span<const std::int64_t> token_ids) {
-  cache_->layer("append", layer);
-  core::append({*cache_, layer, std::array{core::BatchMember{&tables_[layer], keys.shape()[0]}}}, keys, values,
-               token_ids);
+  core::append({*cache_, layer, std::array{member("append", layer, keys.shape()[0])}}, keys, values, token_ids);
 }
 
 Attention Sequence::attend(int layer, const Tensor& queries, const AttendOptions& options) const {
-  cache_->layer("attend", layer);
-  auto* unchanged = const_cast<core::PageTable*>(&tables_[layer]);
-  return core::attend({*cache_, layer, std::array{core::BatchMember{unchanged, queries.shape()[0]}}}, queries, options);
+  return core::attend({*cache_, layer, std::array{member("attend", layer, queries.shape()[0])}}, queries, options);
 }
 
 Attention Sequence::step(int layer, const Tensor& queries, const Tensor& keys, const Tensor& values,
                          const ScoreOptions& options, std::span<const std::int64_t> token_ids) {
-  cache_->layer("step", layer);
-  return core::step({*cache_, layer, std::array{core::BatchMember{&tables_[layer], keys.shape()[0]}}}, queries, keys,
-                    values, options, token_ids);
+  return core::step({*cache_, layer, std::array{member("step", layer, keys.shape()[0])}}, queries, keys, values,
+                    options, token_ids);
 }
 
 KeysAndValues Sequence::read(int layer) const {
   const core::Layer& config = cache_->layer("read", layer);
-  const core::PageTable& table = tables_[layer];
+  const core::PageTable& table = member("read", layer, 0).current_table();
   const int heads = config.cold->heads();
   cache_->check();
   const auto decode = [&](core::SideFormat core::PageFormat::* side) {
@@ -97,18 +101,17 @@ KeysAndValues Sequence::read(int layer) const {
   return {decode(&core::PageFormat::keys), decode(&core::PageFormat::values)};
 }
 
-std::int64_t Sequence::length(int layer) const {
-  cache_->layer("length", layer);
-  return tables_[layer].length();
-}
+std::int64_t Sequence::length(int layer) const { return member("length", layer, 0).current_table().length(); }
 
 Sequence Sequence::fork() const {
+  catch_up();
   Sequence copy(cache_);
   copy.tables_ = tables_;
   return copy;
 }
 
 void Sequence::truncate(std::int64_t length) {
+  catch_up();
   const std::int64_t longest = std::ranges::max_element(tables_, {}, &core::PageTable::length)->length();
   require(length >= 0 && length <= longest, "truncate: length must be from 0 to the sequence's ", longest, ", not ",
           length);
@@ -118,7 +121,26 @@ void Sequence::truncate(std::int64_t length) {
             " tokens needs keys that the window has dropped; layer ", layer, " starts at ", table.first_position());
   }
   for (core::PageTable& table : tables_) table.prepare_truncation();
+  for (auto& reservation : reservations_) reservation.reset();
   for (core::PageTable& table : tables_) table.truncate(length);
+}
+
+void Sequence::reserve(std::int64_t steps) {
+  constexpr int kMost = core::Reservation::kMaxSteps;
+  require(steps >= 0 && steps <= kMost, "reserve: steps must be from 0 to ", kMost, ", not ", steps);
+  catch_up();
+  std::vector<std::unique_ptr<core::Reservation>> fresh(tables_.size());
+  for (int index = 0; index < cache_->layer_count() && steps > 0; ++index) {
+    const core::Layer& layer = cache_->layer("reserve", index);
+    require(layer.device.backend()->replayer() != nullptr, "reserve: it serves CUDA graphs, but layer ", index,
+            " is on ", layer.device.info().id);
+    require(layer.basis_rows == 0, "reserve: layer ", index, " has a basis format, whose rows the host must plan");
+    require(tables_[index].length() + steps < core::AttendCall::kUnbounded, "reserve: ", steps,
+            " more tokens would pass the limit of ", core::AttendCall::kUnbounded - 1, " in a sequence");
+    cache_->arm_fault_flag(layer);
+    fresh[index] = std::make_unique<core::Reservation>(layer, tables_[index], static_cast<int>(steps));
+  }
+  reservations_ = std::move(fresh);
 }
 
 Cache Sequence::cache() const { return Cache(cache_); }
@@ -134,7 +156,7 @@ std::vector<core::BatchMember> Cache::members(std::string_view operation, int la
   for (const auto& [sequence, tokens] : batch) {
     require(sequence.cache_ == state_, operation, ": sequence ", found.size(),
             " of the batch belongs to another cache");
-    found.push_back({&sequence.tables_[layer], tokens});
+    found.push_back(sequence.member(operation, layer, tokens));
   }
   return found;
 }

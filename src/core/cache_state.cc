@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/numbers.h"
+#include "core/replay.h"
 #include "core/text.h"
 
 namespace longfold::core {
@@ -149,7 +150,7 @@ std::size_t CacheState::sum_over_pools(PoolBytes bytes) const {
   return total;
 }
 
-Buffer* CacheState::arm_fault_flag(const Layer& layer) {
+const std::shared_ptr<Buffer>& CacheState::arm_fault_flag(const Layer& layer) {
   const std::scoped_lock lock(mutex_);
   Backend& backend = *layer.device.backend();
   if (!fault_flags_.contains(&backend)) {
@@ -157,7 +158,7 @@ Buffer* CacheState::arm_fault_flag(const Layer& layer) {
     backend.upload(kFlagClear, {flag.get()});
     fault_flags_.emplace(&backend, std::move(flag));
   }
-  return fault_flags_[&backend].get();
+  return fault_flags_[&backend];
 }
 
 void CacheState::check() {
@@ -168,6 +169,8 @@ void CacheState::check() {
     backend->download({&location, 1}, flag.size(), flag.data());
     if (flag == kFlagClear) continue;
     backend->upload(kFlagClear, location);
+    require(read_as<std::int32_t>(flag.data()) != ReplayCall::kNoStepLeft,
+            "a captured step was replayed with no reserved room left; it stored nothing, and its output is zeros");
     throw InvalidArgument(
         text("keys or values appended on ", backend->info().id,
              " held NaN, inf or a value beyond their format's range; those elements are stored as zeros"));

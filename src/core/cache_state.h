@@ -48,7 +48,7 @@ class CacheState {
   std::size_t sum_over_pools(PoolBytes bytes) const;
 
   /// The flag for a write of GPU tensors, which `check` will then read.
-  Buffer* arm_fault_flag(const Layer& layer);
+  const std::shared_ptr<Buffer>& arm_fault_flag(const Layer& layer);
   void check();
 
  private:

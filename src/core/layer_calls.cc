@@ -56,7 +56,8 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
   };
   require_side("k", keys, format.keys, layer.options.keys);
   require_side("v", values, format.values, layer.options.values);
-  return {keys, values, keys.device() || values.device() ? batch.cache.arm_fault_flag(layer) : nullptr, token_ids};
+  return {keys, values, keys.device() || values.device() ? batch.cache.arm_fault_flag(layer).get() : nullptr,
+          token_ids};
 }
 
 void validate_queries(std::string_view operation, const Layer& layer, const Tensor& queries,
@@ -79,7 +80,7 @@ std::vector<PageTable::Append> prepare_appends(const LayerBatch& batch, const La
                                                bool is_attended) {
   std::vector<PageTable::Plan> plans;
   PageCounts pages;
-  for (const auto& [table, tokens] : batch.members) {
+  for (const auto& [table, tokens, reservation] : batch.members) {
     // An empty append drops nothing.
     plans.push_back(table->plan(tokens, tokens == 0 ? 0 : table->length() + (is_attended ? tokens : 0)));
     pages.exact += plans.back().pages.exact;
@@ -96,7 +97,14 @@ std::vector<PageTable::Append> prepare_appends(const LayerBatch& batch, const La
 }
 
 void commit(const LayerBatch& batch, std::vector<PageTable::Append> appends) noexcept {
-  for (std::size_t i = 0; i < appends.size(); ++i) batch.members[i].table->commit(std::move(appends[i]));
+  for (std::size_t i = 0; i < appends.size(); ++i) {
+    batch.members[i].reservation->reset();
+    batch.members[i].table->commit(std::move(appends[i]));
+  }
+}
+
+void catch_up(const LayerBatch& batch) {
+  for (const BatchMember& member : batch.members) member.current_table();
 }
 
 /// Each member's part of the chunk, in pages of `pool`.
@@ -105,7 +113,7 @@ std::vector<std::vector<Span>> store_chunk(const LayerBatch& batch, PagePool& po
   for (const BatchMember& member : batch.members) pages.exact += ceil_div(member.tokens, kPageTokens);
   PageWriter writer(chunk, pool, pool, pages);
   std::vector<std::vector<Span>> spans;
-  for (const auto& [table, tokens] : batch.members) {
+  for (const auto& [table, tokens, reservation] : batch.members) {
     writer.seek(table->length());
     writer.fill(Tier::kExact, spans.emplace_back(), tokens);
   }
@@ -119,8 +127,10 @@ struct Reading {
   std::vector<Run> runs;
 };
 
-Attention run_attention(const LayerBatch& batch, const Layer& layer, const Tensor& queries,
-                        std::vector<Reading> readings, bool causal, const ScoreOptions& options) {
+/// Makes the result, and hands `launch` the call that fills it, unless it is empty.
+template <typename Launch>
+Attention with_attend_call(const LayerBatch& batch, const Layer& layer, const Tensor& queries,
+                           std::vector<Reading> readings, bool causal, const ScoreOptions& options, Launch launch) {
   const Shape& shape = queries.shape();
   Attention result;
   result.out = Tensor::empty(queries.dtype(), {shape[0], shape[1], layer.cold->format().values.dim}, queries.device());
@@ -137,15 +147,46 @@ Attention run_attention(const LayerBatch& batch, const Layer& layer, const Tenso
     first += count;
   }
   if (items.empty()) return result;
-  layer.device.backend()->attend({.items = items,
-                                  .kv_heads = layer.cold->heads(),
-                                  .causal = causal,
-                                  .window = layer.window,
-                                  .scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(shape[2]))),
-                                  .softcap = options.softcap.value_or(0),
-                                  .sink_logits = options.sink_logits});
-  if (!queries.device()) batch.cache.check();
+  launch(AttendCall{.items = items,
+                    .kv_heads = layer.cold->heads(),
+                    .causal = causal,
+                    .window = layer.window,
+                    .scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(shape[2]))),
+                    .softcap = options.softcap.value_or(0),
+                    .sink_logits = options.sink_logits});
   return result;
+}
+
+Attention run_attention(const LayerBatch& batch, const Layer& layer, const Tensor& queries,
+                        std::vector<Reading> readings, bool causal, const ScoreOptions& options) {
+  return with_attend_call(batch, layer, queries, std::move(readings), causal, options, [&](const AttendCall& call) {
+    layer.device.backend()->attend(call);
+    if (!queries.device()) batch.cache.check();
+  });
+}
+
+void require_reservations(const LayerBatch& batch) {
+  for (const BatchMember& member : batch.members) {
+    require(*member.reservation != nullptr, "step: to be captured in a CUDA graph, each sequence needs a reserve() ",
+            "after its last append, step or truncation");
+    require(member.tokens == 1, "step: in a CUDA graph each sequence takes one token, not ", member.tokens);
+  }
+}
+
+Attention capture_step(const LayerBatch& batch, const Layer& layer, const Tensor& queries, const Chunk& chunk,
+                       const ScoreOptions& options) {
+  const PageFormat& exact = layer.exact->format();
+  // A replay reads its own token from the page, which must not have rounded it.
+  require(chunk.keys.dtype() == exact.keys.dtype && chunk.values.dtype() == exact.values.dtype,
+          "step: in a CUDA graph k and v must have the types of the cache's exact tokens, ", name_of(exact.keys.dtype),
+          " and ", name_of(exact.values.dtype));
+  const auto capture = [&](const AttendCall& call) {
+    std::vector<ReplayedSequence> sequences;
+    for (const BatchMember& member : batch.members) sequences.push_back((*member.reservation)->hand_out());
+    layer.device.backend()->replayer()->capture(
+        {exact, layer.cold->format(), chunk.keys, chunk.values, sequences, call, batch.cache.arm_fault_flag(layer)});
+  };
+  return with_attend_call(batch, layer, queries, std::vector<Reading>(batch.members.size()), true, options, capture);
 }
 
 }  // namespace
@@ -153,6 +194,7 @@ Attention run_attention(const LayerBatch& batch, const Layer& layer, const Tenso
 void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values,
             std::span<const std::int64_t> token_ids) {
   const Layer& layer = batch.cache.layer("append", batch.layer);
+  catch_up(batch);
   commit(batch, prepare_appends(batch, layer, validated_chunk("append", batch, layer, keys, values, token_ids), false));
 }
 
@@ -160,8 +202,9 @@ Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOpt
   const Layer& layer = batch.cache.layer("attend", batch.layer);
   validate_queries("attend", layer, queries, options);
   require_rows("attend", "q", queries, batch);
+  catch_up(batch);
   std::vector<Reading> readings;
-  for (const auto& [table, count] : batch.members) {
+  for (const auto& [table, count, reservation] : batch.members) {
     const std::int64_t position = options.query_position.value_or(table->length() - count);
     if (options.query_position) {
       require(position >= 0 && position <= kMaxTokens - count, "attend: query_position must be from 0 to ",
@@ -181,9 +224,17 @@ Attention step(const LayerBatch& batch, const Tensor& queries, const Tensor& key
                const ScoreOptions& options, std::span<const std::int64_t> token_ids) {
   const Layer& layer = batch.cache.layer("step", batch.layer);
   validate_queries("step", layer, queries, options);
+  Replayer* replayer = layer.device.backend()->replayer();
+  const bool is_captured = replayer != nullptr && replayer->is_capturing();
+  if (is_captured) {
+    require_reservations(batch);
+  } else {
+    catch_up(batch);
+  }
   const Chunk chunk = validated_chunk("step", batch, layer, keys, values, token_ids);
   require(queries.shape()[0] == keys.shape()[0], "step: q has the shape ", queries.shape(), " and k ", keys.shape(),
           ", but each token needs one query");
+  if (is_captured) return capture_step(batch, layer, queries, chunk, options);
   std::vector<PageTable::Append> appends = prepare_appends(batch, layer, chunk, true);
 
   // The chunk needs pages of its own only if the append has rounded, quantized or dropped something that it sees.

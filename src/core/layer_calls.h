@@ -2,15 +2,22 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 
-#include "core/page_table.h"
+#include "core/reservation.h"
 
 namespace longfold::core {
 
 struct BatchMember {
   PageTable* table;
   std::int64_t tokens;
+  std::unique_ptr<Reservation>* reservation;  ///< While there is one, the table may lag behind its replays.
+
+  const PageTable& current_table() const {
+    if (*reservation) (*reservation)->catch_up(*table);
+    return *table;
+  }
 };
 
 /// `members` take consecutive rows of the tensors. Only `attend` may name a table twice, and it changes none.

@@ -67,10 +67,7 @@ class Dispatcher {
 
   void run() {
     std::array<std::vector<Work>, 3> routes;
-    std::vector<Work> works;
-    works.reserve(attend_.items.size());
-    for (const core::AttendItem& item : attend_.items) works.push_back(describe(item));
-    for (Work& work : works) routes.at(static_cast<std::size_t>(route_of(work))).push_back(std::move(work));
+    for (Work& work : describe_all()) routes.at(static_cast<std::size_t>(route_of(work))).push_back(std::move(work));
     auto& [general, decode, prefill] = routes;
 
     if (!general.empty()) launch_attention(call_, params_, general, general_kernel(params_));
@@ -83,7 +80,23 @@ class Dispatcher {
     launch_repair(call_, params_, decode);
   }
 
+  Decoding decoding() {
+    std::vector<Work> works = describe_all();
+    bool decodes = std::max(params_.key_dim, params_.value_dim) <= kWidestFast;
+    for (const Work& work : works) {
+      for (int list = 0; list < kLists; ++list) decodes = decodes && (work.pages(list) == 0 || can_decode(work, list));
+    }
+    return {params_, std::move(works), decodes ? decode_kernel(params_) : general_kernel(params_)};
+  }
+
  private:
+  std::vector<Work> describe_all() {
+    std::vector<Work> works;
+    works.reserve(attend_.items.size());
+    for (const core::AttendItem& item : attend_.items) works.push_back(describe(item));
+    return works;
+  }
+
   const float* sent(std::span<const float> entries) { return entries.empty() ? nullptr : call_.table(entries); }
   bool is_dense() const { return formats_[kPrefillList] != nullptr && formats_[kPrefillList]->keys.dense; }
 
@@ -262,5 +275,7 @@ class Dispatcher {
 }  // namespace
 
 void attend(Call& call, const core::AttendCall& attend) { Dispatcher(call, attend).run(); }
+
+Decoding describe_decoding(Call& call, const core::AttendCall& attend) { return Dispatcher(call, attend).decoding(); }
 
 }  // namespace longfold::cuda

@@ -109,22 +109,32 @@ void set_table(Call& call, Attend& params, std::span<const Work> works) {
   if (fits) std::ranges::copy(table, std::begin(params.small_table));
 }
 
-void launch_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel) {
+void plan_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel) {
   choose_splits(params, works, kernel, call.properties().multiProcessorCount * kernel.blocks_per_multiprocessor);
   deal_out_warps(params, works);
   number_blocks(params, works, kernel);
   int partials = 0;
-  int most_split_rows = 0;
   for (Work& work : works) {
     if (work.item.splits == 1) continue;
     work.item.first_partial = std::exchange(partials, partials + params.heads * work.item.rows * work.item.splits);
-    most_split_rows = std::max(most_split_rows, work.item.rows);
   }
   params.partial_weights = call.scratch<float2>(partials);
   params.partial_sums = call.scratch<float>(static_cast<std::size_t>(partials) * params.value_dim);
-  set_table(call, params, works);
+}
+
+void launch_planned(Call& call, const Attend& params, std::span<const Work> works, const AttendKernel& kernel) {
   call.launch(kernel.function, {dim3(params.blocks), kernel.threads, kernel.shared_bytes, true}, params);
-  if (partials > 0) join_splits(call, params, most_split_rows);
+  int most_split_rows = 0;
+  for (const Work& work : works) {
+    if (work.item.splits > 1) most_split_rows = std::max(most_split_rows, work.item.rows);
+  }
+  if (most_split_rows > 0) join_splits(call, params, most_split_rows);
+}
+
+void launch_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel) {
+  plan_attention(call, params, works, kernel);
+  set_table(call, params, works);
+  launch_planned(call, params, works, kernel);
 }
 
 void launch_repair(Call& call, Attend& params, std::span<Work> works) {

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "core/backend.h"
 #include "cuda/attend_params.h"
 
 namespace longfold::cuda {
@@ -22,8 +23,20 @@ struct Work {
 /// Puts the items and their extents where kernels find them.
 void set_table(Call& call, Attend& params, std::span<const Work> works);
 
-/// Splits the keys if that fills the GPU better, and then joins the splits.
+/// Splits the keys if that fills the GPU better.
+void plan_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel);
+/// Once the table is set: runs the kernel, and joins the splits.
+void launch_planned(Call& call, const Attend& params, std::span<const Work> works, const AttendKernel& kernel);
+/// All three.
 void launch_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel);
+
+/// A call's items, and a kernel that serves them all, whichever of their pages it is then given.
+struct Decoding {
+  Attend params;
+  std::vector<Work> works;
+  AttendKernel kernel;
+};
+Decoding describe_decoding(Call& call, const core::AttendCall& attend);
 
 /// See `Attend::suspicion`.
 void launch_repair(Call& call, Attend& params, std::span<Work> works);

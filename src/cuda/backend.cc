@@ -1,5 +1,6 @@
 #include "cuda/backend.h"
 
+#include <span>
 #include <utility>
 
 #include "core/process.h"
@@ -8,8 +9,10 @@
 #include "cuda/context.h"
 #include "cuda/delta_rule.h"
 #include "cuda/errors.h"
+#include "cuda/graph.h"
 #include "cuda/operations.h"
 #include "cuda/plumbing.h"
+#include "cuda/replay.h"
 #include "read_probe.h"
 
 namespace longfold::cuda {
@@ -20,15 +23,17 @@ constexpr int kOldestMajor = 8;
 class OwnedBuffer final : public GpuBuffer {
  public:
   OwnedBuffer(std::shared_ptr<Context> context, std::size_t bytes) : context_(std::move(context)), bytes_(bytes) {
-    const Call call(*context_);
-    address_ = context_->allocate(bytes);
-    stream_ = call.stream();
+    const std::scoped_lock lock(context_->mutex);
+    const CurrentGpu current(context_->ordinal);
+    const bool is_for_graph = is_captured(context_->stream_of_thread());
+    if (!is_for_graph) context_->move_to_stream_of_thread();
+    address_ = is_for_graph ? context_->allocate_aside(bytes) : context_->allocate(bytes);
+    stream_ = context_->stream_of_thread();
   }
   ~OwnedBuffer() override {
     const std::scoped_lock lock(context_->mutex);
     const CurrentGpu current(context_->ordinal);
-    context_->wait_for(stream_);  // The caller may still be reading a result there.
-    context_->release(address_, bytes_);
+    context_->release_after(stream_, address_, bytes_);  // The caller may still be reading a result there.
   }
 
  private:
@@ -81,7 +86,7 @@ DeviceInfo info_of(int ordinal, const cudaDeviceProp& properties) {
   return {core::text("cuda:", ordinal), "cuda", static_cast<const char*>(properties.name)};
 }
 
-class CudaBackend final : public core::Backend {
+class CudaBackend final : public core::Backend, core::Replayer {
  public:
   CudaBackend(std::shared_ptr<Context> context, const DeviceOptions& options)
       : Backend(info_of(context->ordinal, context->properties), options), context_(std::move(context)) {}
@@ -142,11 +147,50 @@ class CudaBackend final : public core::Backend {
     return stopwatch.seconds();
   }
 
+  core::Replayer* replayer() override { return this; }
+
+  bool is_capturing() override {
+    const CurrentGpu current(context().ordinal);
+    return is_captured(context_->stream_of_thread());
+  }
+
+  void capture(const core::ReplayCall& replay) override {
+    Graph& graph = Graph::of_capture(context_);
+    for (const core::ReplayedSequence& sequence : replay.sequences) graph.keep(sequence.counter);
+    graph.keep(replay.fault_flag);
+    const core::AttendItem& item = replay.attend.items[0];
+    graph.keep(item.out.buffer());
+    if (item.lse) graph.keep(item.lse->buffer());
+    const RelaxedCapture relaxed;
+    Call call(*context_, &graph);
+    capture_step(call, replay);
+  }
+
+  int read_counter(core::Buffer& counter) override {
+    {
+      const Call call(context());
+      check(cudaDeviceSynchronize(), "waiting for replays");
+    }
+    const core::Location location{&counter};
+    std::int32_t steps = 0;
+    download({&location, 1}, sizeof steps, reinterpret_cast<std::byte*>(&steps));
+    return steps;
+  }
+
+  void stop_counter(core::Buffer& counter) noexcept override {
+    if (process_.is_in_forked_child()) return;
+    const std::scoped_lock lock(context_->mutex);
+    const CurrentGpu current(context_->ordinal);
+    if (!is_captured(context_->stream_of_thread())) cudaDeviceSynchronize();
+    context_->upload_aside(std::as_bytes(std::span(&core::ReplayCall::kStopped, 1)), address_of({&counter}));
+  }
+
  protected:
   std::size_t device_buffer_limit() const override { return context_->properties.totalGlobalMem; }
 
   std::unique_ptr<core::Buffer> allocate_buffer(std::size_t bytes) override {
     context();
+    Graph::free_finished();
     return std::make_unique<OwnedBuffer>(context_, bytes);
   }
 

@@ -6,6 +6,7 @@
 #include "core/strided.h"
 #include "cuda/context.h"
 #include "cuda/errors.h"
+#include "cuda/graph.h"
 #include "cuda/plumbing.h"
 
 namespace longfold::cuda {
@@ -38,8 +39,9 @@ std::size_t bytes_of(const Tensor& tensor) { return tensor.size() * size_of(tens
 
 }  // namespace
 
-Call::Call(Context& context) : context_(context), lock_(context.mutex), current_(context.ordinal) {
-  context_.move_to_stream_of_thread();
+Call::Call(Context& context, Graph* graph)
+    : context_(context), graph_(graph), lock_(context.mutex), current_(context.ordinal) {
+  if (graph_ == nullptr) context_.move_to_stream_of_thread();
 }
 
 Call::~Call() { release_from(0); }
@@ -52,10 +54,11 @@ void Call::release_from(std::size_t allocation) noexcept {
 
 const cudaDeviceProp& Call::properties() const { return context_.properties; }
 
-cudaStream_t Call::stream() const { return context_.stream(); }
+cudaStream_t Call::stream() const { return graph_ != nullptr ? graph_->stream() : context_.stream(); }
 
 std::byte* Call::take(std::size_t bytes) {
   bytes = core::round_up(bytes, kAlignment);
+  if (graph_ != nullptr) return graph_->allocate(bytes);
   if (bytes <= Context::kArenaBytes - arena_used_)
     return context_.arena() + std::exchange(arena_used_, arena_used_ + bytes);
   allocations_.reserve(allocations_.size() + 1);
@@ -69,7 +72,11 @@ std::byte* Call::workspace(std::size_t bytes) {
 
 std::byte* Call::send(std::span<const std::byte> bytes) {
   std::byte* target = take(bytes.size());
-  send_as_parameters(*this, bytes, target);
+  if (graph_ != nullptr) {
+    check(context_.upload_aside(bytes, target), "uploading a table");
+  } else {
+    send_as_parameters(*this, bytes, target);
+  }
   return target;
 }
 
@@ -116,7 +123,7 @@ void Call::launch_untyped(const void* kernel, const Launch& shape, const void* p
   cudaLaunchAttribute early{};
   early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   early.val.programmaticStreamSerializationAllowed = 1;
-  const bool can_start_early = context_.prepare(kernel, shape.shared_bytes).starts_early;
+  const bool can_start_early = context_.prepare(kernel, shape.shared_bytes).starts_early && graph_ == nullptr;
   const cudaLaunchConfig_t config{.gridDim = shape.blocks,
                                   .blockDim = dim3(shape.threads),
                                   .dynamicSmemBytes = static_cast<std::size_t>(shape.shared_bytes),

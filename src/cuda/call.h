@@ -15,6 +15,7 @@
 namespace longfold::cuda {
 
 class Context;
+class Graph;
 
 struct Launch {
   dim3 blocks;
@@ -24,10 +25,11 @@ struct Launch {
   bool starts_early = false;
 };
 
-/// Whatever it returns is valid until it ends. Nothing here waits for the GPU, unless a tensor lies on the host.
+/// Whatever it returns is valid until it ends, or as long as the graph that captures it. Nothing here waits for the
+/// GPU, unless a tensor lies on the host.
 class Call {
  public:
-  explicit Call(Context& context);
+  explicit Call(Context& context, Graph* graph = nullptr);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call();
@@ -76,6 +78,7 @@ class Call {
   void launch_untyped(const void* kernel, const Launch& shape, const void* params);
 
   Context& context_;
+  Graph* graph_;
   std::scoped_lock<std::mutex> lock_;
   CurrentGpu current_;
   std::size_t arena_used_ = 0;

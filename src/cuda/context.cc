@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <new>
 #include <utility>
 
 #include "core/numbers.h"
@@ -24,9 +25,17 @@ cudaDeviceProp properties_of(int ordinal) {
 
 }  // namespace
 
+bool is_captured(cudaStream_t stream) noexcept {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  const cudaError_t status = cudaStreamIsCapturing(stream, &capture);
+  if (status != cudaSuccess) cudaGetLastError();
+  return status == cudaErrorStreamCaptureImplicit || capture != cudaStreamCaptureStatusNone;
+}
+
 Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
   const CurrentGpu current(ordinal);
   check(cudaEventCreateWithFlags(&handover_, cudaEventDisableTiming), "opening the GPU");
+  check(cudaStreamCreateWithFlags(&aside_, cudaStreamNonBlocking), "opening the GPU");
   cudaMemPoolProps pool{};
   pool.allocType = cudaMemAllocationTypePinned;
   pool.location = {cudaMemLocationTypeDevice, ordinal};
@@ -37,7 +46,9 @@ Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
 Context::~Context() {
   const CurrentGpu current(ordinal);
   release(arena_, kArenaBytes);
+  for (const Release& late : put_off_) release(late.address, late.bytes);
   cudaMemPoolDestroy(pool_);
+  cudaStreamDestroy(aside_);
   cudaEventDestroy(handover_);
 }
 
@@ -46,14 +57,16 @@ std::map<int, cudaStream_t>& Context::streams_of_thread() {
   return streams;
 }
 
+cudaStream_t Context::stream_of_thread() const noexcept {
+  const auto found = streams_of_thread().find(ordinal);
+  return found != streams_of_thread().end() ? found->second : nullptr;
+}
+
 void Context::move_to_stream_of_thread() {
-  cudaStream_t wanted = streams_of_thread()[ordinal];
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  check(cudaStreamIsCapturing(wanted, &capture), "looking at a stream");
-  if (capture != cudaStreamCaptureStatusNone) {
-    throw DeviceError("cuda: a call cannot be captured in a CUDA graph, whose replays would not see the cache grow");
-  }
+  cudaStream_t wanted = stream_of_thread();
+  if (is_captured(wanted)) throw DeviceError("cuda: only step can be captured in a CUDA graph");
   check(wait_for(std::exchange(stream_, wanted)), "changing streams");
+  for (const Release& late : std::exchange(put_off_, {})) release_after(late.reader, late.address, late.bytes);
 }
 
 cudaError_t Context::wait_for(cudaStream_t other) noexcept {
@@ -62,9 +75,24 @@ cudaError_t Context::wait_for(cudaStream_t other) noexcept {
   return status == cudaSuccess ? cudaStreamWaitEvent(stream_, handover_) : status;
 }
 
-std::byte* Context::allocate(std::size_t bytes) {
+std::byte* Context::allocate(std::size_t bytes) { return allocate_on(stream_, bytes); }
+
+std::byte* Context::allocate_aside(std::size_t bytes) {
+  const RelaxedCapture relaxed;
+  std::byte* address = allocate_on(aside_, bytes);
+  check(cudaStreamSynchronize(aside_), "allocating");
+  return address;
+}
+
+cudaError_t Context::upload_aside(std::span<const std::byte> bytes, std::byte* target) noexcept {
+  const RelaxedCapture relaxed;
+  const cudaError_t status = cudaMemcpyAsync(target, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, aside_);
+  return status == cudaSuccess ? cudaStreamSynchronize(aside_) : status;
+}
+
+std::byte* Context::allocate_on(cudaStream_t stream, std::size_t bytes) {
   void* address = nullptr;
-  check(cudaMallocFromPoolAsync(&address, std::max<std::size_t>(bytes, 1), pool_, stream_), "allocating");
+  check(cudaMallocFromPoolAsync(&address, std::max<std::size_t>(bytes, 1), pool_, stream), "allocating");
   used_bytes_ += bytes;
   set_reserve();
   return static_cast<std::byte*>(address);
@@ -74,6 +102,17 @@ void Context::release(std::byte* address, std::size_t bytes) noexcept {
   cudaFreeAsync(address, stream_);
   used_bytes_ -= bytes;
   set_reserve();
+}
+
+void Context::release_after(cudaStream_t reader, std::byte* address, std::size_t bytes) noexcept try {
+  if (is_captured(stream_) || (reader != stream_ && is_captured(reader))) {
+    put_off_.push_back({reader, address, bytes});
+    return;
+  }
+  const RelaxedCapture relaxed;
+  wait_for(reader);
+  release(address, bytes);
+} catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the memory then goes with the pool.
 }
 
 void Context::keep_spare(std::size_t bytes) { workspace_bytes_ = std::max(workspace_bytes_, bytes); }

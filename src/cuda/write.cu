@@ -14,13 +14,6 @@ constexpr int kWarps = 8;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kJobsInParameters = 32;
 
-struct Job {
-  std::byte* target;
-  const std::byte* source;  ///< Its first token.
-  int slot;
-  int count;
-};
-
 struct Write {
   SideLayout source;
   SideLayout target;
@@ -233,6 +226,7 @@ __device__ __nv_bfloat16 quantize(const StageCodec& stage, float (&y)[kPerLane],
 template <int kPerLane>
 __global__ void __launch_bounds__(kThreads) encode(const __grid_constant__ Write write) {
   const Tokens tokens(write);
+  if (tokens.job.count == 0) return;
   const SideCodec& codec = write.codec;
   const int dim = write.target.dim;
   const int pitch = dim + 4;
@@ -275,12 +269,39 @@ __global__ void __launch_bounds__(kThreads) encode(const __grid_constant__ Write
   }
 }
 
-}  // namespace
-
-void write(Call& call, const core::WriteCall& write) {
+/// `source` is null for exact pages.
+Write params_of(const core::WriteCall& write, const View* source) {
   const core::SideFormat& format = write.format;
   Write params{.source = layout_of(format.exact()), .target = layout_of(format), .codec = codec_of(format)};
   params.range = INFINITY;
+  if (source == nullptr) return params;
+  const std::int64_t* strides = source->strides;
+  const auto size = static_cast<std::int64_t>(size_of(source->dtype));
+  params.source = {strides[1] * size, strides[0] * size, strides[2], format.dim, source->dtype, false};
+  params.range = format.range();
+  if (write.fault_flag != nullptr) params.fault_flag = reinterpret_cast<int*>(address_of({write.fault_flag}));
+  return params;
+}
+
+void launch(Call& call, const core::WriteCall& write, const Write& params, std::size_t jobs) {
+  Launch shape{.blocks = dim3(jobs, write.heads), .threads = kThreads, .starts_early = true};
+  const int dim = write.format.dim;
+  if (!write.format.is_quantized()) return call.launch(dim <= 128 ? store<4> : store<kMostPerLane>, shape, params);
+  shape.shared_bytes = kWarps * dim * sizeof(float) + params.codec.stage_count * kPageTokens * (dim + 4);
+  call.launch(dim <= 128 ? encode<4> : (dim <= 256 ? encode<8> : encode<kMostPerLane>), shape, params);
+}
+
+}  // namespace
+
+void write_listed(Call& call, const core::WriteCall& write, const Job* jobs, std::size_t count) {
+  const View source = write.source != nullptr ? call.input(*write.source) : View();
+  Write params = params_of(write, write.source != nullptr ? &source : nullptr);
+  params.many_jobs = jobs;
+  launch(call, write, params, count);
+}
+
+void write(Call& call, const core::WriteCall& write) {
+  Write params = params_of(write, nullptr);
   const std::byte* first_token = nullptr;
   if (write.source != nullptr) {
     // Only the tokens that the jobs read need to leave the host.
@@ -291,11 +312,8 @@ void write(Call& call, const core::WriteCall& write) {
       end = std::max(end, job.source_token + job.count);
     }
     const View view = call.input(core::slice(*write.source, begin, end - begin));
-    const auto size = static_cast<std::int64_t>(size_of(view.dtype));
-    params.source = {view.strides[1] * size, view.strides[0] * size, view.strides[2], format.dim, view.dtype, false};
+    params = params_of(write, &view);
     first_token = static_cast<const std::byte*>(view.data) - begin * params.source.token_bytes;
-    params.range = format.range();
-    if (write.fault_flag != nullptr) params.fault_flag = reinterpret_cast<int*>(address_of({write.fault_flag}));
   }
 
   std::vector<Job> jobs;
@@ -309,12 +327,7 @@ void write(Call& call, const core::WriteCall& write) {
   } else {
     params.many_jobs = call.table<Job>(jobs);
   }
-
-  Launch shape{.blocks = dim3(jobs.size(), write.heads), .threads = kThreads, .starts_early = true};
-  const int dim = format.dim;
-  if (!format.is_quantized()) return call.launch(dim <= 128 ? store<4> : store<kMostPerLane>, shape, params);
-  shape.shared_bytes = kWarps * dim * sizeof(float) + params.codec.stage_count * kPageTokens * (dim + 4);
-  call.launch(dim <= 128 ? encode<4> : (dim <= 256 ? encode<8> : encode<kMostPerLane>), shape, params);
+  launch(call, write, params, jobs.size());
 }
 
 }  // namespace longfold::cuda

@@ -84,6 +84,7 @@ std::string extra_name(const std::string& name) {
 }  // namespace file
 
 void Sequence::save(const std::string& path, const Extras& extras) const {
+  catch_up();
   cache_->check();
   std::vector<file::Extent> extents(tables_.size());
   std::ranges::transform(tables_, extents.begin(), file::extent_of);

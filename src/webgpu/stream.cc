@@ -103,7 +103,8 @@ Place Stream::send_once(std::span<const std::byte> bytes) {
 
 void Stream::borrow(WGPUCommandEncoder encoder) {
   core::require(gpu_.is_adopted(), "webgpu::record: the device is not from webgpu::adopt");
-  core::require(borrowed_ == nullptr && !is_timing_, "webgpu::record: this device is already recording, or being timed");
+  core::require(borrowed_ == nullptr && !is_timing_,
+                "webgpu::record: this device is already recording, or being timed");
   submit();  // What a failed call has left.
   borrowed_ = encoder;
   lender_ = std::this_thread::get_id();
