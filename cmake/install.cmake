@@ -30,6 +30,7 @@ write_basic_package_version_file(longfoldConfigVersion.cmake COMPATIBILITY AnyNe
 install(TARGETS longfold_shared longfold_wgpu EXPORT longfold LIBRARY ${placement})
 install(EXPORT longfold NAMESPACE longfold:: FILE longfoldConfig.cmake DESTINATION "${package_folder}" ${placement})
 install(FILES "${PROJECT_BINARY_DIR}/longfoldConfigVersion.cmake" DESTINATION "${package_folder}" ${placement})
+install(FILES LICENSE NOTICE DESTINATION "${CMAKE_INSTALL_DATADIR}/doc/longfold" ${placement})
 install(DIRECTORY include/longfold TYPE INCLUDE ${placement})
 install(FILES "${wgpu_headers}/webgpu.h" "${wgpu_headers}/wgpu.h" DESTINATION "${CMAKE_INSTALL_LIBDIR}/longfold/include"
         ${placement})

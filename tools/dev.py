@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
-from devtools import aarch64, builds, chromium, environment, linters, sanitizers, wheels
+from devtools import aarch64, builds, chromium, environment, linters, packages, sanitizers
 from devtools.process import DevError, run
 
 
@@ -70,7 +70,8 @@ def cuda(arguments: list[str]) -> None:
     probe = "import longfold; longfold.Cache(1, 1, 8, device='cuda')"
     run("opening the GPU", [environment.PYTHON, "-c", probe], env=variables)
     run("the C++ tests", [builds.RELEASE_TREE / "tests/cpp/longfold_tests", "--gtest_filter=*/cuda*"], env=variables)
-    run("the Python tests", [environment.PYTHON, "-m", "pytest", "tests/python/test_cuda.py"], env=variables)
+    tests = ["tests/python/test_cuda.py", "tests/python/test_manual.py::test_python[cuda]"]
+    run("the Python tests", [environment.PYTHON, "-m", "pytest", *tests], env=variables)
 
 
 def browser(arguments: list[str]) -> None:
@@ -83,10 +84,12 @@ def arm(arguments: list[str]) -> None:
     aarch64.run_tests(arguments)
 
 
-def wheel(arguments: list[str]) -> None:
-    """Build a wheel in dist/, and try it in a bare environment."""
-    _refuse(arguments)
-    wheels.build_and_try()
+def package(arguments: list[str]) -> None:
+    """Build a package and try it in a bare environment. Takes wheel (the default), sdist or git."""
+    kinds = {"wheel": packages.try_wheel, "sdist": packages.try_sdist, "git": packages.try_git}
+    _refuse([argument for argument in arguments if argument not in kinds])
+    for kind in arguments or ["wheel"]:
+        kinds[kind]()
 
 
 def lint(arguments: list[str]) -> None:
@@ -131,7 +134,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "cuda": cuda,
     "browser": browser,
     "arm": arm,
-    "wheel": wheel,
+    "package": package,
     "lint": lint,
     "format": format_sources,
     "run": run_command,

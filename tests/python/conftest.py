@@ -2,6 +2,7 @@ import os
 
 import pytest
 from cli_support import TEXT
+from native_support import install
 
 # OpenMP's threads spin while they wait. On a machine that has other work, that makes the model tests four times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -13,6 +14,11 @@ def model_folder(tmp_path_factory):
     from tiny_models import save_checkpoint, tiny_model
 
     return save_checkpoint(tiny_model(), tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def prefix(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("install"))
 
 
 @pytest.fixture

@@ -1,37 +1,17 @@
-"""The installed library from outside projects in C and C++. It installs the tree that `./dev build` has made."""
+"""The installed library from outside projects in C and C++."""
 
 import re
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
+from native_support import ROOT, build, run
 
 import longfold as lf
-
-ROOT = Path(__file__).parents[2]
-
-
-def run(*command):
-    process = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
-    assert process.returncode == 0, process.stdout + process.stderr
-    return process.stdout
-
-
-@pytest.fixture(scope="module")
-def prefix(tmp_path_factory):
-    """It has moved since its installation."""
-    folder = tmp_path_factory.mktemp("install")
-    run("cmake", "--install", ROOT / "build" / "release", "--component", "sdk", "--prefix", folder / "first")
-    return (folder / "first").rename(folder / "moved")
 
 
 @pytest.fixture(scope="module")
 def programs(prefix, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("outside")
-    run("cmake", "-S", ROOT / "tests" / "install", "-B", folder, "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={prefix}")
-    run("cmake", "--build", folder)
-    return folder
+    return build(ROOT / "tests" / "install", tmp_path_factory.mktemp("outside"), prefix)
 
 
 def test_outside_projects_find_and_use_it(programs):

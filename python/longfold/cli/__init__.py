@@ -25,6 +25,10 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser().parse_args(argv))
+
+
+def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="longfold",
         description="Long-context attention over compressed KV caches.",
@@ -35,4 +39,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         add_command(subparsers.add_parser(name, help=command.HELP), command)
-    return run_command(parser.parse_args(argv))
+    return parser
