@@ -83,6 +83,7 @@ struct Course {
 
   Schedule send(Call& call, const Item& planned, Extent* live_extents) const {
     std::vector<Stretch> stretches;
+    stretches.reserve(works.size());
     std::vector<Extent> extents;
     for (std::size_t index = 0; index < works.size(); ++index) stretches.push_back(lay_out(index, planned, extents));
     const auto* next = call.table<Extent>(extents);
@@ -118,6 +119,7 @@ void capture_step(Call& call, const core::ReplayCall& replay) {
   params.items = static_cast<int>(count);
   params.large_table = table;
   std::vector<Schedule> schedules;
+  schedules.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     schedules.push_back(
         courses[i].send(call, planned[i].item, reinterpret_cast<Extent*>(table + count * sizeof(Item))));

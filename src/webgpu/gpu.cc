@@ -35,9 +35,11 @@ struct Instance {
   Instance() : handle(runtime::create_instance()) {
     if (!handle) return;
     for (const Handle<WGPUAdapter>& found : runtime::enumerate_adapters(handle.get())) {
-      adapters.push_back(describe(found.get()));
+      Adapter adapter = describe(found.get());
+      const auto place = std::ranges::upper_bound(adapters, rank_of(adapter.type), {},
+                                                  [](const Adapter& known) { return rank_of(known.type); });
+      adapters.insert(place, std::move(adapter));
     }
-    std::ranges::stable_sort(adapters, {}, [](const Adapter& adapter) { return rank_of(adapter.type); });
     for (std::size_t index = 0; index < adapters.size(); ++index)
       adapters[index].info.id = core::text("webgpu:", index);
   }

@@ -20,7 +20,7 @@ struct Adapter {
   WGPUAdapterType type;
 };
 
-/// Of an adapter that is the caller's.
+/// It takes a reference of its own. The id is that of an adopted device.
 Adapter describe(WGPUAdapter adapter);
 
 /// Discrete GPUs first, software ones last. Found once, and empty where there is no driver.

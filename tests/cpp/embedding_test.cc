@@ -39,23 +39,23 @@ class Embedding : public OnEachDevice {
     constexpr std::size_t kOffset = 3;
     const OwnBuffer buffer = owner().create_buffer(4 * (kOffset + array.values.size()), webgpu::kStorageUsage);
     write(buffer.get(), array, kOffset);
-    return webgpu::view(adopted, buffer.get(), DType::kF32, {array.tokens, array.heads, array.dim}, {}, kOffset);
+    return webgpu::view(adopted_, buffer.get(), DType::kF32, {array.tokens, array.heads, array.dim}, {}, kOffset);
   }
 
   Sequence new_sequence(Format format) const {
     CacheOptions options = one_layer(format, kHeads, kDim);
-    options.layers[0].device = adopted;
+    options.layers[0].device = adopted_;
     return Cache(options).sequence();
   }
-  std::int64_t submits() const { return context_of(adopted).stream.statistics().submits; }
+  std::int64_t submits() const { return context_of(adopted_).stream.statistics().submits; }
 
   void TearDown() override { owner().check("the test"); }
 
-  const Device adopted = webgpu::adopt(adapter(), owner().device());
+  const Device adopted_ = webgpu::adopt(adapter(), owner().device());
 };
 
 TEST_P(Embedding, TakesTheFastPathsThatTheDeviceHas) {
-  const webgpu::Capabilities& found = context_of(adopted).gpu.capabilities();
+  const webgpu::Capabilities& found = context_of(adopted_).gpu.capabilities();
   EXPECT_EQ(found.slabs_per_dispatch, owner().capabilities().slabs_per_dispatch);
   EXPECT_EQ(found.has_subgroups, owner().capabilities().has_subgroups);
   EXPECT_EQ(found.workgroup_bytes, owner().capabilities().workgroup_bytes);
@@ -72,7 +72,7 @@ TEST_P(Embedding, ManyStepsShareEncodersThatAreSubmittedLater) {
     const std::array encoders{new_encoder(), new_encoder()};
     const std::int64_t before = submits();
     for (const Encoder& encoder : encoders) {
-      webgpu::record(adopted, encoder.get(), [&] {
+      webgpu::record(adopted_, encoder.get(), [&] {
         for (int i = 0; i < 20; ++i) {
           const std::int64_t count = got.empty() ? 300 : 1;
           const Tokens tokens = Tokens::normal(count, kHeads, kDim, got.size());
@@ -104,7 +104,7 @@ TEST_P(Embedding, StatelessCallsAreRecordedToo) {
   const auto want = results([](const Array& array) { return array.tensor().to(device()); });
   std::array<Tensor, 2> got;
   const Encoder encoder = new_encoder();
-  webgpu::record(adopted, encoder.get(), [&] { got = results([&](const Array& array) { return placed(array); }); });
+  webgpu::record(adopted_, encoder.get(), [&] { got = results([&](const Array& array) { return placed(array); }); });
   EXPECT_EQ(submits(), 0);
   submit(encoder);
   for (const int i : {0, 1}) EXPECT_EQ(Array(got.at(i)), Array(want.at(i)));
@@ -128,12 +128,12 @@ TEST_P(Embedding, WhatWouldWaitIsRefusedAndEarlierCallsHold) {
     sequence.append(0, keys, placed(tokens.v));
     expect_error<InvalidArgument>([&] { keys.to_host(); }, "inside webgpu::record");
     expect_error<InvalidArgument>([&] { sequence.cache().check(); }, "inside webgpu::record");
-    expect_error<InvalidArgument>([&] { adopted.time([] {}); }, "inside webgpu::record");
-    expect_error<InvalidArgument>([&] { webgpu::record(adopted, encoder.get(), [] {}); }, "already recording");
+    expect_error<InvalidArgument>([&] { adopted_.time([] {}); }, "inside webgpu::record");
+    expect_error<InvalidArgument>([&] { webgpu::record(adopted_, encoder.get(), [] {}); }, "already recording");
     std::thread([&] { expect_error<InvalidArgument>([&] { sequence.attend(0, keys); }, "another thread"); }).join();
     sequence.step(0, tokens.k.tensor(), keys, keys);
   };
-  expect_error<InvalidArgument>([&] { webgpu::record(adopted, encoder.get(), calls); }, "inside webgpu::record");
+  expect_error<InvalidArgument>([&] { webgpu::record(adopted_, encoder.get(), calls); }, "inside webgpu::record");
   EXPECT_EQ(submits(), 0);
   submit(encoder);
   EXPECT_EQ(Tokens::read(sequence), tokens);
@@ -144,16 +144,16 @@ TEST_P(Embedding, BadObjectsAreRefused) {
   const OwnBuffer uniform = owner().create_buffer(64, WGPUBufferUsage_Uniform);
   const auto refused = expect_error<InvalidArgument>;
   refused([&] { webgpu::adopt(adapter(), nullptr); }, "null");
-  refused([&] { webgpu::view(adopted, nullptr, DType::kF32, {1}); }, "null");
-  refused([&] { webgpu::view(adopted, uniform.get(), DType::kF32, {1}); }, "Storage and CopySrc");
-  refused([&] { webgpu::view(adopted, buffer.get(), DType::kF32, {16}, {}, 1); }, "16 elements");
+  refused([&] { webgpu::view(adopted_, nullptr, DType::kF32, {1}); }, "null");
+  refused([&] { webgpu::view(adopted_, uniform.get(), DType::kF32, {1}); }, "Storage and CopySrc");
+  refused([&] { webgpu::view(adopted_, buffer.get(), DType::kF32, {16}, {}, 1); }, "16 elements");
   refused([&] { webgpu::view(device(), buffer.get(), DType::kF32, {1}); }, "not from webgpu::adopt");
   refused([&] { webgpu::view(Device("cpu"), buffer.get(), DType::kF32, {1}); }, "the device is cpu");
   refused([&] { webgpu::record(device(), new_encoder().get(), [] {}); }, "not from webgpu::adopt");
   refused([&] { webgpu::buffer(Tensor()); }, "not on a webgpu device");
 
   wgpuBufferDestroy(buffer.get());
-  const Tensor gone = webgpu::view(adopted, buffer.get(), DType::kF32, {1, 1, 16});
+  const Tensor gone = webgpu::view(adopted_, buffer.get(), DType::kF32, {1, 1, 16});
   expect_error<DeviceError>([&] { attention(gone, gone, gone, {{}, "shd"}); }, "destroyed");
 }
 
@@ -181,7 +181,7 @@ TEST_P(Embedding, WorksFromC) {
   submit(encoder);
   WGPUBuffer result = nullptr;
   ASSERT_EQ(longfold_webgpu_buffer(call.out, &result), LONGFOLD_OK);
-  EXPECT_LT(relative_error(Array(webgpu::view(adopted, result, DType::kF32, {1, 1, 32})), token), 1e-6);
+  EXPECT_LT(relative_error(Array(webgpu::view(adopted_, result, DType::kF32, {1, 1, 32})), token), 1e-6);
   longfold_tensor_free(call.token);
   longfold_tensor_free(call.out);
   longfold_device_free(gpu);

@@ -92,14 +92,14 @@ class ReplayingCpu final : public core::HostBackend, core::Replayer {
 class Replays : public ::testing::Test {
  protected:
   CacheOptions options_of(Format format, std::optional<std::int64_t> window = {}) const {
-    return {.layers = {{format, format, window, Device(backend)}}, .kv_heads = kHeads, .head_dim = kDim};
+    return {.layers = {{format, format, window, Device(backend_)}}, .kv_heads = kHeads, .head_dim = kDim};
   }
   std::function<void()> capture(Sequence& sequence) {
-    return backend->captured([&] { out = sequence.step(0, q, k, v).out; });
+    return backend_->captured([&] { out_ = sequence.step(0, q_, k_, v_).out; });
   }
   void next_token() {
-    for (const Tensor* input : {&q, &k, &v}) {
-      const Tensor fresh = Array::normal(1, kHeads, kDim, ++seed).tensor(DType::kF16);
+    for (const Tensor* input : {&q_, &k_, &v_}) {
+      const Tensor fresh = Array::normal(1, kHeads, kDim, ++seed_).tensor(DType::kF16);
       std::copy_n(fresh.data(), 2 * fresh.size(), input->data());
     }
   }
@@ -113,7 +113,7 @@ class Replays : public ::testing::Test {
     for (int step = 0; step < 300; ++step) {
       next_token();
       graph();
-      ASSERT_LT(relative_error(Array(out), Array(eager.step(0, q, k, v).out)), 1e-3) << "at step " << step;
+      ASSERT_LT(relative_error(Array(out_), Array(eager.step(0, q_, k_, v_).out)), 1e-3) << "at step " << step;
       if (step % 37 == 0 || step == 299) {
         ASSERT_EQ(Tokens::read(sequence), Tokens::read(eager)) << "at step " << step;
       }
@@ -122,12 +122,12 @@ class Replays : public ::testing::Test {
     EXPECT_EQ(Tokens::read(sequence), Tokens::read(eager));
   }
 
-  std::shared_ptr<ReplayingCpu> backend = std::make_shared<ReplayingCpu>();
-  Tensor q = Array(1, kHeads, kDim).tensor(DType::kF16);
-  Tensor k = Array(1, kHeads, kDim).tensor(DType::kF16);
-  Tensor v = Array(1, kHeads, kDim).tensor(DType::kF16);
-  Tensor out;
-  unsigned seed = 0;
+  std::shared_ptr<ReplayingCpu> backend_ = std::make_shared<ReplayingCpu>();
+  Tensor q_ = Array(1, kHeads, kDim).tensor(DType::kF16);
+  Tensor k_ = Array(1, kHeads, kDim).tensor(DType::kF16);
+  Tensor v_ = Array(1, kHeads, kDim).tensor(DType::kF16);
+  Tensor out_;
+  unsigned seed_ = 0;
 };
 
 TEST_F(Replays, EqualOrdinarySteps) {
@@ -158,14 +158,14 @@ TEST_F(Replays, AndForksLeaveEachOtherAlone) {
   const Tokens of_fork = Tokens::read(fork);
   for (int step = 1; step < 200; ++step) graph();
   EXPECT_EQ(Tokens::read(fork), of_fork);
-  EXPECT_EQ(Tokens::read(sequence).last(1).k, Array(k));
+  EXPECT_EQ(Tokens::read(sequence).last(1).k, Array(k_));
 }
 
 TEST_F(Replays, WithoutRoomChangeNothingAndAreReported) {
   const Cache cache(options_of(Format::kInt4));
   const std::vector<std::function<void(Sequence&)>> endings{
       [&](Sequence& sequence) { sequence.reserve(0); }, [&](Sequence& sequence) { sequence.reserve(5); },
-      [&](Sequence& sequence) { sequence.truncate(1); }, [&](Sequence& sequence) { sequence.step(0, q, k, v); },
+      [&](Sequence& sequence) { sequence.truncate(1); }, [&](Sequence& sequence) { sequence.step(0, q_, k_, v_); },
       [&](Sequence& sequence) { sequence = cache.sequence(); }};
   for (const auto& end : endings) {
     Sequence sequence = cache.sequence();
@@ -191,9 +191,9 @@ TEST_F(Replays, RefuseWhatTheyCannotServe) {
   on_cpu.layers[0].device = Device("cpu");
   refused([&] { Cache(on_cpu).sequence().reserve(1); }, "layer 0 is on cpu");
   sequence.reserve(1);
-  k = Array(1, kHeads, kDim).tensor();
+  k_ = Array(1, kHeads, kDim).tensor();
   refused([&] { capture(sequence); }, "f16 and f16");
-  k = Array(2, kHeads, kDim).tensor();
+  k_ = Array(2, kHeads, kDim).tensor();
   refused([&] { capture(sequence); }, "one token, not 2");
 }
 
