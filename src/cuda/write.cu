@@ -269,15 +269,15 @@ __global__ void __launch_bounds__(kThreads) encode(const __grid_constant__ Write
   }
 }
 
-/// `source` is null for exact pages.
-Write params_of(const core::WriteCall& write, const View* source) {
+/// `source` places the call's tensor, if it has one.
+Write params_of(const core::WriteCall& write, const View& source) {
   const core::SideFormat& format = write.format;
   Write params{.source = layout_of(format.exact()), .target = layout_of(format), .codec = codec_of(format)};
   params.range = INFINITY;
-  if (source == nullptr) return params;
-  const std::int64_t* strides = source->strides;
-  const auto size = static_cast<std::int64_t>(size_of(source->dtype));
-  params.source = {strides[1] * size, strides[0] * size, strides[2], format.dim, source->dtype, false};
+  if (write.source == nullptr) return params;
+  const std::int64_t* strides = source.strides;
+  const auto size = static_cast<std::int64_t>(size_of(source.dtype));
+  params.source = {strides[1] * size, strides[0] * size, strides[2], format.dim, source.dtype, false};
   params.range = format.range();
   if (write.fault_flag != nullptr) params.fault_flag = reinterpret_cast<int*>(address_of({write.fault_flag}));
   return params;
@@ -294,32 +294,32 @@ void launch(Call& call, const core::WriteCall& write, const Write& params, std::
 }  // namespace
 
 void write_listed(Call& call, const core::WriteCall& write, const Job* jobs, std::size_t count) {
-  const View source = write.source != nullptr ? call.input(*write.source) : View();
-  Write params = params_of(write, write.source != nullptr ? &source : nullptr);
+  Write params = params_of(write, write.source != nullptr ? call.input(*write.source) : View());
   params.many_jobs = jobs;
   launch(call, write, params, count);
 }
 
 void write(Call& call, const core::WriteCall& write) {
-  Write params = params_of(write, nullptr);
-  const std::byte* first_token = nullptr;
+  View view;
+  std::int64_t begin = 0;
   if (write.source != nullptr) {
     // Only the tokens that the jobs read need to leave the host.
-    std::int64_t begin = write.source->shape()[0];
+    begin = write.source->shape()[0];
     std::int64_t end = 0;
     for (const core::WriteJob& job : write.jobs) {
       begin = std::min(begin, job.source_token);
       end = std::max(end, job.source_token + job.count);
     }
-    const View view = call.input(core::slice(*write.source, begin, end - begin));
-    params = params_of(write, &view);
-    first_token = static_cast<const std::byte*>(view.data) - begin * params.source.token_bytes;
+    view = call.input(core::slice(*write.source, begin, end - begin));
   }
+  Write params = params_of(write, view);
+  const auto* first_token = static_cast<const std::byte*>(view.data);
 
   std::vector<Job> jobs;
   for (const core::WriteJob& job : write.jobs) {
-    const std::byte* source = write.source != nullptr ? first_token + job.source_token * params.source.token_bytes
-                                                      : address_of(job.source_page);
+    const std::byte* source = write.source != nullptr
+                                  ? first_token + (job.source_token - begin) * params.source.token_bytes
+                                  : address_of(job.source_page);
     jobs.push_back({address_of(job.target), source, job.slot, job.count});
   }
   if (jobs.size() <= kJobsInParameters) {
