@@ -23,13 +23,13 @@ void drop_before(std::vector<Span>& spans, std::int64_t position) noexcept {
   spans.erase(spans.begin(), std::ranges::partition_point(spans, [&](const Span& s) { return s.end() <= position; }));
 }
 
+}  // namespace
+
 void drop_from(std::vector<Span>& spans, std::int64_t position) noexcept {
   while (!spans.empty() && spans.back().position >= position) spans.pop_back();
   if (!spans.empty() && spans.back().end() > position)
     spans.back().count = static_cast<int>(position - spans.back().position);
 }
-
-}  // namespace
 
 PageTable::PageTable(const Layer& layer, Contents contents)
     : layer_(&layer),

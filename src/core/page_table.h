@@ -9,6 +9,9 @@
 
 namespace longfold::core {
 
+/// Removes the tokens from `position` on.
+void drop_from(std::vector<Span>& spans, std::int64_t position) noexcept;
+
 /// Tokens lie in three lists of spans, in this order: the exact prefix, cold pages, and the hot tier. Cold pages never
 /// change, and the last page of another list is copied before a write if it is shared, so a copy of a table is a fork.
 ///

@@ -13,7 +13,7 @@ namespace {
 std::vector<Span> cut_at(std::span<const Span> spans, std::int64_t end) {
   const std::span kept = overlapping(spans, {0, end});
   std::vector<Span> cut(kept.begin(), kept.end());
-  if (!cut.empty() && cut.back().end() > end) cut.back().count = static_cast<int>(end - cut.back().position);
+  drop_from(cut, end);
   return cut;
 }
 

@@ -5,7 +5,6 @@
 #include <cstring>
 
 #include "core/numbers.h"
-
 #include "core/text.h"
 
 namespace longfold::core {

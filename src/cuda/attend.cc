@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <ranges>
 
 #include "core/numbers.h"
 #include "core/text.h"
@@ -82,10 +83,7 @@ class Dispatcher {
 
   Decoding decoding() {
     std::vector<Work> works = describe_all();
-    bool decodes = std::max(params_.key_dim, params_.value_dim) <= kWidestFast;
-    for (const Work& work : works) {
-      for (int list = 0; list < kLists; ++list) decodes = decodes && (work.pages(list) == 0 || can_decode(work, list));
-    }
+    const bool decodes = std::ranges::all_of(works, [&](const Work& work) { return can_decode(work); });
     return {params_, std::move(works), decodes ? decode_kernel(params_) : general_kernel(params_)};
   }
 
@@ -164,6 +162,12 @@ class Dispatcher {
            (dim == 64 || dim == 128 || dim == 256);
   }
 
+  bool can_decode(const Work& work) const {
+    const auto suits = [&](int list) { return work.pages(list) == 0 || can_decode(work, list); };
+    return std::max(params_.key_dim, params_.value_dim) <= kWidestFast && work.item.mask == nullptr &&
+           std::ranges::all_of(std::views::iota(0, kLists), suits);
+  }
+
   bool needs_restoring(const Work& work, int list) const {
     return work.pages(list) > 0 &&
            (!has_plain_rows(work, list) || params_.layouts[list].keys.dtype != params_.queries.dtype);
@@ -183,14 +187,13 @@ class Dispatcher {
         std::ranges::any_of(std::array{p.query_bias, p.key_scale, p.key_bias, p.value_scale, p.value_bias},
                             [](auto* x) { return x != nullptr; });
     if (has_channels || std::max(p.key_dim, p.value_dim) > kWidestFast) return Route::kGeneral;
-    bool decodes = work.item.mask == nullptr;
+    const bool decodes = can_decode(work);
     bool prefills = is_16_bit(p.queries.dtype) && p.out.dtype == p.queries.dtype && is_aligned(work.item.queries) &&
                     p.queries.strides[2] == 1 &&
                     (p.queries.strides[0] | p.queries.strides[1] | p.key_dim | p.value_dim) % 8 == 0;
     bool restores = false;
     for (int list = 0; list < kLists; ++list) {
       if (work.pages(list) == 0) continue;
-      decodes = decodes && can_decode(work, list);
       prefills = prefills && can_prefill(work, list);
       restores = restores || needs_restoring(work, list);
     }

@@ -148,7 +148,9 @@ std::shared_ptr<core::Backend> open(std::size_t adapter, const DeviceOptions& op
 
 Device adopt(WGPUAdapter adapter, WGPUDevice device, const DeviceOptions& options) {
   core::require(adapter != nullptr && device != nullptr, "webgpu::adopt: the adapter or the device is null");
-  return Device(std::make_shared<WebGpuBackend>(describe(adapter), options, device));
+  const std::optional<Adapter> described = describe(adapter);
+  if (!described) throw DeviceError("webgpu::adopt: the adapter does not tell what it is");
+  return Device(std::make_shared<WebGpuBackend>(*described, options, device));
 }
 
 }  // namespace longfold::webgpu

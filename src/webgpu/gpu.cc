@@ -35,10 +35,11 @@ struct Instance {
   Instance() : handle(runtime::create_instance()) {
     if (!handle) return;
     for (const Handle<WGPUAdapter>& found : runtime::enumerate_adapters(handle.get())) {
-      Adapter adapter = describe(found.get());
-      const auto place = std::ranges::upper_bound(adapters, rank_of(adapter.type), {},
+      std::optional<Adapter> adapter = describe(found.get());
+      if (!adapter) continue;
+      const auto place = std::ranges::upper_bound(adapters, rank_of(adapter->type), {},
                                                   [](const Adapter& known) { return rank_of(known.type); });
-      adapters.insert(place, std::move(adapter));
+      adapters.insert(place, std::move(*adapter));
     }
     for (std::size_t index = 0; index < adapters.size(); ++index)
       adapters[index].info.id = core::text("webgpu:", index);
@@ -82,12 +83,11 @@ const Instance& instance() {
 
 }  // namespace
 
-Adapter describe(WGPUAdapter adapter) {
-  wgpuAdapterAddRef(adapter);
-  Handle<WGPUAdapter> handle(adapter);
+std::optional<Adapter> describe(WGPUAdapter adapter) {
   WGPUAdapterInfo info = WGPU_ADAPTER_INFO_INIT;
-  wgpuAdapterGetInfo(adapter, &info);
-  Adapter described{std::move(handle),
+  if (wgpuAdapterGetInfo(adapter, &info) != WGPUStatus_Success) return std::nullopt;
+  wgpuAdapterAddRef(adapter);
+  Adapter described{Handle<WGPUAdapter>(adapter),
                     {"webgpu:adopted", "webgpu", to_string(info.device), info.adapterType == WGPUAdapterType_CPU},
                     info.adapterType};
   wgpuAdapterInfoFreeMembers(info);

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -20,8 +21,8 @@ struct Adapter {
   WGPUAdapterType type;
 };
 
-/// It takes a reference of its own. The id is that of an adopted device.
-Adapter describe(WGPUAdapter adapter);
+/// It takes a reference of its own. The id is that of an adopted device. Nothing, if the adapter does not answer.
+std::optional<Adapter> describe(WGPUAdapter adapter);
 
 /// Discrete GPUs first, software ones last. Found once, and empty where there is no driver.
 const std::vector<Adapter>& all_adapters();
