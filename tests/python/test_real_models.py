@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -54,10 +55,12 @@ def test_four_bits_hold_8192_tokens_in_31_percent_of_f16(name):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_shows_the_saving():
     model_and_text(DEFAULT_MODEL)
+    # Left to adapt its threshold, glibc keeps freed activations: tens of megabytes that differ from run to run.
+    variables = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(128 * 1024)}
 
     def measure(cache):
         command = [sys.executable, Path(__file__).with_name("peak_memory.py"), cache, "--tokens", "3072"]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=variables, check=True).stdout)
 
     f16, int4 = measure("f16"), measure("int4")
     assert f16["peak"] - int4["peak"] > 0.6 * (f16["cache"] - int4["cache"]) > 0
