@@ -25,8 +25,9 @@ Tensor view(const Device& device, WGPUBuffer buffer, DType dtype, Shape shape, S
                 "webgpu::view: the buffer needs the usages Storage and CopySrc");
   const std::uint64_t bytes = wgpuBufferGetSize(buffer);
   const std::size_t limit = context.gpu.capabilities().max_buffer_bytes;
-  core::require(bytes <= limit && bytes % 4 == 0, "webgpu::view: the buffer has ", bytes,
-                " bytes, but it is bound whole, which takes a multiple of 4 up to ", limit);
+  // Shaders load 16 bytes at a time, and a GPU gives zeros for a last piece that is not whole.
+  core::require(bytes <= limit && bytes % 16 == 0, "webgpu::view: the buffer has ", bytes,
+                " bytes, but it is bound whole, which takes a multiple of 16 up to ", limit);
   if (strides.empty()) strides = core::row_major_strides(shape);
   return Tensor::over(std::make_shared<GpuBuffer>(context.shared_from_this(), buffer), device, dtype,
                       static_cast<std::int64_t>(bytes / size_of(dtype)))

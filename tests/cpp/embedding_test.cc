@@ -1,6 +1,7 @@
 // Longfold on a caller's WebGPU device, buffers and encoders.
 #include <thread>
 
+#include "core/numbers.h"
 #include "longfold/delta_rule.h"
 #include "longfold/longfold.h"
 #include "longfold/webgpu.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int kHeads = 2;
 constexpr int kDim = 128;
+constexpr std::size_t kOffset = 3;  ///< Of a tensor in the caller's buffer, in elements.
 
 using Encoder = webgpu::Handle<WGPUCommandEncoder>;
 using OwnBuffer = webgpu::Handle<WGPUBuffer>;
@@ -36,8 +38,8 @@ class Embedding : public OnEachDevice {
   }
   /// In a buffer that only the view keeps alive.
   Tensor placed(const Array& array) const {
-    constexpr std::size_t kOffset = 3;
-    const OwnBuffer buffer = owner().create_buffer(4 * (kOffset + array.values.size()), webgpu::kStorageUsage);
+    const OwnBuffer buffer =
+        owner().create_buffer(core::round_up(4 * (kOffset + array.values.size()), 16), webgpu::kStorageUsage);
     write(buffer.get(), array, kOffset);
     return webgpu::view(adopted_, buffer.get(), DType::kF32, {array.tokens, array.heads, array.dim}, {}, kOffset);
   }
@@ -101,13 +103,19 @@ TEST_P(Embedding, StatelessCallsAreRecordedToo) {
     const Tensor delta = gated_delta_rule({batch, batch, batch, gate, gate}).out;
     return std::array{merge(std::array{part, part}).out, delta.as_strided(tokens.shape(), tokens.strides())};
   };
-  const auto want = results([](const Array& array) { return array.tensor().to(device()); });
+  // At the same offset, since the alignment chooses the shader, and another shader may round differently.
+  const auto want = results([](Array array) {
+    const Tensor aligned = array.tensor();
+    array.values.insert(array.values.begin(), kOffset, 0);
+    const Tensor flat = Tensor::view(array.values.data(), DType::kF32, {std::ssize(array.values)}).to(device());
+    return flat.as_strided(aligned.shape(), aligned.strides(), kOffset);
+  });
   std::array<Tensor, 2> got;
   const Encoder encoder = new_encoder();
   webgpu::record(adopted_, encoder.get(), [&] { got = results([&](const Array& array) { return placed(array); }); });
   EXPECT_EQ(submits(), 0);
   submit(encoder);
-  for (const int i : {0, 1}) EXPECT_EQ(Array(got.at(i)), Array(want.at(i)));
+  for (const int i : {0, 1}) EXPECT_EQ(relative_error(Array(got.at(i)), Array(want.at(i))), 0) << i;
 }
 
 TEST_P(Embedding, ACallOutsideARecordingPrecedesTheCallersNextWork) {
@@ -142,7 +150,9 @@ TEST_P(Embedding, WhatWouldWaitIsRefusedAndEarlierCallsHold) {
 TEST_P(Embedding, BadObjectsAreRefused) {
   const OwnBuffer buffer = owner().create_buffer(64, webgpu::kStorageUsage);
   const OwnBuffer uniform = owner().create_buffer(64, WGPUBufferUsage_Uniform);
+  const OwnBuffer ragged = owner().create_buffer(60, webgpu::kStorageUsage);
   const auto refused = expect_error<InvalidArgument>;
+  refused([&] { webgpu::view(adopted_, ragged.get(), DType::kF32, {1}); }, "a multiple of 16");
   refused([&] { webgpu::adopt(adapter(), nullptr); }, "null");
   refused([&] { webgpu::view(adopted_, nullptr, DType::kF32, {1}); }, "null");
   refused([&] { webgpu::view(adopted_, uniform.get(), DType::kF32, {1}); }, "Storage and CopySrc");
