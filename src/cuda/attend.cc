@@ -152,18 +152,11 @@ class Dispatcher {
            std::ranges::all_of(work.lists.at(list), begins_well);
   }
 
-  bool can_decode(const Work& work, int list) const {
-    if (list != kQuantizedList) return has_plain_rows(work, list);
-    const int dim = params_.key_dim;
-    const auto& [keys, values] = params_.codecs;
-    const auto is_plain = [](const SideCodec& side) { return side.stage_count == 1 && side.basis.rates == nullptr; };
-    const bool has_kernel = keys.stages[0].bits == 8 ? dim <= kWidestWithBytes : values.stages[0].bits < 8;
-    return is_plain(keys) && is_plain(values) && has_kernel && dim == params_.value_dim &&
-           (dim == 64 || dim == 128 || dim == 256);
-  }
-
   bool can_decode(const Work& work) const {
-    const auto suits = [&](int list) { return work.pages(list) == 0 || can_decode(work, list); };
+    const auto suits = [&](int list) {
+      if (work.pages(list) == 0) return true;
+      return list == kQuantizedList ? can_decode_codes(params_) : has_plain_rows(work, list);
+    };
     return std::max(params_.key_dim, params_.value_dim) <= kWidestFast && work.item.mask == nullptr &&
            std::ranges::all_of(std::views::iota(0, kLists), suits);
   }

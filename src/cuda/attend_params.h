@@ -15,8 +15,7 @@ constexpr int kLists = 3;
 constexpr int kQuantizedList = 0;
 constexpr int kPrefillList = 1;  ///< The prefill kernel reads no other. It is also that of dense tensors.
 
-constexpr int kDecodeWarps = 8;        ///< One for each row of the smaller side of `mma`.
-constexpr int kWidestWithBytes = 128;  ///< The decode kernel has no registers for wider heads of eight bits.
+constexpr int kDecodeWarps = 8;  ///< One for each row of the smaller side of `mma`.
 
 constexpr float kLog2e = 1.4426950408889634F;
 
@@ -98,6 +97,8 @@ struct Attend {
   /// The items and then the extents, if they do not fit the table below.
   const std::byte* large_table;
   alignas(8) std::byte small_table[kTableBytes];
+
+  bool has_basis() const { return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr; }
 };
 
 /// A kernel, and what the planner needs to know of it.
@@ -112,8 +113,9 @@ struct AttendKernel {
 
 /// Any format and option, in f32.
 AttendKernel general_kernel(const Attend& params);
-/// 16-bit rows, and codes of one stage whose head size is 64, 128 or 256; without a mask or channels.
+/// 16-bit rows, and the codes that `can_decode_codes` accepts; without a mask or channels.
 AttendKernel decode_kernel(const Attend& params);
+bool can_decode_codes(const Attend& params);
 /// 16-bit queries and rows, all of one type; without channels.
 AttendKernel prefill_kernel(const Attend& params);
 

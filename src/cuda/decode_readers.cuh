@@ -43,12 +43,25 @@ struct Unit {
   int first;
 };
 
+/// A step of a tile of values, from the words of a lane's four rows.
+template <int kSteps>
+__device__ void operand_of_rows(const unsigned (*rows)[kSteps], int step, unsigned (&words)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    words[i] = __byte_perm(rows[i / 2 * 2][step], rows[i / 2 * 2 + 1][step], i % 2 == 0 ? 0x5410 : 0x7632);
+  }
+}
+
+/// The token of a lane's row of values, counted from the first tile.
+__device__ inline int value_token(int row) { return row / 2 * 8 + 2 * place_in_quad() + row % 2; }
+
 /// Rows of f16 or bf16, of at most kDim elements.
 template <int kDim, typename T>
 struct ExactReader {
   using Element = T;
   static constexpr int kTiles = kDim == 64 ? 2 : 1;
   static constexpr bool kIsQuantized = false;
+  static constexpr bool kHasBasis = false;
 
   __device__ explicit ExactReader(const ListLayout& layout) : key_layout(layout.keys), value_layout(layout.values) {}
 
@@ -63,7 +76,7 @@ struct ExactReader {
   __device__ void load_values(const Unit& unit) {
 #pragma unroll
     for (int row = 0; row < 4 * kTiles; ++row) {
-      const int token = unit.first + row / 2 * 8 + 2 * place_in_quad() + row % 2;
+      const int token = unit.first + value_token(row);
       load_row<64>(values[row], unit.page.values, value_layout, token, token < unit.page.count, 8 * quad());
     }
   }
@@ -84,11 +97,7 @@ struct ExactReader {
   }
 
   __device__ void value_operand(int tile, int step, unsigned (&words)[4]) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int row = 4 * tile + i / 2 * 2;
-      words[i] = __byte_perm(values[row][step], values[row + 1][step], i % 2 == 0 ? 0x5410 : 0x7632);
-    }
+    operand_of_rows(&values[4 * tile], step, words);
   }
 
   SideLayout key_layout;
@@ -121,9 +130,11 @@ struct PairTable {
   unsigned entries[256][2][kWarp];
 };
 
-/// The codes and scales of one side of a unit, laid out as page_layout.h says.
-template <int kDim, int kTiles, bool kHasBytes>
+/// The codes and scales of one side of a unit, laid out as page_layout.h says. They have eight bits, or else from
+/// kFewestBits to four.
+template <int kDim, int kTiles, int kFewestBits>
 struct Codes {
+  static constexpr bool kHasBytes = kFewestBits == 8;
   static constexpr int kGroups = kTiles * kDim / 256;  ///< Of 128 bundles.
   static constexpr int kPlanes = kHasBytes ? 8 : 4;
 
@@ -133,7 +144,7 @@ struct Codes {
     for (int i = 0; i < kGroups * kPlanes; ++i) {
       const int plane = i % kPlanes;
       load_once(words[i / kPlanes][plane], own + 8 * kDim * plane + i / kPlanes * 512,
-                kHasBytes || plane < 2 || plane < bits);
+                plane < kFewestBits || plane < bits);
     }
 #pragma unroll
     for (int i = 0; i < kTiles / 2; ++i) {
@@ -146,7 +157,8 @@ struct Codes {
 #pragma unroll
     for (int i = 0; i < (kHasBytes ? 0 : 4 * kGroups); ++i) {
       auto& planes = words[i / 4];
-      spread_planes(bits == 3 ? 3 : 2, planes[0][i % 4], planes[1][i % 4], planes[2][i % 4], planes[3][i % 4]);
+      spread_planes(bits == 3 ? 3 : (kFewestBits == 1 && bits == 1 ? 1 : 2), planes[0][i % 4], planes[1][i % 4],
+                    planes[2][i % 4], planes[3][i % 4]);
     }
   }
 
@@ -173,11 +185,13 @@ struct Codes {
   unsigned scales[2 * kTiles] = {};  ///< Of a lane's two tokens in each eight.
 };
 
-template <int kDim, bool kKeysHaveBytes, bool kValuesHaveBytes>
+template <int kDim, int kFewestKeyBits, int kFewestValueBits>
 struct CodeReader {
   using Element = __nv_bfloat16;
-  static constexpr int kTiles = kDim == 256 || (kDim == 128 && kKeysHaveBytes) ? 2 : 4;
+  /// Bytes need more registers, and so does a basis, which comes with codes of one bit.
+  static constexpr int kTiles = kDim == 256 || (kDim == 128 && kFewestKeyBits != 2) ? 2 : 4;
   static constexpr bool kIsQuantized = true;
+  static constexpr bool kHasBasis = false;
 
   __device__ CodeReader(const Attend& p, const PairTable& pair_table)
       : table(pair_table), key_bits(p.codecs[0].stages[0].bits), value_bits(p.codecs[1].stages[0].bits) {}
@@ -200,8 +214,8 @@ struct CodeReader {
   const PairTable& table;
   int key_bits;
   int value_bits;
-  Codes<kDim, kTiles, kKeysHaveBytes> keys;
-  Codes<kDim, kTiles, kValuesHaveBytes> values;
+  Codes<kDim, kTiles, kFewestKeyBits> keys;
+  Codes<kDim, kTiles, kFewestValueBits> values;
   unsigned mean[4] = {};
 };
 

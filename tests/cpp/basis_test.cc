@@ -189,6 +189,23 @@ TEST_P(Basis, IsExactAtPositionOneMillion) {
   }
 }
 
+TEST_P(Basis, AttendsAtPositionOneMillionWithAUsualHeadSize) {
+  constexpr std::int64_t kFirst = 1'000'000;
+  constexpr int kWindow = 256;
+  CacheOptions options = all_cold(one_layer(kBasisTq4, 1, kDim));
+  options.exact_prefix = kFirst;
+  options.layers[0].window = kWindow;
+  options.layers[0].rope = Rope{};
+  Sequence sequence = Cache(options).sequence();
+  const Tensor zeros = Array(1, 1, kDim).tensor(DType::kF16).as_strided({kFirst / 8, 1, kDim}, {0, 0, 1});
+  while (sequence.length() < kFirst) sequence.append(0, zeros, zeros);
+
+  Tokens tokens = Tokens::normal(kWindow, 1, kDim, 1);
+  tokens.k = with_rope(with_bias(tokens.k, {1, 2, 13, 70}, 50), Rope{}, kFirst).rounded(DType::kF16);
+  tokens.append_in_chunks(sequence, 100);
+  EXPECT_LE(kernel_error(sequence, Array::normal(1, 4, kDim, 1), kWindow), kernel_bound(kBasisTq4));
+}
+
 TEST_P(Basis, GainsARowAPageUpTo256AndLeavesOldTokensAlone) {
   constexpr std::size_t kRowBytes = std::size_t{2} * kSmallDim * 2;  // For both sides.
   const Cache cache(small());
