@@ -70,7 +70,7 @@ def cuda(arguments: list[str]) -> None:
     probe = "import longfold; longfold.Cache(1, 1, 8, device='cuda')"
     run("opening the GPU", [environment.PYTHON, "-c", probe], env=variables)
     run("the C++ tests", [builds.RELEASE_TREE / "tests/cpp/longfold_tests", "--gtest_filter=*/cuda*"], env=variables)
-    tests = ["tests/python/test_cuda.py", "tests/python/test_manual.py::test_python[cuda]"]
+    tests = [f"tests/python/test_{name}" for name in ("cuda.py", "cuda_graphs.py", "manual.py::test_python[cuda]")]
     run("the Python tests", [environment.PYTHON, "-m", "pytest", *tests], env=variables)
 
 

@@ -161,9 +161,17 @@ const std::shared_ptr<Buffer>& CacheState::arm_fault_flag(const Layer& layer) {
   return fault_flags_[&backend];
 }
 
+const std::shared_ptr<Buffer>& CacheState::arm_fault_flag_for_replays(const Layer& layer) {
+  const std::shared_ptr<Buffer>& flag = arm_fault_flag(layer);
+  const std::scoped_lock lock(mutex_);
+  replaying_.insert(layer.device.backend().get());
+  return flag;
+}
+
 void CacheState::check() {
   const std::scoped_lock lock(mutex_);
   for (const auto& [backend, buffer] : fault_flags_) {
+    if (replaying_.contains(backend) && backend->replayer()->read_counter(*buffer) == 0) continue;
     const Location location{buffer.get()};
     std::array<std::byte, 4> flag{};
     backend->download({&location, 1}, flag.size(), flag.data());

@@ -5,6 +5,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string_view>
 #include <tuple>
 #include <vector>
@@ -49,6 +50,8 @@ class CacheState {
 
   /// The flag for a write of GPU tensors, which `check` will then read.
   const std::shared_ptr<Buffer>& arm_fault_flag(const Layer& layer);
+  /// The same for a captured step. From then on, `check` waits for all work on the layer's device.
+  const std::shared_ptr<Buffer>& arm_fault_flag_for_replays(const Layer& layer);
   void check();
 
  private:
@@ -58,6 +61,7 @@ class CacheState {
   std::mutex mutex_;
   std::map<std::tuple<Backend*, DType, DType>, std::shared_ptr<PagePool>> chunk_pools_;
   std::map<Backend*, std::shared_ptr<Buffer>> fault_flags_;
+  std::set<Backend*> replaying_;
 };
 
 }  // namespace longfold::core

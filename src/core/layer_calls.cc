@@ -183,8 +183,8 @@ Attention capture_step(const LayerBatch& batch, const Layer& layer, const Tensor
   const auto capture = [&](const AttendCall& call) {
     std::vector<ReplayedSequence> sequences;
     for (const BatchMember& member : batch.members) sequences.push_back((*member.reservation)->hand_out());
-    layer.device.backend()->replayer()->capture(
-        {exact, layer.cold->format(), chunk.keys, chunk.values, sequences, call, batch.cache.arm_fault_flag(layer)});
+    layer.device.backend()->replayer()->capture({exact, layer.cold->format(), chunk.keys, chunk.values, sequences, call,
+                                                 batch.cache.arm_fault_flag_for_replays(layer)});
   };
   return with_attend_call(batch, layer, queries, std::vector<Reading>(batch.members.size()), true, options, capture);
 }

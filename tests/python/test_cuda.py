@@ -3,25 +3,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from cuda_support import NEEDS_CUDA, SLOW_CYCLES, error, normal
 from tiny_models import tiny_model
 
 import longfold as lf
 import longfold.transformers
 
-pytestmark = pytest.mark.skipif(
-    not torch.cuda.is_available() or all(device.backend != "cuda" for device in lf.devices()),
-    reason="no CUDA GPU, or PyTorch or Longfold was built without CUDA",
-)
-
-SLOW_CYCLES = 400_000_000  # A kernel of about 0.2 s.
-
-
-def normal(*shape, dtype=torch.float16):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to("cuda", dtype)
-
-
-def error(got, want):
-    return float((got.double() - want.double()).norm() / want.double().norm())
+pytestmark = NEEDS_CUDA
 
 
 def causal_attention(q, k, v):
@@ -63,7 +51,7 @@ def test_steps_follow_the_current_stream_and_never_wait():
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        generate(late.copy_(late.clone()))  # PyTorch may wait when it first allocates or loads a kernel.
+        generate(late.copy_(q).zero_())  # PyTorch may wait when it first allocates or loads a kernel.
         torch.cuda._sleep(SLOW_CYCLES)
         asleep = stream.record_event()
         got = generate(late.copy_(q))
@@ -87,50 +75,6 @@ def test_a_long_cache_is_restored_a_few_heads_at_a_time():
     sequence.append(0, normal(70_000, 8, 128), normal(70_001, 8, 128)[1:])
     q = normal(64, 32, 128)
     assert error(sequence.attend(0, q)[-1:], sequence.attend(0, q[-1:].float())) < 2e-3
-
-
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_only_a_reserved_step_can_be_captured():
-    q, k, v = normal(1, 12, 128).split([8, 2, 2], dim=1)
-    sequence = lf.Cache(1, 2, 128).sequence()
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="reserve"):
-        sequence.step(0, q, k, v)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(lf.DeviceError, match="only step"):
-        sequence.append(0, k, v)
-    assert sequence.length() == 0
-    assert error(sequence.step(0, q, k, v), v.repeat_interleave(4, dim=1)) < 1e-6
-
-
-@pytest.mark.parametrize(
-    ("keys", "values", "window", "group"),
-    [("int4", "int4", None, 4), ("f16", "f16", None, 16), ("f16", "tq3", None, 1), ("int8", "tq4", 200, 4)],
-)
-def test_a_captured_step_replays_for_300_tokens(keys, values, window, group):
-    cache = lf.Cache(1, 2, 128, keys=keys, values=values, window=window)
-    replayed = [cache.sequence() for _ in range(3)]
-    for sequence, length in zip(replayed, (5000, 0, 190), strict=True):
-        sequence.append(0, *normal(length, 4, 128).chunk(2, dim=1))
-        sequence.reserve(300)
-    eager = [sequence.fork() for sequence in replayed]
-    tokens = normal(300, 3, 2 * group + 4, 128)
-    inputs = tokens[0].clone()
-    q, k, v = inputs.split([2 * group, 2, 2], dim=1)
-    out = cache.step(0, [sequence.fork() for sequence in eager], q, k, v)  # It is freed during the capture.
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = cache.step(0, replayed, q, k, v)
-    for token in tokens:
-        inputs.copy_(token)
-        graph.replay()
-        assert error(out, cache.step(0, eager, q, k, v)) < 2e-3
-    cache.check()
-    for got, want in zip(replayed, eager, strict=True):
-        assert all((a == b).all() for a, b in zip(got.read(0), want.read(0), strict=True))
-
-    graph.replay()
-    with pytest.raises(ValueError, match="no reserved room"):
-        cache.check()
-    assert [sequence.length() for sequence in replayed] == [5300, 300, 490]
 
 
 def test_the_delta_rule_and_its_gradients_match_the_cpu():

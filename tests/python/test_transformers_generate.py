@@ -105,3 +105,22 @@ def test_gemma_3s_images_are_refused_by_name():
     with pytest.raises(ValueError, match="Gemma 3's images"):
         generate(model, tokens, cache, **image)
     assert_same_generation(generate(model, tokens, **image), expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "config", "options", "cause"),
+    [
+        ("llama", {}, {"dtype": "f32"}, "a model on cpu"),
+        ("llama", {}, {}, "pass dtype='f32'"),
+        ("llama", {}, {"values": "basis-tq4"}, "basis formats"),
+        ("llama", {}, {"memory_budget": "1MB"}, "a memory_budget"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "a RoPE that changes"),
+        ("gpt-oss", {}, {}, "models of type 'gpt_oss'"),
+        ("qwen3.5", {}, {}, "models of type 'qwen3_5_text'"),
+    ],
+)
+def test_what_cuda_graphs_cannot_serve_is_refused(architecture, config, options, cause):
+    model = tiny_model(architecture, **config)
+    with pytest.raises(ValueError, match=f"cuda_graphs=True does not serve .*{cause}"):
+        enable(model, cuda_graphs=True, **options)
+    assert "generate" not in vars(model)

@@ -33,6 +33,13 @@ class Batch:
         """In columns, as Transformers counts: padding included."""
         return self.token_ids.shape[1]
 
+    @property
+    def is_plain_step(self) -> bool:
+        """Inside `extending`: whether each row takes one token, and each layer does nothing but attend and append."""
+        assert self._extension is not None
+        new, _, measurement = self._extension
+        return new.is_decoding and measurement is None
+
     @contextmanager
     def extending(
         self, rows: int, tokens: int, mask: torch.Tensor | None, token_ids: torch.Tensor | None

@@ -15,12 +15,14 @@ from longfold._cache import Path
 from longfold.transformers import _files, _planning
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
+from longfold.transformers._graphs import StepGraphs
 from longfold.transformers._layers import AttentionLayer, LinearLayer
 
 
 @dataclass
 class _Generation:
     prompts: int
+    graphs: StepGraphs | None
     before_beams: Batch | None = None
 
 
@@ -141,13 +143,23 @@ class CompressedCache(Cache):
     @contextmanager
     def _generating(self, prompts: int) -> Iterator[None]:
         """The live beams need not include the text that a beam search returns, so it leaves only its prompts behind."""
-        outer, self._generation = self._generation, _Generation(prompts)
+        generation = _Generation(prompts, StepGraphs(self._batch) if self._batch.recipe.cuda_graphs else None)
+        outer, self._generation = self._generation, generation
         try:
             yield
         finally:
-            if self._generation.before_beams:
-                self._batch.copy_from(self._generation.before_beams)
             self._generation, self._batch.draft_tokens = outer, None
+            if generation.before_beams:
+                self._batch.copy_from(generation.before_beams)
+            if generation.graphs:
+                generation.graphs.close()
+
+    def _forward(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        """Beams and drafts change the rows between steps, and each change would need a new graph."""
+        generation = self._generation
+        if generation and generation.graphs and not generation.before_beams and self._batch.draft_tokens is None:
+            return generation.graphs.forward(decoder, arguments)
+        return decoder(**arguments)
 
     def _require_whole(self) -> None:
         if self._batch.recipe.group is not None:

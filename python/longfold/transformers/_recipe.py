@@ -28,6 +28,7 @@ class Recipe:
     seed: int
     capacity: Capacity | None = None
     group: Any = None  # Of the ranks that share out the pages.
+    cuda_graphs: bool = False
 
     def make_pages(self) -> lf.Cache:
         shape = self.geometry.layers, self.geometry.kv_heads, self.geometry.head_dim

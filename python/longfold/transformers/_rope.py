@@ -1,10 +1,16 @@
-"""The RoPE that a model applies to its keys, which a basis format undoes."""
+"""The RoPE that a model applies to its keys."""
 
 from typing import Any
 
 import longfold as lf
 
 _FIXED_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
+_CHANGING_TYPES = ("dynamic", "longrope")
+
+
+def changes_with_length(decoder: Any) -> bool:
+    kind = decoder.rotary_emb.rope_type if hasattr(decoder, "rotary_emb") else {}
+    return any(each in _CHANGING_TYPES for each in (kind.values() if isinstance(kind, dict) else [kind]))
 
 
 def layer_rope(decoder: Any, layer: int) -> lf.Rope | None:
@@ -17,7 +23,7 @@ def layer_rope(decoder: Any, layer: int) -> lf.Rope | None:
         layer_type = decoder.config.layer_types[layer]
         kind, prefix = kind[layer_type], f"{layer_type}_"
     if kind not in _FIXED_TYPES:
-        why = "changes with the length of the sequence" if kind in ("dynamic", "longrope") else "is unknown to Longfold"
+        why = "changes with the length of the sequence" if kind in _CHANGING_TYPES else "is unknown to Longfold"
         raise ValueError(
             f"enable: the model's RoPE of type {kind!r} {why}, so a basis format cannot undo it; "
             "use a format without a basis for the keys"

@@ -5,6 +5,7 @@ of the configuration that names our attention function during such a call. The c
 models may share and `save_pretrained` writes, is never touched.
 """
 
+import functools
 import inspect
 from typing import Any
 
@@ -68,7 +69,10 @@ class _RoutedForward(MethodWrapper):
         with batch.extending(inputs.shape[0], inputs.shape[1], mask, arguments.get("input_ids")):
             outer = active_batch.set(batch)
             try:
-                outputs = self.__wrapped__(**{**arguments, "attention_mask": self._built_masks(batch, mask)})
+                decoder = functools.partial(self.__wrapped__, attention_mask=self._built_masks(batch, mask))
+                outputs = cache._forward(
+                    decoder, {name: x for name, x in arguments.items() if name != "attention_mask"}
+                )
             finally:
                 active_batch.reset(outer)
         if positions is not None and positions.ndim == 3:
