@@ -89,13 +89,13 @@ def report(name: str, model: Any, cache: Any, prompt: torch.Tensor, compiles: bo
     return text
 
 
-def report_variants(name: str, model: Any, prompt: torch.Tensor, compiles: bool) -> None:
+def report_variants(name: str, model: Any, prompt: torch.Tensor) -> None:
     cache = filled_cache(name, model, prompt[:, :-1])
     text = report(name, model, cache, prompt)
-    if not name.endswith("Cache"):
+    if not name.endswith("Cache") and not name.startswith("basis-"):
         cache._batch.recipe = replace(cache._batch.recipe, cuda_graphs=True)  # So the prompt is read only once.
         report(f"{name}, cuda_graphs", model, cache, text)
-    elif name == "StaticCache" and compiles:
+    elif name == "StaticCache":
         report(f"{name}, compiled", model, cache, text, compiles=True)
 
 
@@ -105,13 +105,12 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=6)
     parser.add_argument("--tokens", type=int, default=65_536)
     parser.add_argument("--caches", default="DynamicCache,StaticCache,f16,int4")
-    parser.add_argument("--compile", action="store_true", help="also time StaticCache under torch.compile")
     args = parser.parse_args()
     model = make_model(args.tokens)
     prompt = torch.randint(model.config.vocab_size, (args.batch, args.tokens + 1), device=model.device)
     print(torch.cuda.get_device_name())
     for name in args.caches.split(","):
-        report_variants(name, model, prompt, args.compile)
+        report_variants(name, model, prompt)
         gc.collect()
         torch.cuda.synchronize()  # Longfold's pool gives its memory back at a wait.
         torch.cuda.empty_cache()

@@ -1,5 +1,5 @@
 // What the host plans for captured steps, and what it makes of their replays. A back end on the CPU stands in for the
-// graph; tests/python/test_cuda.py replays real ones.
+// graph; tests/python/test_cuda_graphs.py replays real ones.
 #include "core/replay.h"
 
 #include "core/host_backend.h"

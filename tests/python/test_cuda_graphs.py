@@ -99,6 +99,21 @@ def test_generate_replays_its_steps(architecture):
         assert error(torch.stack(got), torch.stack(want)) < 1e-4
 
 
+def test_a_first_forward_pass_of_one_token_is_not_captured():
+    model, prompt = tiny_model().cuda(), random_tokens(1, 1).cuda()
+    expected, embeddings = generate(model, prompt), count_calls(model.get_input_embeddings())
+    assert_same_generation(generate(model, prompt, graphed_cache(model)), expected)
+    assert len(embeddings) == 2
+
+
+def test_autocast_is_refused_before_the_prompt_is_read():
+    model = tiny_model().cuda()
+    cache = graphed_cache(model)
+    with torch.autocast("cuda"), pytest.raises(ValueError, match="does not serve autocast"):
+        generate(model, random_tokens(1, 5).cuda(), cache)
+    assert cache.get_seq_length() == 0
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_a_long_generation_compresses_and_leaves_nothing_reserved(dtype):
     """It outlasts two graphs, and passes the step at which the errors are measured."""

@@ -4,13 +4,15 @@ A graph lasts no longer than the call of `generate` that made it, within which t
 """
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from transformers import PreTrainedModel
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
+from longfold._options import dtype_name
 from longfold.transformers._batch import Batch
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._rope import changes_with_length
@@ -19,6 +21,8 @@ from longfold.transformers._rope import changes_with_length
 _STEPS = 256
 # The others wait for the GPU within a step, replace their states, or take inputs that grow.
 _SERVED_TYPES = ("llama", "gpt2", "mistral", "phi3", "qwen2", "qwen3", "gemma2", "gemma3_text")
+
+_ONE_CAPTURE = threading.Lock()  # PyTorch allows no more in a process.
 
 
 def require_capturable(model: PreTrainedModel, decoder: Any, recipe: Recipe, has_budget: bool) -> None:
@@ -35,7 +39,7 @@ def require_capturable(model: PreTrainedModel, decoder: Any, recipe: Recipe, has
         refuse("a sharded cache")
     if any(name.startswith("basis-") for formats in recipe.formats for name in (formats.keys, formats.values)):
         refuse("basis formats")
-    own_dtype = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}[model.dtype]
+    own_dtype = dtype_name(model.dtype)
     if recipe.dtype != own_dtype:
         refuse(f"exact tokens in {recipe.dtype} for a model in {own_dtype}; pass dtype={own_dtype!r}")
     devices = sorted({str(weight.device) for weight in decoder.parameters()})
@@ -47,12 +51,16 @@ class StepGraphs:
     """Serves the forward passes of one call of `generate`."""
 
     def __init__(self, batch: Batch) -> None:
+        if torch.is_autocast_enabled("cuda") and dtype_name(torch.get_autocast_dtype("cuda")) != batch.recipe.dtype:
+            raise ValueError("cuda_graphs=True does not serve autocast to another type than the model's")
         self._batch = batch
         self._graph: _Graph | None = None
+        self._is_warm = False  # Libraries such as cuBLAS cannot start up under a capture.
 
     def forward(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Inside `Batch.extending`. Without `position_ids`, the decoder would work them out on the host."""
-        if not self._batch.is_plain_step or arguments.get("position_ids") is None:
+        if not self._is_warm or not self._batch.is_plain_step or arguments.get("position_ids") is None:
+            self._is_warm = True
             return decoder(**arguments)
         if self._graph is None or not self._graph.serves(self._batch, arguments):
             self._graph = None  # Its memory can then go to the next one.
@@ -74,9 +82,9 @@ class _Graph:
         for row in self._rows:
             row.reserve(_STEPS)
         gpu = self._inputs["position_ids"].device
-        with torch.cuda.device(gpu):
+        with _ONE_CAPTURE, torch.cuda.device(gpu):
             self._graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(self._graph, stream=_capture_stream(gpu)):
+            with torch.cuda.graph(self._graph, stream=_capture_stream(gpu), capture_error_mode="thread_local"):
                 self._outputs = decoder(**(arguments | self._inputs))
 
     def serves(self, batch: Batch, arguments: dict[str, Any]) -> bool:
