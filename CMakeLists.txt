@@ -55,7 +55,7 @@ target_link_libraries(longfold PRIVATE hwy::hwy wgpu::native nlohmann_json::nloh
 set(unused_simd HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV
                 HWY_SSSE3 HWY_SSE4 HWY_AVX3_ZEN4 HWY_AVX3_SPR HWY_AVX10_2)
 list(JOIN unused_simd "|" unused_simd)
-target_compile_definitions(longfold PUBLIC "$<BUILD_INTERFACE:HWY_DISABLED_TARGETS=(${unused_simd})>")
+target_compile_definitions(longfold PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd})")
 
 # For callers who make WebGPU objects of their own.
 add_library(longfold_wgpu INTERFACE)

@@ -11,7 +11,7 @@ target_link_options(longfold_shared PRIVATE "LINKER:--version-script=${CMAKE_CUR
 target_include_directories(longfold_shared INTERFACE "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 target_compile_features(longfold_shared INTERFACE cxx_std_20)
 set_target_properties(longfold_shared PROPERTIES
-  OUTPUT_NAME longfold EXPORT_NAME longfold VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  OUTPUT_NAME longfold EXPORT_NAME longfold VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}
   LIBRARY_OUTPUT_DIRECTORY shared LINK_DEPENDS "${CMAKE_CURRENT_LIST_DIR}/exports.map" INSTALL_RPATH "$ORIGIN/longfold")
 
 set_target_properties(longfold_wgpu PROPERTIES EXPORT_NAME wgpu)

@@ -48,7 +48,7 @@ longfold_status longfold_cuda_use_stream(int ordinal, void* stream);
 
 typedef struct longfold_tensor longfold_tensor;
 typedef int32_t longfold_dtype;
-enum { LONGFOLD_F32, LONGFOLD_F16, LONGFOLD_BF16, LONGFOLD_INT8, LONGFOLD_BOOL };
+enum { LONGFOLD_F32, LONGFOLD_F16, LONGFOLD_BF16, LONGFOLD_I8, LONGFOLD_BOOL };
 
 /* Views the caller's memory: the host's, or with a CUDA device that GPU's. Strides count elements; NULL is row-major.
  */
@@ -96,12 +96,12 @@ typedef struct {
   const longfold_device* device;
   /* The RoPE, for a basis format. There is none if both the theta and the number of frequencies are zero. */
   double rope_theta;
-  const double* rope_frequencies;
-  size_t rope_frequency_count;
   int32_t rope_rotary_dim; /* Zero for the default. */
   bool rope_interleaved;
+  const double* rope_frequencies;
+  size_t rope_frequency_count;
 } longfold_layer_options;
-#define LONGFOLD_LAYER_OPTIONS_INIT {sizeof(longfold_layer_options), "int4", "int4", 0, NULL, 0, NULL, 0, 0, false}
+#define LONGFOLD_LAYER_OPTIONS_INIT {sizeof(longfold_layer_options), "int4", "int4", 0, NULL, 0, 0, false, NULL, 0}
 
 typedef struct {
   size_t size;
@@ -173,11 +173,11 @@ typedef struct {
   const longfold_tensor* mask;
   const int64_t* kv_lengths;
   size_t kv_length_count;
-  int64_t window; /* Zero for none. */
   bool causal;
+  int64_t window; /* Zero for none. */
 } longfold_attention_options;
 #define LONGFOLD_ATTENTION_OPTIONS_INIT \
-  {sizeof(longfold_attention_options), "bhsd", NULL, NULL, NULL, NULL, 0, 0, false}
+  {sizeof(longfold_attention_options), "bhsd", NULL, NULL, NULL, NULL, 0, false, 0}
 
 longfold_status longfold_attention(const longfold_tensor* queries, const longfold_tensor* keys,
                                    const longfold_tensor* values, const longfold_attention_options* options,
@@ -200,12 +200,12 @@ typedef struct {
 typedef struct {
   size_t size;
   const longfold_device* device;
-  const int64_t* cu_seqlens;
-  size_t cu_seqlen_count;
   float scale; /* Zero for 1 / sqrt(key_dim). */
   bool use_qk_l2norm;
+  const int64_t* cu_seqlens;
+  size_t cu_seqlen_count;
 } longfold_delta_options;
-#define LONGFOLD_DELTA_OPTIONS_INIT {sizeof(longfold_delta_options), NULL, NULL, 0, 0, false}
+#define LONGFOLD_DELTA_OPTIONS_INIT {sizeof(longfold_delta_options), NULL, 0, false, NULL, 0}
 
 /* `final_state` may be NULL, as may its gradient. */
 longfold_status longfold_gated_delta_rule(const longfold_delta_tensors* inputs, const longfold_delta_options* options,

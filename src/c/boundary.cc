@@ -1,11 +1,20 @@
 #include "c/boundary.h"
 
 #include <array>
+#include <cstddef>
 #include <cstdio>
 #include <new>
 
 namespace longfold::c {
 namespace {
+
+// No struct of options ends in padding, where a later field could hide without changing the `size`.
+static_assert(offsetof(longfold_layer_options, rope_frequency_count) + sizeof(size_t) ==
+              sizeof(longfold_layer_options));
+static_assert(offsetof(longfold_cache_options, max_sequences) + sizeof(int64_t) == sizeof(longfold_cache_options));
+static_assert(offsetof(longfold_score_options, sink_logit_count) + sizeof(size_t) == sizeof(longfold_score_options));
+static_assert(offsetof(longfold_attention_options, window) + sizeof(int64_t) == sizeof(longfold_attention_options));
+static_assert(offsetof(longfold_delta_options, cu_seqlen_count) + sizeof(size_t) == sizeof(longfold_delta_options));
 
 thread_local std::array<char, 4096> message{};  ///< Of a fixed size, so that it can tell of an exhausted heap.
 
