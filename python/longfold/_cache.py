@@ -104,6 +104,12 @@ class Sequence:
         """An independent sequence that shares this one's pages."""
         return Sequence(self._native.fork())
 
+    def __copy__(self) -> "Sequence":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sequence":
+        return self.fork()
+
     def truncate(self, length: int) -> None:
         """Keeps the first `length` tokens of every layer."""
         self._native.truncate(_options.integer("length", length, 64))

@@ -68,6 +68,8 @@ def check_that_one_ranks_failure_is_everyones():
         sequence.step(0, *tokens(2 if is_odd_one else 1, 0))
     with pytest.raises(ValueError, match="made another call"):
         sequence.step(0, *tokens(1, 0), token_ids=[is_odd_one])
+    with pytest.raises(ValueError, match="made another call"):
+        sequence.attend(0, q[:1], scale=1.0 + is_odd_one)
     with pytest.raises(ValueError, match="use step"):
         sequence.attend(0, q)
     assert torch.equal(sequence.attend(0, q[:1]), expected)

@@ -1,5 +1,6 @@
 """`Cache` and `Sequence` from Python: arrays, options, errors, threads, and kernel error on a real model's tensors."""
 
+import copy
 import sys
 import threading
 
@@ -215,3 +216,12 @@ def test_asking_the_package_for_a_missing_name_undoes_no_patch(monkeypatch):
     monkeypatch.setattr(lf, "Cache", None)
     assert not hasattr(lf, "absent")
     assert lf.Cache is None
+
+
+@pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy])
+def test_a_copy_is_a_fork(copier):
+    sequence, token = lf.Cache(1, 1, 8, device="cpu").sequence(), np.ones((1, 1, 8), np.float32)
+    sequence.append(0, token, token)
+    other = copier(sequence)
+    other.append(0, token, token)
+    assert (sequence.length(), other.length()) == (1, 2)

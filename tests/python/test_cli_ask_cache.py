@@ -23,11 +23,14 @@ def test_a_second_question_skips_the_document(ask, tmp_path, options):
     path = tmp_path / "cache"
     assert ask("--cache", path, *options)[0]["reused_tokens"] == 0
     written = path.stat().st_mtime_ns
-    second, remarks = ask("--cache", path, *options, question="Why?")
+    question = "Why? " * 40
+    second, remarks = ask("--cache", path, *options, question=question)
     assert second["reused_tokens"] == 1 + len(TEXT.encode())
     assert "Reusing" in remarks
     assert path.stat().st_mtime_ns == written
-    assert second == ask(*options, question="Why?")[0] | {"reused_tokens": second["reused_tokens"]}
+    assert second == ask("--cache", tmp_path / "new", *options, question=question)[0] | {
+        "reused_tokens": second["reused_tokens"]
+    }
 
 
 @pytest.mark.parametrize(("architecture", "kept"), [("llama", 256), ("mistral", 0), ("qwen3.5", 0)])
@@ -40,6 +43,11 @@ def test_a_changed_text_is_read_again_from_the_change(ask, document, tmp_path, a
     assert (changed["reused_tokens"], "The text differs" in remarks) == (kept, True)
     assert changed["answer"] == ask(*options, model=model)[0]["answer"]
     assert ask("--cache", tmp_path / "cache", *options, model=model)[0]["reused_tokens"] == 801
+
+
+def test_the_cache_may_be_a_link_to_a_file_to_come(ask, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "cache")
+    assert [ask("--cache", tmp_path / "link")[0]["reused_tokens"] > 0 for _ in range(2)] == [False, True]
 
 
 def test_another_model_or_format_is_noticed(ask, tmp_path):

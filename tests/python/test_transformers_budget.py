@@ -6,6 +6,7 @@ import pytest
 import torch
 from plug_in_support import feed, generate, left_padding, relative_error
 from tiny_models import random_tokens, tiny_model
+from transformers import GenerationConfig
 
 import longfold as lf
 from longfold._sizes import parse_bytes
@@ -110,6 +111,7 @@ def test_a_budget_takes_the_formats_of_a_file_that_fits(tmp_path):
     for options, message in [
         ({"memory_budget": smallest_budget(model), "max_tokens": TOKENS}, "exceed the memory budget"),
         ({"memory_budget": "1MB", "max_tokens": 500}, "more than max_tokens"),
+        ({"memory_budget": "1MB", "max_tokens": 899}, "more than max_tokens"),
     ]:
         with pytest.raises(lf.FileError, match=message):
             enable(model, **options).load(tmp_path / "file")
@@ -164,3 +166,13 @@ def test_a_ruined_layer_is_named_with_a_remedy():
     with pytest.warns(QualityWarning, match=r"int4 changes the attention output of layer 1 by .* keys= and values="):
         model(tokens, past_key_values=enable(model, "int4"))
     model(tokens, past_key_values=enable(model, keys=["int4", "f16"]))
+
+
+def test_max_tokens_is_checked_against_a_generation_config():
+    model = tiny_model()
+    cache = enable(model, memory_budget="1MB", max_tokens=60)
+    with pytest.raises(ValueError, match="max_tokens=60"):
+        model.generate(
+            random_tokens(1, 9), past_key_values=cache, generation_config=GenerationConfig(max_new_tokens=99)
+        )
+    assert cache.get_seq_length() == 0

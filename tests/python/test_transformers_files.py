@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,7 +10,8 @@ from plug_in_support import assert_same_generation, assert_same_logits, exact_ca
 from tiny_models import random_tokens, tiny_model
 
 import longfold as lf
-from longfold.transformers import enable
+from longfold.transformers import QualityWarning, enable
+from longfold.transformers._fingerprint import fingerprint
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt2", "qwen3-next", "qwen3.5-multimodal"])
@@ -86,3 +88,26 @@ def test_what_is_not_one_sequence_of_a_model_is_refused(tmp_path):
     cache._batch.rows[0].save(tmp_path / "file")
     with pytest.raises(lf.FileError, match="not saved from a Transformers model"):
         cache.load(tmp_path / "file")
+
+
+def test_the_fingerprint_of_format_1_never_changes():
+    rope = {"rope_type": "linear", "rope_theta": 10000, "factor": 2}
+    weights = [torch.arange(count) / 7 for count in (5, 1000)]
+    decoder = SimpleNamespace(
+        config=SimpleNamespace(rope_parameters=rope, rms_norm_eps=1e-6), parameters=lambda: weights
+    )
+    assert fingerprint(decoder) == "0029c78e25d2de1adb829ee60f16155a2f63667c10590add535f856f08fd0704"
+
+    rope |= {"rope_theta": 1e4, "partial_rotary_factor": 1.0, "a_later_setting": 3, "beta_fast": None}
+    weights.reverse()
+    assert fingerprint(decoder) == "0029c78e25d2de1adb829ee60f16155a2f63667c10590add535f856f08fd0704"
+
+
+def test_a_load_warns_again_of_a_ruinous_format(tmp_path):
+    model = tiny_model(initializer_range=0.3)
+    cache = enable(model, "basis-tq1")
+    with pytest.warns(QualityWarning):
+        generate(model, random_tokens(1, 300), cache)
+    cache.save(tmp_path / "file")
+    with pytest.warns(QualityWarning, match="basis-tq1 changes"):
+        enable(model, "basis-tq1").load(tmp_path / "file")

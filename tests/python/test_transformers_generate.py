@@ -124,3 +124,13 @@ def test_what_cuda_graphs_cannot_serve_is_refused(architecture, config, options,
     with pytest.raises(ValueError, match=f"cuda_graphs=True does not serve .*{cause}"):
         enable(model, cuda_graphs=True, **options)
     assert "generate" not in vars(model)
+
+
+def test_a_prompt_that_is_all_cached_is_told_how_far_to_crop():
+    model, prompt = tiny_model(), random_tokens(1, 30)
+    cache = exact_cache(model)
+    expected = generate(model, prompt, cache, num_beams=2)
+    with pytest.raises(ValueError, match=r"not cached.*cache\.crop\(-1\)"):
+        generate(model, prompt, cache, num_beams=2)
+    cache.crop(-1)
+    assert_same_generation(generate(model, prompt, cache, num_beams=2), expected)

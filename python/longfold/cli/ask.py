@@ -20,6 +20,8 @@ longfold ask book.txt "Who is Ada?" --cache book.safetensors --memory-budget 40M
 longfold ask notes.md "Who is Ada?" --json
 """
 
+_QUESTION_TOKENS = 256  # A saved plan leaves this much of its budget for any later question.
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, metavar="FILE", help="a plain text file")
@@ -72,7 +74,8 @@ def run(args: argparse.Namespace) -> int:
 
     model, max_new_tokens = checkpoint.load(args.dtype), min(args.max_new_tokens, room)
     has_budget = args.memory_budget is not None
-    formats = {"memory_budget": args.memory_budget, "max_tokens": len(prompt) + max_new_tokens}
+    question_room = max(len(after), _QUESTION_TOKENS if args.cache else 0)
+    formats = {"memory_budget": args.memory_budget, "max_tokens": len(start) + question_room + max_new_tokens}
     cache = enable(
         model,
         **(formats if has_budget else vars(args.format)),

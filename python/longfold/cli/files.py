@@ -32,10 +32,11 @@ def check_cache_file(path: Path) -> None:
 
 
 def check_writable(path: Path) -> None:
-    existed = os.path.lexists(path)
+    target = Path(os.path.realpath(path))  # Of a link that leads nowhere yet, the file that would be made.
+    existed = os.path.lexists(target)
     try:
         path.open("ab").close()
     except OSError as error:
         raise CommandError(f"cannot write {path}: {error.strerror}") from None
     if not existed:
-        path.unlink()
+        target.unlink()

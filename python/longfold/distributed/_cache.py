@@ -166,6 +166,12 @@ class Sequence:
         """An independent sequence that shares this one's pages. Like `truncate`, it sends nothing."""
         return Sequence(self.cache, self._whole.fork(), list(self._shards))
 
+    def __copy__(self) -> "Sequence":
+        return self.fork()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Sequence":
+        return self.fork()
+
     def truncate(self, length: int) -> None:
         """Keeps the first `length` tokens of every layer."""
         lengths = [self.length(layer) for layer in range(len(self._shards))]
@@ -200,6 +206,7 @@ class Sequence:
             shapes = [None if x is None else (tuple(x.shape), x.dtype) for x in (q, chunk and chunk[0])]
             ids = None if token_ids is None else _options.integers("token_ids", token_ids)
             call += [self.cache._options, layer, self.length(layer), shard and shard.cold_tokens, shapes, ids]
+            call += _options.scores(scores.get("scale"), scores.get("softcap"), scores.get("sink_logits"), False)
 
         if result and cold_part:
             outs, lses = ranks.share(*cold_part)

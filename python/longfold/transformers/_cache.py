@@ -15,6 +15,7 @@ from longfold._cache import Path
 from longfold.transformers import _files, _planning
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
+from longfold.transformers._damage import warn_of_ruin
 from longfold.transformers._graphs import StepGraphs
 from longfold.transformers._layers import AttentionLayer, LinearLayer
 
@@ -100,24 +101,31 @@ class CompressedCache(Cache):
     def load(self, path: Path) -> None:
         """Replace the contents with a file's, which the same model must have saved with the same options.
 
-        Under a memory budget, the cache takes the file's formats if they fit.
+        Under a memory budget, the cache takes the file's formats if they fit, and prints them.
 
         Raises:
             longfold.FileError: The file cannot be used, for the reason in its `cause`. The cache is left as it was.
         """
         self._require_whole()
-        recipe, pages = self._batch.recipe, self._batch.pages
+        recipe, pages, planner = self._batch.recipe, self._batch.pages, None
         if self._budget and len(formats := _files.saved_formats(path)) == len(self.layers):
-            adopted = Planner(self._budget, recipe, rows=1).adopt(formats)
+            planner = Planner(self._budget, recipe, rows=1)
+            adopted = planner.adopt(formats)
             if adopted is None:
                 raise lf.FileError(f"load: the formats of {os.fsdecode(path)} exceed the memory budget", "mismatched")
             recipe, pages = adopted, adopted.make_pages()
+        too_long = lf.FileError(f"load: {os.fsdecode(path)} has more than max_tokens", "mismatched")
         try:
             loaded = _files.load(recipe, pages, self._decoder, path)
         except MemoryError as error:
             if self._budget is None or "capacity" not in str(error):
                 raise
-            raise lf.FileError(f"load: {os.fsdecode(path)} has more than max_tokens", "mismatched") from error
+            raise too_long from error
+        if self._budget and loaded.length > self._budget.max_tokens:
+            raise too_long
+        if planner:
+            print(planner.describe(recipe), file=sys.stderr)
+        warn_of_ruin(recipe, loaded.errors or ())
         self._batch.copy_from(loaded)
 
     def activate_past_recording(self, **options: int) -> None:

@@ -58,22 +58,27 @@ class Measurement:
         )
 
     def finish(self) -> Errors:
-        """Warns of the worst layer, if it is ruined."""
-        ruined = {layer: error for layer, error in enumerate(self._errors) if error and error > _RUINOUS_ERROR}
-        if ruined:
-            worst = max(ruined, key=ruined.__getitem__)
-            others = ", ".join(str(layer) for layer in ruined if layer != worst)
-            remedy = (
-                "raise memory_budget"
-                if self._recipe.capacity
-                else "take a wider format, for such layers alone if need be: keys= and values= take a list with one "
-                "for each layer, and memory_budget= chooses them by measurement"
-            )
-            warnings.warn(
-                f"{self._recipe.formats[worst]} changes the attention output of layer {worst} by {ruined[worst]:.0%}"
-                f"{f', and these layers pass {_RUINOUS_ERROR:.0%} too: {others}' if others else ''}. "
-                f"The model's answers are likely to suffer; {remedy}.",
-                QualityWarning,
-                stacklevel=1,
-            )
+        warn_of_ruin(self._recipe, tuple(self._errors))
         return tuple(self._errors)
+
+
+def warn_of_ruin(recipe: Recipe, errors: Errors) -> None:
+    """Names the worst layer, if it is ruined."""
+    ruined = {layer: error for layer, error in enumerate(errors) if error and error > _RUINOUS_ERROR}
+    if not ruined:
+        return
+    worst = max(ruined, key=ruined.__getitem__)
+    others = ", ".join(str(layer) for layer in ruined if layer != worst)
+    remedy = (
+        "read the text again with a larger memory_budget"
+        if recipe.capacity
+        else "take a wider format, for such layers alone if need be: keys= and values= take a list with one "
+        "for each layer, and memory_budget= chooses them by measurement"
+    )
+    warnings.warn(
+        f"{recipe.formats[worst]} changes the attention output of layer {worst} by {ruined[worst]:.0%}"
+        f"{f', and these layers pass {_RUINOUS_ERROR:.0%} too: {others}' if others else ''}. "
+        f"The model's answers are likely to suffer; {remedy}.",
+        QualityWarning,
+        stacklevel=1,
+    )

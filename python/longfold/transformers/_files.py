@@ -1,6 +1,5 @@
 """A batch of one row as a saved sequence, whose extras hold the rest. docs/files.md lists them."""
 
-import hashlib
 import json
 import os
 from typing import Any
@@ -14,29 +13,11 @@ from longfold._arrays import from_native, to_native
 from longfold._cache import Path
 from longfold._formats import Formats
 from longfold.transformers._batch import Batch
+from longfold.transformers._fingerprint import fingerprint
 from longfold.transformers._recipe import Recipe
 
 _RECORD = "transformers"
 _STATES = ("convolution", "recurrent")
-_SAMPLES_A_WEIGHT = 64
-_SETTINGS = (
-    *("rope_parameters", "query_pre_attn_scalar", "attn_logit_softcapping", "rms_norm_eps", "layer_norm_epsilon"),
-    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "num_experts_per_tok"),
-)
-
-
-def fingerprint(decoder: Any) -> str:
-    """Of a sample from every weight, and of the settings that change keys and values but no shape."""
-    settings = {name: value for name in _SETTINGS if (value := getattr(decoder.config, name, None)) is not None}
-    digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-    for weight in decoder.parameters():
-        if weight.is_meta or weight.numel() == 0:
-            continue
-        flat = weight.detach().flatten()
-        sample = flat[:: flat.numel() // _SAMPLES_A_WEIGHT | 1]  # An odd step, so that it visits many columns.
-        # Most checkpoints are in bfloat16, and are then the same model in float32.
-        digest.update(sample.to("cpu", torch.bfloat16).float().numpy().tobytes())
-    return digest.hexdigest()
 
 
 def save(batch: Batch, decoder: torch.nn.Module, path: Path) -> None:
@@ -88,6 +69,8 @@ def _fill(batch: Batch, record: dict[str, Any], extras: dict[str, torch.Tensor],
     batch.token_ids = torch.tensor(record["token_ids"], dtype=torch.long).view(1, len(record["token_ids"]))
     batch.padding, batch.next_rotary_position = [int(record["padding"])], int(record["next_rotary_position"])
     batch.errors = record["errors"] and tuple(None if error is None else float(error) for error in record["errors"])
+    if batch.errors is not None and len(batch.errors) != geometry.layers:
+        raise ValueError(f"{len(batch.errors)} errors for {geometry.layers} layers")
     lengths = {batch.rows[0].length(layer) for layer in range(geometry.layers) if layer not in geometry.linear_layers}
     if lengths != {batch.length - batch.padding[0]} or batch.padding[0] < 0 or not batch.length:
         raise ValueError(f"{batch.length} token ids for layers of {lengths} tokens")

@@ -16,7 +16,7 @@ class _Generate(MethodWrapper):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        self.base_model = model.base_model
+        self.model = model
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cache = cache_among(kwargs)
@@ -28,12 +28,20 @@ class _Generate(MethodWrapper):
             if not _is_matrix(mask) or mask.shape == prompt.shape:  # Under a longer mask, the prompt is all new.
                 _require_cached_start(cache._batch, prompt)
             # The last token is never stored, but a draft from prompt lookup may reach past it.
-            new_tokens = (kwargs.get("max_new_tokens") or 1) - 1 + (kwargs.get("prompt_lookup_num_tokens") or 0)
+            new_tokens = max(self._count(kwargs, "max_new_tokens") - 1, 0) + self._count(
+                kwargs, "prompt_lookup_num_tokens"
+            )
             cache._require_room((mask if _is_matrix(mask) else prompt).shape[1] + new_tokens)
-        _restore_rotary_offset(self.base_model, cache._batch)
+        _restore_rotary_offset(self.model.base_model, cache._batch)
         given = prompt if embeddings is None else embeddings
         with cache._generating(prompts=len(given) if isinstance(given, torch.Tensor) else 1):
             return self.__wrapped__(*args, **kwargs)
+
+    def _count(self, options: dict[str, Any], name: str) -> int:
+        """A setting of this call, or 0."""
+        configs = options.get("generation_config"), self.model.generation_config
+        values = [options[name]] if name in options else [getattr(config, name, None) for config in configs]
+        return next((value for value in values if value is not None), 0)
 
 
 class _PrepareInputs(MethodWrapper):
@@ -82,9 +90,18 @@ def _require_cached_start(batch: Batch, prompt: torch.Tensor) -> None:
         column, row = differences[0].tolist()
         raise ValueError(
             f"the prompt does not continue the cached one: token {column} of row {row * len(prompt) // more} is "
-            f"{int(given[row, column])}, but the cache holds {int(cached[row, column])}; call cache.reset() first, "
-            f"or cache.crop({column - batch.length}) to keep what they share"
+            f"{int(given[row, column])}, but the cache holds {int(cached[row, column])}; {_remedy(batch, column)}"
         )
+    if prompt.shape[1] <= batch.length:
+        raise ValueError(
+            f"generate needs a token that is not cached, but the prompt has {prompt.shape[1]} and the cache holds "
+            f"{batch.length}; {_remedy(batch, prompt.shape[1] - 1)}"
+        )
+
+
+def _remedy(batch: Batch, kept: int) -> str:
+    can_crop = not batch.recipe.geometry.linear_layers
+    return "call cache.reset() first" + (f", or cache.crop({kept - batch.length}) to keep what they share" * can_crop)
 
 
 def install(model: torch.nn.Module) -> None:

@@ -1,0 +1,54 @@
+"""Tells models apart. Saved files hold the result, so it must never change, nor follow Transformers' own habits."""
+
+import hashlib
+import json
+from typing import Any
+
+import torch
+
+_SAMPLES_A_WEIGHT = 64
+_SETTINGS = (
+    *("query_pre_attn_scalar", "attn_logit_softcapping", "rms_norm_eps", "layer_norm_epsilon"),
+    *("scale_attn_weights", "scale_attn_by_inverse_layer_idx", "num_experts_per_tok"),
+)
+_ROPE_SETTINGS = (
+    *("rope_type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings"),
+    *(
+        "low_freq_factor",
+        "high_freq_factor",
+        "beta_fast",
+        "beta_slow",
+        "attention_factor",
+        "short_factor",
+        "long_factor",
+    ),
+)
+
+
+def fingerprint(decoder: Any) -> str:
+    """Of a sample from every weight, in whatever order, and of the settings that change keys or values but no shape."""
+    rope = getattr(decoder.config, "rope_parameters", None) or {}
+    by_layer_type = {kind: each for kind, each in rope.items() if isinstance(each, dict)} or {"": rope}
+    settings = {name: getattr(decoder.config, name, None) for name in _SETTINGS}
+    settings |= {f"{kind}.{name}": each.get(name) for kind, each in by_layer_type.items() for name in _ROPE_SETTINGS}
+    stated = {name: _as_floats(value) for name, value in settings.items() if not _is_unstated(name, value)}
+    digests = sorted(_digest(weight) for weight in decoder.parameters() if not weight.is_meta and weight.numel())
+    return hashlib.sha256(json.dumps(stated, sort_keys=True).encode() + b"".join(digests)).hexdigest()
+
+
+def _is_unstated(name: str, value: Any) -> bool:
+    """Releases of Transformers differ in whether they fill in a whole rotation."""
+    return value is None or (name.endswith("partial_rotary_factor") and value == 1)
+
+
+def _as_floats(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [float(each) for each in value]
+    return value if isinstance(value, str) else float(value)
+
+
+def _digest(weight: torch.Tensor) -> bytes:
+    flat = weight.detach().flatten()
+    sample = flat[:: flat.numel() // _SAMPLES_A_WEIGHT | 1]  # An odd step, so that it visits many columns.
+    # Most checkpoints are in bfloat16, and are then the same model in float32.
+    return hashlib.sha256(sample.to("cpu", torch.bfloat16).float().numpy().tobytes()).digest()
