@@ -53,8 +53,14 @@ __global__ void sum_pieces(const Sum sum) {
     const uint4 piece = __ldcs(own + i * kSumThreads);
     total += piece.x + piece.y + piece.z + piece.w;
   }
+  // One atomic addition for each warp would take longer than an H200 takes to read.
+  __shared__ unsigned of_warps[kSumThreads / kWarp];
   total = __reduce_add_sync(kAllLanes, total);
-  if (threadIdx.x % kWarp == 0) atomicAdd(sum.total, total);
+  if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = total;
+  __syncthreads();
+  if (threadIdx.x > 0) return;
+  for (int i = 1; i < kSumThreads / kWarp; ++i) total += of_warps[i];
+  atomicAdd(sum.total, total);
 }
 
 }  // namespace
