@@ -13,15 +13,8 @@ _SETTINGS = (
 )
 _ROPE_SETTINGS = (
     *("rope_type", "rope_theta", "factor", "partial_rotary_factor", "original_max_position_embeddings"),
-    *(
-        "low_freq_factor",
-        "high_freq_factor",
-        "beta_fast",
-        "beta_slow",
-        "attention_factor",
-        "short_factor",
-        "long_factor",
-    ),
+    *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
+    *("attention_factor", "short_factor", "long_factor"),
 )
 
 

@@ -28,9 +28,8 @@ class _Generate(MethodWrapper):
             if not _is_matrix(mask) or mask.shape == prompt.shape:  # Under a longer mask, the prompt is all new.
                 _require_cached_start(cache._batch, prompt)
             # The last token is never stored, but a draft from prompt lookup may reach past it.
-            new_tokens = max(self._count(kwargs, "max_new_tokens") - 1, 0) + self._count(
-                kwargs, "prompt_lookup_num_tokens"
-            )
+            new_tokens = max(self._count(kwargs, "max_new_tokens") - 1, 0)
+            new_tokens += self._count(kwargs, "prompt_lookup_num_tokens")
             cache._require_room((mask if _is_matrix(mask) else prompt).shape[1] + new_tokens)
         _restore_rotary_offset(self.model.base_model, cache._batch)
         given = prompt if embeddings is None else embeddings
@@ -100,8 +99,9 @@ def _require_cached_start(batch: Batch, prompt: torch.Tensor) -> None:
 
 
 def _remedy(batch: Batch, kept: int) -> str:
-    can_crop = not batch.recipe.geometry.linear_layers
-    return "call cache.reset() first" + (f", or cache.crop({kept - batch.length}) to keep what they share" * can_crop)
+    if batch.recipe.geometry.linear_layers:  # Their states cannot be cropped.
+        return "call cache.reset() first"
+    return f"call cache.reset() first, or cache.crop({kept - batch.length}) to keep what they share"
 
 
 def install(model: torch.nn.Module) -> None:
