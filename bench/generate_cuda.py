@@ -64,13 +64,13 @@ def bytes_of(cache: Any) -> int:
 
 def report(name: str, model: Any, cache: Any, prompt: torch.Tensor, compiles: bool = False) -> torch.Tensor:
     """Returns the prompt with all that was generated."""
-    sizes = []
+    sizes: list[int] = []
 
     def look(input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if not scores.isfinite().all():
+            raise RuntimeError(f"{name} gives logits that are not finite")
         if not sizes:
             sizes.append(bytes_of(cache))
-            if not scores.isfinite().all():
-                raise RuntimeError(f"{name} gives logits that are not finite")
         return scores
 
     def generate(text: torch.Tensor, **limits: Any) -> Any:
