@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 import longfold as lf
 from longfold._sizes import parse_bytes
 from longfold.transformers import QualityWarning, enable
+from longfold.transformers._budget import Budget, Planner
 
 TOKENS = 1000
 
@@ -71,6 +72,25 @@ def test_bits_go_to_the_layer_that_needs_them():
     planned, plain = (relative_error(feed(model, x, tokens, [900, 100])[:, 900:], expected) for x in caches)
     assert "int8" in caches[0].formats[2]
     assert planned < 0.7 * plain
+
+
+def test_an_even_plan_changes_a_layer_only_to_spend_spare_bytes():
+    def bytes_of(name):
+        return lf.Cache(1, 2, 64, keys=name, values=name, max_tokens=TOKENS, device="cpu").max_bytes(0)
+
+    recipe = enable(tiny_model(head_dim=64), device="cpu")._batch.recipe
+    usual = {"int8": 1, "tq4": 10, "int4": 20}
+    names = [*usual, "tq3", "tq2", *(f"basis-tq{bits}" for bits in range(1, 5))]
+    harms = {(i, side, name): usual.get(name, 100) for i in (0, 1) for side in ("keys", "values") for name in names}
+    harms[1, "keys", "int4"] = 9
+
+    def formats_within(nbytes):
+        planner = Planner(Budget(nbytes, TOKENS, keys_may_have_basis=True, head=None), recipe, rows=1)
+        return [str(each) for each in planner.plan_evenly(harms).formats]
+
+    assert bytes_of("int4") == bytes_of("tq4")
+    assert formats_within(2 * bytes_of("tq4")) == ["tq4", "tq4"]
+    assert sum("int8" in each for each in formats_within((3 * bytes_of("tq4") + bytes_of("int8")) // 2)) == 1
 
 
 def test_beams_and_batches_share_the_budget():

@@ -69,7 +69,9 @@ class Planner:
         def best_change(layer: int, room: int) -> tuple[float, int, int]:
             now = names[layer].index(plan[layer])
             more, less = costs[layer] - costs[layer][now], losses[layer][now] - losses[layer]
-            is_allowed = (more <= room) & ((less >= 0).all(axis=1) | (not only_upwards))
+            is_allowed = more <= room
+            if only_upwards:  # Between formats of one size the estimates are no better than chance.
+                is_allowed &= (more > 0) & (less >= 0).all(axis=1)
             gains = np.where(is_allowed, less.sum(axis=1) / np.maximum(more, 1), 0)
             return gains.max(), layer, int(gains.argmax())
 
