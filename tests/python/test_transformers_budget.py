@@ -28,6 +28,11 @@ def smallest_budget(model, max_tokens=TOKENS):
     return int(re.search(r"the smallest that can is (\d+) bytes", str(refusal.value))[1])
 
 
+def bytes_of(name):
+    """The most that one layer of a tiny model with heads of 64 takes in this format."""
+    return lf.Cache(1, 2, 64, keys=name, values=name, max_tokens=TOKENS, device="cpu").max_bytes(0)
+
+
 def watch_peak(model, cache):
     peaks = [0]
     for module in model.modules():
@@ -66,7 +71,7 @@ def test_bits_go_to_the_layer_that_needs_them():
     model, tokens = tiny_model(num_hidden_layers=4, head_dim=64), random_tokens(1, TOKENS)
     for layer in (0, 1, 3):
         model.model.layers[layer].self_attn.o_proj.weight *= 0.01
-    uniform = lf.Cache(1, 2, 64, keys="tq3", values="tq3", max_tokens=TOKENS, device="cpu").max_bytes(0) * 4
+    uniform = bytes_of("tq3") * 4
     caches = enable(model, memory_budget=uniform, max_tokens=TOKENS), enable(model, "tq3")
     expected = model(tokens).logits[:, 900:]
     planned, plain = (relative_error(feed(model, x, tokens, [900, 100])[:, 900:], expected) for x in caches)
@@ -75,9 +80,6 @@ def test_bits_go_to_the_layer_that_needs_them():
 
 
 def test_an_even_plan_changes_a_layer_only_to_spend_spare_bytes():
-    def bytes_of(name):
-        return lf.Cache(1, 2, 64, keys=name, values=name, max_tokens=TOKENS, device="cpu").max_bytes(0)
-
     recipe = enable(tiny_model(head_dim=64), device="cpu")._batch.recipe
     usual = {"int8": 1, "tq4": 10, "int4": 20}
     names = [*usual, "tq3", "tq2", *(f"basis-tq{bits}" for bits in range(1, 5))]
