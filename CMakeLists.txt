@@ -34,15 +34,16 @@ if(LONGFOLD_SANITIZE)
   add_link_options(-fsanitize=${LONGFOLD_SANITIZE})
 endif()
 
-file(GLOB_RECURSE wgsl_files CONFIGURE_DEPENDS src/webgpu/wgsl/*.wgsl)
+file(GLOB_RECURSE wgsl_files CONFIGURE_DEPENDS src/backends/webgpu/wgsl/*.wgsl)
 add_custom_command(
   OUTPUT wgsl_files.cc
-  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/src/webgpu/wgsl" -DOUTPUT=wgsl_files.cc
+  COMMAND "${CMAKE_COMMAND}" "-DFOLDER=${PROJECT_SOURCE_DIR}/src/backends/webgpu/wgsl" -DOUTPUT=wgsl_files.cc
           -P "${PROJECT_SOURCE_DIR}/cmake/embed_wgsl.cmake"
   DEPENDS ${wgsl_files} cmake/embed_wgsl.cmake)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/*.cc)
-file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/cuda/*.cc src/cuda/*.cu)
+file(GLOB_RECURSE cuda_sources CONFIGURE_DEPENDS src/backends/cuda/*.cc src/backends/cuda/*.cu)
+list(FILTER cuda_sources EXCLUDE REGEX "/absent\\.cc$")
 list(REMOVE_ITEM sources ${cuda_sources})
 add_library(longfold STATIC ${sources} "${PROJECT_BINARY_DIR}/wgsl_files.cc")
 add_library(longfold::longfold ALIAS longfold)
@@ -63,10 +64,10 @@ add_library(longfold::wgpu ALIAS longfold_wgpu)
 target_link_libraries(longfold_wgpu INTERFACE "$<BUILD_INTERFACE:wgpu::native>")
 
 if(LONGFOLD_CUDA)
-  add_subdirectory(src/cuda)
+  add_subdirectory(src/backends/cuda)
   target_sources(longfold PRIVATE $<TARGET_OBJECTS:longfold_cuda>)
   target_link_libraries(longfold PRIVATE $<LINK_ONLY:CUDA::cudart_static>)
-  set_source_files_properties(src/cuda_absent.cc PROPERTIES HEADER_FILE_ONLY ON)
+  set_source_files_properties(src/backends/cuda/absent.cc PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 
 if(LONGFOLD_INSTALL)

@@ -5,9 +5,9 @@
 #include <memory>
 #include <utility>
 
-#include "core/format.h"
-#include "core/numbers.h"
-#include "core/text.h"
+#include "common/numbers.h"
+#include "common/text.h"
+#include "formats/format.h"
 #include "job.h"
 #include "longfold/cache.h"
 

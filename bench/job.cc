@@ -5,8 +5,8 @@
 #include <random>
 #include <span>
 
-#include "core/numbers.h"
-#include "core/text.h"
+#include "common/numbers.h"
+#include "common/text.h"
 
 namespace longfold::bench {
 namespace {

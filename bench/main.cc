@@ -7,8 +7,8 @@
 #include <memory>
 #include <sstream>
 
-#include "core/text.h"
-#include "read_probe.h"
+#include "api/read_probe.h"
+#include "common/text.h"
 #include "stopwatch.h"
 
 namespace longfold::bench {

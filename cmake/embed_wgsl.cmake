@@ -6,7 +6,7 @@ foreach(path IN LISTS paths)
   string(APPEND cases "  if (path == \"${path}\") return R\"wgsl(${text})wgsl\";\n")
 endforeach()
 file(WRITE "${OUTPUT}" "#include \"longfold/error.h\"
-#include \"webgpu/shader.h\"
+#include \"backends/webgpu/runtime/shader.h\"
 
 std::string_view longfold::webgpu::wgsl_file(std::string_view path) {
 ${cases}  throw Error(\"no shader file is named \" + std::string(path));

@@ -17,6 +17,8 @@ struct ScoreOptions {
   /// One logit for each query head that takes part in the softmax and has no value.
   std::vector<float> sink_logits{};
   bool return_lse = false;
+  /// The sink logits as [heads] floats, in place of the list. A CUDA device reads them where they lie.
+  std::optional<Tensor> sinks{};
 };
 
 /// Both tensors lie where the query lies. A query that sees no key gets zeros, and a log-sum-exp of -inf.

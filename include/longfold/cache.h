@@ -159,7 +159,7 @@ class Cache {
                        const ScoreOptions& options = {}, std::span<const std::int64_t> token_ids = {}) const;
 
   /// Waits for the devices, and throws if keys or values passed in GPU tensors were NaN, infinite or out of range.
-  /// Such elements are stored as zeros. Host tensors need no such call: they are refused at once.
+  /// Queries that see such a token get NaN either way. Host tensors need no such call: they are refused at once.
   void check() const;
 
  private:

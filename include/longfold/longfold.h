@@ -48,7 +48,7 @@ longfold_status longfold_cuda_use_stream(int ordinal, void* stream);
 
 typedef struct longfold_tensor longfold_tensor;
 typedef int32_t longfold_dtype;
-enum { LONGFOLD_F32, LONGFOLD_F16, LONGFOLD_BF16, LONGFOLD_I8, LONGFOLD_BOOL };
+enum { LONGFOLD_F32, LONGFOLD_F16, LONGFOLD_BF16, LONGFOLD_I8, LONGFOLD_BOOL, LONGFOLD_U8, LONGFOLD_I32 };
 
 /* Views the caller's memory: the host's, or with a CUDA device that GPU's. Strides count elements; NULL is row-major.
  */

@@ -15,12 +15,12 @@ namespace core {
 class Buffer;
 }
 
-/// The last two are only for `attention`: scaled keys and values, and masks.
-enum class DType : std::uint8_t { kF32, kF16, kBF16, kI8, kBool };
+/// `attention` takes int8 keys and values, and bool masks. The last two are for the pools and tables of paged.h.
+enum class DType : std::uint8_t { kF32, kF16, kBF16, kI8, kBool, kU8, kI32 };
 
 constexpr bool is_float(DType dtype) { return dtype <= DType::kBF16; }
 constexpr std::size_t size_of(DType dtype) {
-  if (dtype == DType::kF32) return 4;
+  if (dtype == DType::kF32 || dtype == DType::kI32) return 4;
   return is_float(dtype) ? 2 : 1;
 }
 std::string_view name_of(DType dtype);

@@ -18,8 +18,13 @@ constexpr nb::dlpack::dtype sixteen_bits(nb::dlpack::dtype_code code) {
 }
 
 /// In the order of `DType`.
-constexpr std::array kTypes{nb::dtype<float>(), sixteen_bits(nb::dlpack::dtype_code::Float),
-                            sixteen_bits(nb::dlpack::dtype_code::Bfloat), nb::dtype<std::int8_t>(), nb::dtype<bool>()};
+constexpr std::array kTypes{nb::dtype<float>(),
+                            sixteen_bits(nb::dlpack::dtype_code::Float),
+                            sixteen_bits(nb::dlpack::dtype_code::Bfloat),
+                            nb::dtype<std::int8_t>(),
+                            nb::dtype<bool>(),
+                            nb::dtype<std::uint8_t>(),
+                            nb::dtype<std::int32_t>()};
 
 }  // namespace
 

@@ -16,14 +16,14 @@
 #include <mutex>
 #include <utility>
 
+#include "api/read_probe.h"
 #include "arrays.h"
 #include "basis_attention.h"
+#include "cache/file/saved_options.h"
 #include "delta_rule.h"
 #include "errors.h"
-#include "file/saved_options.h"
 #include "longfold/cache.h"
 #include "longfold/cuda.h"
-#include "read_probe.h"
 
 namespace nb = nanobind;
 

@@ -6,7 +6,7 @@ target_include_directories(longfold_browser_tests PRIVATE
 target_include_directories(longfold_browser_tests SYSTEM PRIVATE
   "$<TARGET_PROPERTY:wgpu::native,INTERFACE_INCLUDE_DIRECTORIES>")
 target_compile_definitions(longfold_browser_tests PRIVATE
-  "LONGFOLD_WGSL_FOLDER=\"${PROJECT_SOURCE_DIR}/src/webgpu/wgsl\"")
+  "LONGFOLD_WGSL_FOLDER=\"${PROJECT_SOURCE_DIR}/src/backends/webgpu/wgsl\"")
 
 # The library with all that it links but wgpu-native. A WebGPU function that this folder does not forward is then a link
 # error, where wgpu-native's own would crash on our objects.

@@ -4,10 +4,10 @@
 #include <array>
 #include <cmath>
 
+#include "api/read_probe.h"
 #include "delta_problem.h"
 #include "longfold/basis_attention.h"
 #include "longfold/cache.h"
-#include "read_probe.h"
 #include "support.h"
 
 namespace longfold::browser {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <random>
 
-#include "core/plain_layout.h"
-#include "cuda/page_layout.h"
+#include "backends/cuda/attention/page_layout.h"
+#include "formats/plain_layout.h"
 
 namespace longfold::test {
 namespace {

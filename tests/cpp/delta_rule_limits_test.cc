@@ -1,8 +1,8 @@
 // The delta rule on a GPU whose limits make it cut a call into rounds of chunks and groups of sequences.
 // Each device here compiles its own shaders, so there are two, and all sizes share one shader.
+#include "backends/webgpu/runtime/context.h"
+#include "backends/webgpu/runtime/runtime.h"
 #include "delta_problem.h"
-#include "webgpu/context.h"
-#include "webgpu/runtime.h"
 
 namespace longfold::test {
 namespace {

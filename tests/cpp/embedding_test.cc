@@ -1,12 +1,12 @@
 // Longfold on a caller's WebGPU device, buffers and encoders.
 #include <thread>
 
-#include "core/numbers.h"
+#include "backends/webgpu/runtime/context.h"
+#include "common/numbers.h"
 #include "longfold/delta_rule.h"
 #include "longfold/longfold.h"
 #include "longfold/webgpu.h"
 #include "tokens.h"
-#include "webgpu/context.h"
 
 namespace longfold::test {
 namespace {

@@ -2,8 +2,8 @@
 #include <list>
 #include <random>
 
-#include "core/backend.h"
 #include "heap.h"
+#include "ops/backend.h"
 #include "scratch_file.h"
 #include "tokens.h"
 

@@ -1,9 +1,9 @@
 // What the host plans for captured steps, and what it makes of their replays. A back end on the CPU stands in for the
 // graph; tests/python/test_cuda_graphs.py replays real ones.
-#include "core/replay.h"
+#include "ops/replay.h"
 
-#include "core/host_backend.h"
-#include "core/numbers.h"
+#include "common/numbers.h"
+#include "ops/host_backend.h"
 #include "tokens.h"
 
 namespace longfold::test {
@@ -78,6 +78,7 @@ class ReplayingCpu final : public core::HostBackend, core::Replayer {
   void subtract_basis(const core::BasisCall& /*call*/) override { FAIL(); }
   void merge(const core::MergeCall& /*call*/) override { FAIL(); }
   void expand(const core::ExpandCall& /*call*/) override { FAIL(); }
+  void sum_words(const core::SumCall& call) override { cpu::sum_words(call); }
   void delta_forward(const core::DeltaCall& /*call*/, const DeltaOutputs& /*outputs*/) override { FAIL(); }
   void delta_backward(const core::DeltaCall& /*call*/, const DeltaOutputs& /*upstream*/,
                       const DeltaInputs& /*gradients*/) override {

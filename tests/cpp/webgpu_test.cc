@@ -1,11 +1,11 @@
 // What the WebGPU back end promises beyond right results: little work, short submits, and failures that throw.
 #include <cstdlib>
 
+#include "backends/webgpu/attention/attend_plan.h"
+#include "backends/webgpu/runtime/context.h"
+#include "backends/webgpu/runtime/runtime.h"
 #include "dense_problem.h"
 #include "tokens.h"
-#include "webgpu/attend_plan.h"
-#include "webgpu/context.h"
-#include "webgpu/runtime.h"
 
 namespace longfold::test {
 namespace {

@@ -91,10 +91,9 @@ def _borrow_openmp_header() -> Path:
 
 
 def _clang_tidy(units: Sequence[Path]) -> None:
-    # A build has either src/cuda or its stand-in, and no command for the other.
-    has_cuda = "src/cuda/" in (RELEASE_TREE / "compile_commands.json").read_text()
-    unbuilt = ["src/cuda_absent.cc"] if has_cuda else ["src/cuda", "tests/cpp/cuda_layout_test.cc"]
-    units = [unit for unit in units if not any(map(unit.is_relative_to, unbuilt))]
+    # A build has either src/backends/cuda or its stand-in, and no command for the other.
+    built = (RELEASE_TREE / "compile_commands.json").read_text()
+    units = [unit for unit in units if "cuda" not in str(unit) or str(unit) in built]
     command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", RELEASE_TREE]
     command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{_borrow_openmp_header()}")]
 

@@ -1,0 +1,52 @@
+// The unit of work of attention on the CPU.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "ops/backend.h"
+
+namespace longfold::cpu {
+
+/// The rows of a task are served in blocks of this many.
+constexpr int kBlockRows = 4;
+
+/// Some rows of one KV head, against the pages that start within `pages`. A row is a query and a head of the group:
+/// row = query * group + head. All of them are served from one read of each page.
+struct AttendTask {
+  static constexpr int kMaxRows = 128;
+
+  const core::AttendItem* item;
+  int kv_head;
+  std::int64_t first_row;
+  int rows;
+  core::KeyRange pages;
+
+  std::array<std::int64_t, 2> query_and_head(int row, int group) const {
+    return {(first_row + row) / group, kv_head * group + (first_row + row) % group};
+  }
+};
+
+/// The softmax of some rows so far, in base 2: with weights 2^(score - top), their total and their sum of values.
+struct Partial {
+  static int stride(int value_dim) { return (value_dim + 15) / 16 * 16; }
+  static std::size_t floats(int rows, int value_dim) { return std::size_t{1} * rows * (stride(value_dim) + 16); }
+
+  Partial(float* memory, int rows, int value_dim)
+      : sums(memory), tops(sums + std::ptrdiff_t{rows} * stride(value_dim)), totals(tops + rows) {}
+
+  float* sums;  ///< [rows][stride]
+  float* tops;
+  float* totals;
+};
+
+/// Fills `Partial::floats` floats at `partial`.
+void attend_task(const core::AttendCall& call, const AttendTask& task, float* partial);
+/// Writes the results of the task's rows from `count` partials that lie `stride` floats apart. It overwrites the first.
+void merge_partials(const core::AttendCall& call, const AttendTask& task, float* partials, int count,
+                    std::size_t stride);
+
+/// The name of the one that the kernels run with.
+const char* instruction_set();
+
+}  // namespace longfold::cpu

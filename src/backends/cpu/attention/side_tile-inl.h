@@ -1,0 +1,170 @@
+// Brings one head of one side of a page into the form that the products take.
+#if defined(LONGFOLD_CPU_SIDE_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LONGFOLD_CPU_SIDE_TILE_INL_H
+#undef LONGFOLD_CPU_SIDE_TILE_INL_H
+#else
+#define LONGFOLD_CPU_SIDE_TILE_INL_H
+#endif
+
+#include <algorithm>
+
+#include "backends/cpu/attention/code_products-inl.h"
+#include "backends/cpu/backend.h"
+#include "formats/quad_layout.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace longfold::cpu::HWY_NAMESPACE {
+
+/// A page that few blocks of rows read is used where it lies. Otherwise it is first copied, in the order in which a
+/// product reads it: exact elements as panels of f32, and codes as their levels. The caller's tensors always are.
+class SideTile {
+ public:
+  static std::size_t scratch_floats(int dim) {
+    return std::size_t{core::kPageTokens + kLanes} * core::round_up(dim, std::max(kPanelColumns, kStripColumns));
+  }
+
+  SideTile(const core::SideFormat& side, int blocks, float* scratch)
+      : format(side),
+        stages(side.stages()),
+        layout(side, kPacking),
+
+        is_keys_(side.side == core::Side::kKeys),
+        is_copied_(side.dense || blocks >= blocks_worth_a_copy()),
+        bytes_(head_bytes(side)),
+        head_stride_(head_stride(side)),
+        padded_dim_(core::round_up(side.dim, kPanelColumns)),
+        copy_{scratch, kPanelColumns, kPanelColumns * (is_keys_ ? padded_dim_ : core::kPageTokens)} {
+    ahead.passes = is_copied_ && !stages.empty() ? blocks + 1 : blocks;
+    if (layout.stages[1].low.first_bit != 0) ahead.passes *= 2;  // The stages read the same bytes.
+    for (int stage = 0; stage < std::ssize(stages); ++stage) shapes_[stage] = {layout, stage, stages[stage].grid};
+  }
+
+  void open(const core::Span& span, const core::Span& next, int kv_head) {
+    if (format.dense) {
+      ahead.next = reinterpret_cast<std::uintptr_t>(copy_.data);
+      copy_tensor(span, *format.dense, kv_head);
+      return;
+    }
+    head_ = span.side(format.side).host() + kv_head * head_stride_;
+    const std::byte* next_head = next.side(format.side).host() + kv_head * head_stride_;
+    ahead.next = reinterpret_cast<std::uintptr_t>(next_head);
+    if (stages.empty()) {
+      if (is_copied_) copy_page(span.count);
+      return;
+    }
+    for (int stage = 0; is_copied_ && stage < std::ssize(stages); ++stage) {
+      with_packed_levels(shapes_[stage], part<std::uint8_t>(0),
+                         [&](auto packed) HWY_ATTR { unpacked(stage).fill(packed, ahead); });
+    }
+    for (std::size_t at = layout.stages[0].scales_offset; at < bytes_; at += kLineBytes) hwy::Prefetch(next_head + at);
+  }
+
+  /// Calls body(panels) with an exact side: [dim][token] for keys, and [token][dim] for values.
+  template <typename Body>
+  HWY_INLINE void with_panels(const Body& body) const {
+    if (is_copied_ || format.dtype == DType::kF32) {
+      body(is_copied_ ? copy_ : page<float>());
+    } else if (format.dtype == DType::kF16) {
+      body(page<hwy::float16_t>());
+    } else {
+      body(page<hwy::bfloat16_t>());
+    }
+  }
+  const Panels<float>& copy() const { return copy_; }
+
+  template <int kRows>
+  void multiply_codes(int stage, Rows<std::int32_t> pairs, std::int32_t* products) {
+    const auto multiply = [&](auto levels) HWY_ATTR { multiply_levels<kRows>(pairs, levels, ahead, products); };
+    if (is_copied_) return multiply(unpacked(stage));
+    if constexpr (kHasShuffles) with_packed_levels(shapes_[stage], part<std::uint8_t>(0), multiply);
+  }
+  const hwy::bfloat16_t* scales(int stage) const { return part<hwy::bfloat16_t>(layout.stages[stage].scales_offset); }
+  const hwy::bfloat16_t* mean() const { return part<hwy::bfloat16_t>(layout.tail_offset); }
+  const std::uint8_t* basis_rows() const { return part<std::uint8_t>(layout.tail_offset); }
+
+  const core::SideFormat& format;
+  const std::span<const core::Stage> stages;
+  const core::QuadLayout layout;
+  Lookahead ahead;
+  bool is_finite = true;  ///< Only the values of a caller's tensor may not be.
+
+ private:
+  /// Without them, looking levels up takes many instructions, and gains nothing from sharing a loop with the products.
+  static constexpr bool kHasShuffles = HWY_TARGET != HWY_SSE2;
+
+  int blocks_worth_a_copy() const {
+    if (stages.empty()) return 8;
+    if (!kHasShuffles) return 1;
+    return layout.stages[0].low.pitch == 2 ? 2 : 3;  // Codes of two or three bits cost the most to read.
+  }
+
+  template <typename T>
+  T* part(std::size_t offset) const {
+    return reinterpret_cast<T*>(head_ + offset);
+  }
+  template <typename T>
+  Panels<T> page() const {
+    return {part<T>(0), is_keys_ ? core::kPageTokens : format.dim};
+  }
+
+  UnpackedLevels unpacked(int stage) const {
+    const int levels = core::kPageTokens * core::round_up(format.dim, kStripColumns);
+    return {shapes_[stage], reinterpret_cast<std::int16_t*>(copy_.data) + stage * levels};
+  }
+
+  HWY_NOINLINE void copy_page(int tokens) const {
+    with_elements(format.dtype, head_, [&]<typename T>(T*) HWY_ATTR {
+      const Panels<T> from = page<T>();
+      const Panels<float> to = copy_;
+      const int rows = is_keys_ ? format.dim : tokens;
+      const int columns = is_keys_ ? tokens : format.dim;
+      for (int column = 0; column < columns; column += kPanelColumns) {
+        for (int row = 0; row < rows; ++row) {
+          for (int i = 0; i < kPanelColumns; i += kLanes) store(load(from.at(row, column) + i), to.at(row, column) + i);
+        }
+      }
+    });
+  }
+
+  HWY_NOINLINE void copy_tensor(const core::Span& span, core::Strides strides, int kv_head) {
+    const auto size = static_cast<std::int64_t>(size_of(format.dtype));
+    std::byte* source = span.side(format.side).host() + kv_head * strides.head * size;
+    const int dim = format.dim;
+    const Panels<float> to = copy_;
+    float* rows = to.data + core::kPageTokens * padded_dim_;
+    const auto read_token = [&](int token, float* row) HWY_ATTR {
+      read_row(format.dtype, source + token * strides.token * size, strides.dim * size, dim, row);
+    };
+    if (!is_keys_) {
+      auto any_odd = hn::MaskFalse(kFloats);
+      for (int token = 0; token < span.count; ++token) {
+        read_token(token, rows);
+        for (int j = 0; j < dim; j += kLanes) {
+          any_odd = hn::Or(any_odd, hn::Not(hn::IsFinite(load(rows + j))));
+          store(load(rows + j), to.at(token, j));
+        }
+      }
+      is_finite = hn::AllFalse(kFloats, any_odd);
+      return;
+    }
+    for (int first = 0; first < span.count; first += kLanes) {
+      const int tokens = std::min(kLanes, span.count - first);
+      for (int i = 0; i < tokens; ++i) read_token(first + i, rows + i * padded_dim_);
+      rows_to_lanes(rows, tokens, padded_dim_, dim, to.at(0, first), kPanelColumns);
+    }
+  }
+
+  bool is_keys_;
+  bool is_copied_;
+  std::size_t bytes_;
+  std::int64_t head_stride_;
+  int padded_dim_;
+  Panels<float> copy_;
+  CodeShape shapes_[core::kMaxStages];
+  std::byte* head_ = nullptr;
+};
+
+}  // namespace longfold::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,41 @@
+// Threads come from OpenMP, so that a process that also runs PyTorch has one pool and one thread count.
+#pragma once
+
+#include <omp.h>
+
+#include <cstdint>
+#include <exception>
+
+#include "common/process.h"
+
+namespace longfold::cpu {
+
+/// Waking the other threads costs about as much as this many multiply-adds.
+constexpr std::int64_t kWorkWorthSharing = 100'000;
+
+/// A forked child would wait for ever for its parent's threads, so it works alone.
+inline const core::ProcessMark kLoader;
+
+inline int thread_count() { return omp_get_max_threads(); }
+
+/// Calls body(i) for each i in [0, count), starting them in order. `work` is a rough count of multiply-adds.
+template <typename Body>
+void parallel_for(std::int64_t count, std::int64_t work, const Body& body) {
+  if (count < 2 || work < kWorkWorthSharing || kLoader.is_in_forked_child()) {
+    for (std::int64_t i = 0; i < count; ++i) body(i);
+    return;
+  }
+  std::exception_ptr failure;
+#pragma omp parallel for schedule(dynamic)
+  for (std::int64_t i = 0; i < count; ++i) {
+    try {
+      body(i);
+    } catch (...) {  // An exception that left the region would end the process.
+#pragma omp critical(longfold_failure)
+      failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace longfold::cpu

@@ -1,0 +1,222 @@
+// How the decode kernel gets a unit of a page, which is a few tiles of 16 tokens, from global memory straight into the
+// registers that `mma` reads. Keys are its second operand and values its first. A product does not depend on the order
+// of the dimensions, so they are dealt out in the order that gives each lane 16 bytes at a time.
+#pragma once
+
+#include "backends/cuda/attention/softmax.cuh"
+#include "backends/cuda/runtime/instructions.cuh"
+
+namespace longfold::cuda {
+
+/// The first of the two dimensions that a lane has of the values, in each step of 16.
+__device__ inline int value_dimension(int step) { return step / 4 * 64 + 8 * quad() + step % 4 * 2; }
+
+/// 16 bytes that are read once. The words stay as they are unless they are wanted.
+__device__ inline void load_once(unsigned* words, const std::byte* address, bool is_wanted = true) {
+  std::uint64_t policy = 0;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
+      "@wanted ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %6; }"
+      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+      : "l"(address), "r"(static_cast<int>(is_wanted)), "l"(policy));
+}
+
+__device__ inline void load_or_zero(unsigned* words, const std::byte* address, bool exists) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  load_once(words, address, exists);
+}
+
+/// Starts to bring bytes into L2, for a whole warp. Their address and number are multiples of 16.
+__device__ inline void prefetch(const std::byte* address, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#else
+  for (int at = 128 * lane(); at < bytes; at += 128 * kWarp)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
+#endif
+}
+
+/// Tokens [first, first + 16 tiles) of a head, of which those below `count` exist.
+struct Unit {
+  Page page;
+  int first;
+};
+
+/// A step of a tile of values, from the words of a lane's four rows.
+template <int kSteps>
+__device__ void operand_of_rows(const unsigned (*rows)[kSteps], int step, unsigned (&words)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    words[i] = __byte_perm(rows[i / 2 * 2][step], rows[i / 2 * 2 + 1][step], i % 2 == 0 ? 0x5410 : 0x7632);
+  }
+}
+
+/// The token of a lane's row of values, counted from the first tile.
+__device__ inline int value_token(int row) { return row / 2 * 8 + 2 * place_in_quad() + row % 2; }
+
+/// Rows of f16 or bf16, of at most kDim elements.
+template <int kDim, typename T>
+struct ExactReader {
+  using Element = T;
+  static constexpr int kTiles = kDim == 64 ? 2 : 1;
+  static constexpr bool kIsQuantized = false;
+  static constexpr bool kHasBasis = false;
+
+  __device__ explicit ExactReader(const ListLayout& layout) : key_layout(layout.keys), value_layout(layout.values) {}
+
+  __device__ void load_keys(const Unit& unit) {
+#pragma unroll
+    for (int row = 0; row < 2 * kTiles; ++row) {
+      const int token = unit.first + 8 * row + quad();
+      load_row<32>(keys[row], unit.page.keys, key_layout, token, token < unit.page.count, 8 * place_in_quad());
+    }
+  }
+
+  __device__ void load_values(const Unit& unit) {
+#pragma unroll
+    for (int row = 0; row < 4 * kTiles; ++row) {
+      const int token = unit.first + value_token(row);
+      load_row<64>(values[row], unit.page.values, value_layout, token, token < unit.page.count, 8 * quad());
+    }
+  }
+
+  /// Eight elements of every kStride, from the `first`.
+  template <int kStride>
+  __device__ static void load_row(unsigned* words, const std::byte* head, const SideLayout& layout, int token,
+                                  bool exists, int first) {
+    const std::byte* own = head + token * layout.token_bytes + 2 * first;
+    const int length = exists ? layout.dim - first : 0;
+#pragma unroll
+    for (int j = 0; j < kDim; j += kStride) load_or_zero(words + j / kStride * 4, own + 2 * j, j < length);
+  }
+
+  __device__ void key_operands(int tile, int step, unsigned (&words)[4]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = keys[2 * tile + i / 2][2 * step + i % 2];
+  }
+
+  __device__ void value_operand(int tile, int step, unsigned (&words)[4]) const {
+    operand_of_rows(&values[4 * tile], step, words);
+  }
+
+  SideLayout key_layout;
+  SideLayout value_layout;
+  unsigned keys[2 * kTiles][kDim / 8];
+  unsigned values[4 * kTiles][kDim / 16];
+};
+
+/// Turns a byte with a pair of codes into their two levels in bf16, whatever the grid. Each lane has a copy of its
+/// own in a bank of its own, and one `prmt` makes an address: so a pair costs two instructions.
+struct PairTable {
+  /// The whole block calls this, and must meet before it reads.
+  __device__ void fill(const SideCodec (&codecs)[2]) {
+    const int side = lane() / 8 % 2;
+    const int bits = min(codecs[side].stages[0].bits, 4);
+    const float level = codecs[lane() / 16].stages[0].levels[lane() % 16];
+    const auto level_of = [&](int code) { return __shfl_sync(kAllLanes, level, 16 * side + code % (1 << bits)); };
+#pragma unroll 4
+    for (int byte = threadIdx.x / 16; byte < 256; byte += blockDim.x / 16) {
+      const unsigned pair = pack_pair<__nv_bfloat16>(level_of(byte), level_of(byte >> bits));
+      *reinterpret_cast<uint4*>(&entries[byte][side][lane() % 8 * 4]) = {pair, pair, pair, pair};
+    }
+  }
+
+  __device__ unsigned look_up(int side, unsigned word, int byte) const {
+    const unsigned offset = __byte_perm(word, 4 * lane(), 0x7604 + 0x10 * byte);
+    return *reinterpret_cast<const unsigned*>(reinterpret_cast<const std::byte*>(entries[0][side]) + offset);
+  }
+
+  unsigned entries[256][2][kWarp];
+};
+
+/// The codes and scales of one side of a unit, laid out as page_layout.h says. They have eight bits, or else from
+/// kFewestBits to four.
+template <int kDim, int kTiles, int kFewestBits>
+struct Codes {
+  static constexpr bool kHasBytes = kFewestBits == 8;
+  static constexpr int kGroups = kTiles * kDim / 256;  ///< Of 128 bundles.
+  static constexpr int kPlanes = kHasBytes ? 8 : 4;
+
+  __device__ void load(const std::byte* head, int first_token, int bits) {
+    const std::byte* own = head + first_token * kDim / 8 + 16 * lane();
+#pragma unroll
+    for (int i = 0; i < kGroups * kPlanes; ++i) {
+      const int plane = i % kPlanes;
+      load_once(words[i / kPlanes][plane], own + 8 * kDim * plane + i / kPlanes * 512,
+                plane < kFewestBits || plane < bits);
+    }
+#pragma unroll
+    for (int i = 0; i < kTiles / 2; ++i) {
+      load_once(&scales[4 * i], head + 8 * kDim * bits + 32 * place_in_quad() + first_token / 2 + 16 * i);
+    }
+  }
+
+  __device__ void spread(int bits) {
+    if (bits == 4) return;
+#pragma unroll
+    for (int i = 0; i < (kHasBytes ? 0 : 4 * kGroups); ++i) {
+      auto& planes = words[i / 4];
+      spread_planes(bits == 3 ? 3 : (kFewestBits == 1 && bits == 1 ? 1 : 2), planes[0][i % 4], planes[1][i % 4],
+                    planes[2][i % 4], planes[3][i % 4]);
+    }
+  }
+
+  __device__ void operand(const PairTable& table, int side, int tile, int step, unsigned (&pairs)[4]) const {
+    const int fragment = tile * kDim / 16 + step;
+    const auto word = [&](int first_plane) {
+      return words[fragment / 16][first_plane + fragment % 4][fragment / 4 % 4];
+    };
+#pragma unroll
+    for (int byte = 0; byte < 4; ++byte) {
+      if constexpr (kHasBytes) {
+        // A byte in the second place of the float 2^15 adds itself to it.
+        const auto level = [&](unsigned codes) {
+          return __float_as_uint(__uint_as_float(__byte_perm(codes, 0x47000000, 0x7404 + 0x10 * byte)) - 32895.5F);
+        };
+        pairs[byte] = __byte_perm(level(word(0)), level(word(4)), 0x7632);
+      } else {
+        pairs[byte] = table.look_up(side, word(0), byte);
+      }
+    }
+  }
+
+  unsigned words[kGroups][kPlanes][4] = {};
+  unsigned scales[2 * kTiles] = {};  ///< Of a lane's two tokens in each eight.
+};
+
+template <int kDim, int kFewestKeyBits, int kFewestValueBits>
+struct CodeReader {
+  using Element = __nv_bfloat16;
+  /// Bytes need more registers, and so does a basis, which comes with codes of one bit.
+  static constexpr int kTiles = kDim == 256 || (kDim == 128 && kFewestKeyBits != 2) ? 2 : 4;
+  static constexpr bool kIsQuantized = true;
+  static constexpr bool kHasBasis = false;
+
+  __device__ CodeReader(const Attend& p, const PairTable& pair_table)
+      : table(pair_table), key_bits(p.codecs[0].stages[0].bits), value_bits(p.codecs[1].stages[0].bits) {}
+
+  __device__ void load_keys(const Unit& unit) {
+    keys.load(unit.page.keys, unit.first, key_bits);
+    const std::byte* tail = unit.page.keys + 8 * kDim * key_bits + 2 * kPageTokens;
+    load_once(mean, tail + 16 * lane(), lane() < kDim / 8);
+  }
+  __device__ void load_values(const Unit& unit) { values.load(unit.page.values, unit.first, value_bits); }
+  __device__ void key_operands(int tile, int step, unsigned (&words)[4]) const {
+    keys.operand(table, 0, tile, step, words);
+  }
+  __device__ void value_operand(int tile, int step, unsigned (&words)[4]) const {
+    values.operand(table, 1, tile, step, words);
+  }
+  /// The mean is eight more keys, each of which has 32 of its dimensions and zeros for the rest.
+  __device__ unsigned mean_operand(int step, int i) const { return quad() == step / 2 ? mean[step % 2 * 2 + i] : 0; }
+
+  const PairTable& table;
+  int key_bits;
+  int value_bits;
+  Codes<kDim, kTiles, kFewestKeyBits> keys;
+  Codes<kDim, kTiles, kFewestValueBits> values;
+  unsigned mean[4] = {};
+};
+
+}  // namespace longfold::cuda

@@ -1,0 +1,40 @@
+// A thread's place in its block, and vectors that are spread over a warp.
+#pragma once
+
+#include <cfloat>
+
+#include "backends/cuda/runtime/device.cuh"
+
+namespace longfold::cuda {
+
+__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+/// Tells the compiler that all lanes have the same value, so that branches on it keep the warp together.
+__device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
+__device__ inline int warp() { return static_cast<int>(threadIdx.x / kWarp); }
+__device__ inline float square(float x) { return x * x; }
+
+__device__ inline int quad() { return lane() / 4; }
+__device__ inline int place_in_quad() { return lane() % 4; }
+
+__device__ inline float quad_sum(float x) {
+  x += __shfl_xor_sync(kAllLanes, x, 1);
+  return x + __shfl_xor_sync(kAllLanes, x, 2);
+}
+
+/// The block's dynamic shared memory.
+template <typename T>
+__device__ T* shared_memory() {
+  extern __shared__ __align__(1024) unsigned char dynamic_shared_bytes[];
+  return reinterpret_cast<T*>(dynamic_shared_bytes);
+}
+
+/// Calls `visit(x[i], j)` for the coordinates j = 32 i + lane of a vector that a warp holds.
+template <int kPerLane, typename Visit>
+__device__ void for_each_own(float (&x)[kPerLane], int dim, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    if (i * kWarp + lane() < dim) visit(x[i], i * kWarp + lane());
+  }
+}
+
+}  // namespace longfold::cuda

@@ -1,0 +1,125 @@
+// The host side of ops/store.wgsl and ops/encode.wgsl.
+#include <algorithm>
+#include <bit>
+
+#include "backends/webgpu/runtime/operands.h"
+#include "common/text.h"
+#include "ops/strided.h"
+
+namespace longfold::webgpu {
+namespace {
+
+constexpr std::size_t kMaxJobs = 16'384;
+constexpr std::size_t kUploadBytes = std::size_t{16} << 20;
+constexpr std::int64_t kWorkPerElement = 200;
+
+struct Params {
+  std::array<std::uint32_t, 3> strides;
+  float range;
+  std::uint32_t jobs;
+  RotationTables rotation;
+};
+
+/// The encoder's tokens must fit 16 KiB of workgroup memory, beside its mean and the results of its search.
+int quads_at_once(int dim) { return static_cast<int>(std::min(std::bit_floor(unsigned{core::kMaxDim} / dim), 4U)); }
+
+Shader compose(const core::SideFormat& format, DType source_dtype, bool source_is_pages, std::size_t slabs) {
+  Shader shader(format.is_quantized() ? "ops/encode.wgsl" : "ops/store.wgsl", 0, 1);
+  shader.bind_slabs(slabs, true)
+      .include("lib/page_writing.wgsl")
+      .include("lib/exact_page.wgsl")
+      .define("DIM", format.dim)
+      .define("DTYPE", format.dtype)
+      .define("IS_KEYS", format.side == core::Side::kKeys)
+      .define("SOURCE_DTYPE", source_dtype)
+      .define("SOURCE_IS_PAGES", source_is_pages);
+  if (format.is_quantized()) {
+    shader.include("lib/rotation.wgsl")
+        .define_quantizer("", format, 4)
+        .define("QUADS", quads_at_once(format.dim))
+        .define("OUTLIER_DISTANCE", core::kOutlierDistance);
+  }
+  return shader;
+}
+
+/// The jobs of one dispatch.
+struct JobSet {
+  SlabList targets;
+  SlabList sources;
+  std::vector<core::WriteJob> jobs{};
+  std::int64_t tokens = 0;
+};
+
+/// As few sets as bind all the slabs, with at most `most_tokens` in each.
+std::vector<JobSet> divide(std::span<const core::WriteJob> jobs, std::size_t slabs, std::int64_t most_tokens) {
+  std::vector<JobSet> sets;
+  for (const core::WriteJob& job : jobs) {
+    const auto suits = std::find_if(sets.rbegin(), sets.rend(), [&](const JobSet& set) {
+      return set.jobs.size() < kMaxJobs && set.tokens + job.count <= most_tokens &&
+             set.targets.can_take(job.target.buffer) && set.sources.can_take(job.source_page.buffer);
+    });
+    JobSet& set = suits != sets.rend() ? *suits : sets.emplace_back(JobSet{SlabList(slabs), SlabList(slabs)});
+    set.targets.take(job.target.buffer);
+    set.sources.take(job.source_page.buffer);
+    set.jobs.push_back(job);
+    set.tokens += job.count;
+  }
+  return sets;
+}
+
+}  // namespace
+
+void write(Context& context, const core::WriteCall& call) {
+  const Capabilities& device = context.gpu.capabilities();
+  const core::SideFormat& format = call.format;
+  const bool from_pages = call.source == nullptr;
+  const DType source_dtype = from_pages ? format.dtype : call.source->dtype();
+  const Pipeline& pipeline = context.pipelines.get(ShaderKey("write", format, source_dtype, from_pages), [&] {
+    return compose(format, source_dtype, from_pages, device.slabs_per_dispatch);
+  });
+  WGPUBuffer flag =
+      call.fault_flag != nullptr ? handle_of(call.fault_flag) : context.stream.reserve(context.unused_result, 4);
+
+  const std::int64_t token_elements = std::int64_t{call.heads} * format.dim;
+  std::int64_t most_tokens = device.work_per_submit / (kWorkPerElement * token_elements);
+  if (!from_pages && !call.source->device()) {
+    const std::size_t token_bytes = token_elements * size_of(source_dtype);
+    core::require(core::kPageTokens * token_bytes <= device.max_buffer_bytes, "a page of ", name_of(source_dtype),
+                  " input takes ", core::kPageTokens * token_bytes, " bytes, but a buffer holds at most ",
+                  device.max_buffer_bytes);
+    most_tokens =
+        std::min(most_tokens, static_cast<std::int64_t>(std::min(kUploadBytes, device.max_buffer_bytes) / token_bytes));
+  }
+
+  for (JobSet& set : divide(call.jobs, device.slabs_per_dispatch, most_tokens)) {
+    Operand source;
+    if (from_pages) {
+      for (const core::WriteJob& job : set.jobs)
+        source.starts.push_back(word(job.source_page.offset / size_of(source_dtype)));
+    } else {
+      std::vector<Tensor> views;
+      views.reserve(set.jobs.size());
+      for (const core::WriteJob& job : set.jobs)
+        views.push_back(core::slice(*call.source, job.source_token, job.count));
+      source = place_input(context, views);
+    }
+    std::vector<TableEntry> entries;
+    for (const core::WriteJob& job : set.jobs) {
+      const std::uint32_t slabs = set.targets.take(job.target.buffer) | set.sources.take(job.source_page.buffer) << 8;
+      entries.push_back(
+          to_entry(job.target.offset / 4, source.starts[entries.size()], slabs, job.slot | job.count << 8));
+    }
+    Tables tables = context.stream.begin_dispatch(entries.size() + RotationTables::kMaxEntries,
+                                                  set.tokens * token_elements * kWorkPerElement);
+    // A residual is the difference of two vectors within the range, either of which RoPE may have turned.
+    const float range = format.range() * (format.basis ? 4.0F : 1.0F);
+    const Params params{source.three_strides(), range, tables.add(entries), {tables, format}};
+    context.stream.dispatch(
+        params, {pipeline,
+                 {flag},
+                 {word(call.heads), entries.size()},
+                 {from_pages ? handles_of(set.sources) : std::vector{source.buffer}, handles_of(set.targets)}});
+  }
+}
+
+}  // namespace longfold::webgpu

@@ -1,0 +1,45 @@
+// What a file says of its cache and its sequence, and the tensors that follow from that.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "cache/cache_state.h"
+#include "cache/file/container.h"
+
+namespace longfold::file {
+
+constexpr std::array kSides{core::Side::kKeys, core::Side::kValues};
+constexpr std::string_view kExtraPrefix = "extras.";
+
+/// The tokens that one layer stores.
+struct Extent {
+  std::int64_t first_position = 0;
+  std::int64_t prefix = 0;
+  std::int64_t cold = 0;
+  std::int64_t cold_pages = 0;
+  std::int64_t hot = 0;
+  std::array<std::int64_t, 2> basis_rows{};  ///< By side.
+
+  std::int64_t hot_position() const { return first_position + prefix + cold; }
+};
+
+/// As in "layers.3.cold.keys". The tensors that belong to one side of a tier add a suffix to its name.
+std::string name_in(int layer, std::string_view part);
+std::string name_in(int layer, std::string_view tier, core::Side side);
+/// That of the tails of a side's pages.
+std::string tail_suffix(const core::SideFormat& format);
+
+/// None of them is empty.
+TensorTypes layer_tensors(const core::CacheState& cache, const std::vector<Extent>& extents);
+
+Json describe(const core::CacheState& cache, const std::vector<Extent>& extents);
+
+/// The options, without devices, as far as `Cache` can take them; it checks the rest.
+CacheOptions read_options(const Reader& reader);
+/// Throws unless the file suits `cache` and has just the tensors that its description implies, and any extras.
+std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& cache);
+
+}  // namespace longfold::file

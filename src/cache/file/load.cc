@@ -1,0 +1,201 @@
+// Reads a sequence from a file. Nothing that a kernel uses as an index, or that could hand it a NaN, goes unchecked.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+#include <utility>
+#include <vector>
+
+#include "cache/file/description.h"
+#include "cache/file/page_rows.h"
+#include "cache/file/saved_options.h"
+#include "cache/page_table.h"
+#include "longfold/cache.h"
+#include "ops/strided.h"
+
+namespace longfold {
+namespace file {
+namespace {
+
+using core::kPageTokens;
+
+constexpr float kLargestFloat = std::numeric_limits<float>::max();
+
+bool all_within(std::span<const std::byte> bytes, DType dtype, float range) {
+  const auto count = static_cast<std::int64_t>(bytes.size() / size_of(dtype));
+  return !core::find_out_of_range(Tensor::view(bytes.data(), dtype, {count}), range);
+}
+
+bool codes_are_finite(const core::SideFormat& format, const PageRows& pages) {
+  const core::PlainLayout layout(format);
+  for (std::size_t at = 0; at < pages.rows.size(); at += layout.row_bytes()) {
+    for (int stage = 0; stage < std::ssize(format.stages()); ++stage) {
+      if (!std::isfinite(layout.scale(&pages.rows[at], stage))) return false;
+    }
+  }
+  return !format.is_centred() || all_within(pages.tails, DType::kBF16, kLargestFloat);
+}
+
+std::vector<std::uint8_t> full_pages(std::int64_t tokens) {
+  std::vector<std::uint8_t> counts(tokens / kPageTokens, kPageTokens);
+  if (tokens % kPageTokens > 0) counts.push_back(tokens % kPageTokens);
+  return counts;
+}
+
+class LayerLoader {
+ public:
+  LayerLoader(Reader& reader, int index, const core::Layer& layer, const Extent& extent)
+      : reader_(reader), index_(index), layer_(layer), extent_(extent) {}
+
+  core::PageTable load() {
+    for (const core::Side side : kSides) contents_.bases.at(static_cast<std::size_t>(side)) = read_basis(side);
+    contents_.length = extent_.first_position;
+    contents_.prefix = read_tier("prefix", *layer_.exact, full_pages(extent_.prefix));
+    contents_.cold = read_tier("cold", *layer_.cold, read_page_tokens());
+    contents_.hot = read_tier("hot", *layer_.exact, full_pages(extent_.hot));
+    if (layer_.basis_rows > 0) {
+      contents_.hot_token_ids = read_all<std::int64_t>(name_in(index_, "hot.token_ids"), extent_.hot);
+    }
+    return {layer_, std::move(contents_)};
+  }
+
+ private:
+  template <typename T>
+  std::vector<T> read_all(const std::string& name, std::size_t count) {
+    std::vector<T> values(count);
+    if (count > 0) reader_.read_next(name, std::as_writable_bytes(std::span(values)));
+    return values;
+  }
+
+  std::vector<std::uint8_t> read_page_tokens() {
+    const auto counts = read_all<std::uint8_t>(name_in(index_, "cold.page_tokens"), extent_.cold_pages);
+    const int least = layer_.cold == layer_.exact ? kPageTokens : 1;
+    reader_.expect(std::ranges::all_of(counts, [&](int count) { return count >= least && count <= kPageTokens; }) &&
+                       std::accumulate(counts.begin(), counts.end(), std::int64_t{0}) == extent_.cold,
+                   "the pages of layer ", index_, " do not hold its cold tokens");
+    return counts;
+  }
+
+  std::shared_ptr<const core::Basis> read_basis(core::Side side) {
+    const std::size_t count = extent_.basis_rows.at(static_cast<std::size_t>(side));
+    if (count == 0) return nullptr;
+    const std::string name = name_in(index_, "basis", side);
+    core::Basis basis{nullptr, read_all<core::Basis::Row>(name + ".origins", count)};
+    reader_.expect(std::ranges::is_sorted(basis.rows, {}, &core::Basis::Row::born) &&
+                       basis.rows.back().born < extent_.hot_position(),
+                   "the rows of ", name, " are out of order");
+    const auto elements = read_all<std::byte>(name, reader_.types().at(name).bytes());
+    reader_.expect(all_within(elements, DType::kBF16, kLargestFloat), name, " is not finite");
+    basis.buffer = layer_.cold->take_bytes(elements.size());
+    layer_.cold->backend().upload(elements, {basis.buffer.get()});
+    return std::make_shared<const core::Basis>(std::move(basis));
+  }
+
+  std::vector<core::Span> read_tier(std::string_view tier, core::PagePool& pool,
+                                    const std::vector<std::uint8_t>& counts) {
+    std::vector<core::Span> spans = pool.take(counts.size());
+    for (std::size_t page = 0; page < spans.size(); ++page) {
+      spans[page].position = contents_.length;
+      spans[page].count = counts[page];
+      contents_.length = spans[page].end();
+    }
+    for (const auto batch : in_batches(pool, spans)) {
+      PageRows keys = read_side(tier, pool, core::Side::kKeys, batch);
+      PageRows values = read_side(tier, pool, core::Side::kValues, batch);
+      upload(pool, batch, keys, values);
+    }
+    return spans;
+  }
+
+  PageRows read_side(std::string_view tier, const core::PagePool& pool, core::Side side,
+                     std::span<const core::Span> spans) {
+    const core::SideFormat& format = pool.format().side(side);
+    const std::string name = name_in(index_, tier, side);
+    PageRows pages(pool, side, spans);
+    reader_.read_next(name, pages.rows);
+    if (!pages.tails.empty()) reader_.read_next(name + tail_suffix(format), pages.tails);
+    // An append checks the range before it rounds to the exact type.
+    const float range = std::min(1.01F * layer_.cold->format().side(side).range(), kLargestFloat);
+    reader_.expect(
+        format.is_quantized() ? codes_are_finite(format, pages) : all_within(pages.rows, format.dtype, range), name,
+        " holds a number that is out of range");
+    reader_.expect(!format.basis || have_their_rows(side, spans, pages.tails), name,
+                   " names a row that its basis lacks");
+    return pages;
+  }
+
+  /// A truncation drops the rows that were born after it, so no page may name one that is younger than itself.
+  bool have_their_rows(core::Side side, std::span<const core::Span> spans, std::span<const std::byte> named) const {
+    const auto& basis = contents_.bases.at(static_cast<std::size_t>(side));
+    if (!basis) return false;
+    for (const core::Span& span : spans) {
+      const auto page = named.first(static_cast<std::size_t>(span.count) * layer_.cold->heads());
+      if (static_cast<std::size_t>(std::ranges::max(page)) >= basis->rows_before(span.position + 1).size())
+        return false;
+      named = named.subspan(page.size());
+    }
+    return true;
+  }
+
+  Reader& reader_;
+  int index_;
+  const core::Layer& layer_;
+  const Extent& extent_;
+  core::PageTable::Contents contents_;
+};
+
+Extras read_extras(Reader& reader) {
+  Extras extras;
+  for (const auto& [name, type] : reader.types()) {
+    if (!name.starts_with(kExtraPrefix)) continue;
+    const Tensor tensor = Tensor::empty(static_cast<DType>(type.element), type.shape);
+    reader.read_next(name, {tensor.data(), type.bytes()});
+    extras.emplace(name.substr(kExtraPrefix.size()), tensor);
+  }
+  return extras;
+}
+
+std::vector<core::PageTable> read_tables(Reader& reader, const core::CacheState& cache, Extras* extras) {
+  const std::vector<Extent> extents = read_extents(reader, cache);
+  Extras found = read_extras(reader);
+  std::vector<core::PageTable> tables;
+  tables.reserve(extents.size());
+  for (int index = 0; index < cache.layer_count(); ++index) {
+    tables.push_back(LayerLoader(reader, index, cache.layer("load", index), extents[index]).load());
+  }
+  if (extras != nullptr) *extras = std::move(found);
+  return tables;
+}
+
+std::shared_ptr<core::CacheState> make_cache(const Reader& reader, const Device& device) {
+  CacheOptions options = read_options(reader);
+  try {
+    core::validate(options);
+  } catch (const InvalidArgument& error) {
+    reader.fail(Cause::kDamaged, error.what());
+  }
+  for (LayerOptions& layer : options.layers) layer.device = device;
+  return std::make_shared<core::CacheState>(options);
+}
+
+}  // namespace
+
+CacheOptions saved_options(const std::string& path) { return read_options(Reader(path)); }
+
+}  // namespace file
+
+Sequence Cache::load(const std::string& path, Extras* extras) const {
+  file::Reader reader(path);
+  Sequence sequence(state_);
+  sequence.tables_ = file::read_tables(reader, *state_, extras);
+  return sequence;
+}
+
+Sequence load(const std::string& path, const Device& device, Extras* extras) {
+  file::Reader reader(path);
+  Sequence sequence(file::make_cache(reader, device));
+  sequence.tables_ = file::read_tables(reader, *sequence.cache_, extras);
+  return sequence;
+}
+
+}  // namespace longfold
