@@ -78,7 +78,7 @@ class ReplayingCpu final : public core::HostBackend, core::Replayer {
   void subtract_basis(const core::BasisCall& /*call*/) override { FAIL(); }
   void merge(const core::MergeCall& /*call*/) override { FAIL(); }
   void expand(const core::ExpandCall& /*call*/) override { FAIL(); }
-  void sum_words(const core::SumCall& call) override { cpu::sum_words(call); }
+  void sum_words(const core::SumCall& /*call*/) override { FAIL(); }
   void delta_forward(const core::DeltaCall& /*call*/, const DeltaOutputs& /*outputs*/) override { FAIL(); }
   void delta_backward(const core::DeltaCall& /*call*/, const DeltaOutputs& /*upstream*/,
                       const DeltaInputs& /*gradients*/) override {
