@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "basis_support.h"
+#include "paged_engine.h"
 #include "simd_targets.h"
 
 namespace longfold::test {
@@ -235,10 +236,49 @@ void check(const Case& c, const Device& device) {
   EXPECT_LE(relative_error(Array(after.values), v.slice(c.tokens - kept, kept)), loss(values));
 }
 
+/// Pages keep their slots where the cache would keep them exact.
+void check_paged(const Case& c, const Device& device) {
+  const int pages = c.tokens / 64 + 2;
+  PagedEngine engine({c.keys, c.values, c.kv_heads, c.group, c.dim, c.value_dim, c.dtype, c.exact_dtype,
+                      PoolLayout::kPacked, pages, pages},
+                     device, 1);
+  const int earlier = c.steps ? c.tokens - c.queries : c.tokens;
+  for (int first = 0, count = 0; first < earlier; first += count) {
+    count = std::min(c.chunk == 0 ? earlier : c.chunk, earlier - first);
+    engine.step({count});
+    engine.commit([&](const PagedRow& row, std::int64_t column) {
+      return column * 64 < c.exact_prefix || (column + 1) * 64 > row.tokens.count() - c.hot_tokens;
+    });
+  }
+  engine.step({c.tokens - earlier});
+  engine.rows[0].fresh = c.queries;
+  engine.expect_right(engine.tables(), engine.random_queries(), {c.options, c.window});
+  engine.expect_no_stray_write();
+}
+
+/// The paged operations have no basis and no short page, and their queries are causal and the newest.
+bool applies_to_pages(const Case& c) {
+  return !has_basis(c.keys) && !has_basis(c.values.value_or(c.keys)) && c.cut == 0 && c.options.causal &&
+         !c.options.query_position;
+}
+
 class AttentionCase : public ::testing::TestWithParam<std::tuple<std::string, Case>> {};
 
 TEST_P(AttentionCase, MatchesFloat64) {
   on_each_target(std::get<0>(GetParam()), [](const Device& device) { check(std::get<1>(GetParam()), device); });
+}
+
+class PagedCase : public AttentionCase {};
+
+TEST_P(PagedCase, MatchesFloat64) {
+  const std::string& name = std::get<0>(GetParam());
+  const Case& c = std::get<1>(GetParam());
+  // The kernels are the cache's. What instruction sets may differ in is how far they read, which the head size decides.
+  if (c.dim != Case().dim && c.tokens < 1000) {
+    on_each_target(name, [&](const Device& device) { check_paged(c, device); });
+  } else {
+    check_paged(c, shared_device(name));
+  }
 }
 
 /// CUDA picks a kernel by the type of the queries, the number of rows and the head size.
@@ -304,9 +344,20 @@ std::vector<AttentionCase::ParamType> cases_on_devices() {
   return pairs;
 }
 
-INSTANTIATE_TEST_SUITE_P(, AttentionCase, ::testing::ValuesIn(cases_on_devices()), [](const auto& entry) {
+std::vector<AttentionCase::ParamType> paged_cases_on_devices() {
+  std::vector<AttentionCase::ParamType> pairs = cases_on_devices();
+  std::erase_if(pairs, [](const auto& pair) {
+    return !applies_to_pages(std::get<1>(pair)) || std::get<0>(pair).starts_with("webgpu");
+  });
+  return pairs;
+}
+
+std::string name_of_case(const ::testing::TestParamInfo<AttentionCase::ParamType>& entry) {
   return std::get<0>(entry.param) + "_" + std::get<1>(entry.param).name;
-});
+}
+
+INSTANTIATE_TEST_SUITE_P(, AttentionCase, ::testing::ValuesIn(cases_on_devices()), name_of_case);
+INSTANTIATE_TEST_SUITE_P(, PagedCase, ::testing::ValuesIn(paged_cases_on_devices()), name_of_case);
 
 }  // namespace
 }  // namespace longfold::test
