@@ -45,10 +45,12 @@ struct CacheOptions {
   int kv_heads = 0;
   int head_dim = 0;                ///< A multiple of 8, up to 576.
   std::optional<int> value_dim{};  ///< `head_dim` if unset.
-  DType dtype = DType::kF16;       ///< The type of the tokens that a quantized format keeps exact.
-  std::int64_t hot_tokens = 128;   ///< At least this many of the newest tokens stay exact,
-  std::int64_t exact_prefix = 4;   ///< and this many of the first.
-  std::uint64_t seed = 0;          ///< Of the rotations.
+  /// The type of the tokens that a quantized format keeps exact. If unset, the first tokens that the cache stores or
+  /// loads settle it: bf16 if they come in bf16, and otherwise f16.
+  std::optional<DType> dtype{};
+  std::int64_t hot_tokens = 128;  ///< At least this many of the newest tokens stay exact,
+  std::int64_t exact_prefix = 4;  ///< and this many of the first.
+  std::uint64_t seed = 0;         ///< Of the rotations.
   /// If set, no layer takes more than its `Cache::max_bytes`, and a call that would need more throws `OutOfMemory`.
   std::optional<Capacity> capacity{};
 };
@@ -103,7 +105,8 @@ class Sequence {
   /// throw.
   void reserve(std::int64_t steps);
 
-  /// Writes a safetensors file, which takes the place of any at `path` only once it is whole.
+  /// Writes a safetensors file, which takes the place of any at `path` only once it is whole. It refuses a sequence
+  /// that holds a token which could not be stored.
   void save(const std::string& path, const Extras& extras = {}) const;
   Cache cache() const;
 

@@ -103,21 +103,23 @@ typedef struct {
 } longfold_layer_options;
 #define LONGFOLD_LAYER_OPTIONS_INIT {sizeof(longfold_layer_options), "int4", "int4", 0, NULL, 0, 0, false, NULL, 0}
 
+enum { LONGFOLD_AUTO = -1 };
+
 typedef struct {
   size_t size;
   size_t layer_count;
   const longfold_layer_options* layers; /* An array with one for each, or NULL for the defaults. */
   int32_t kv_heads;
   int32_t head_dim;
-  int32_t value_dim; /* Zero for `head_dim`. */
-  longfold_dtype dtype;
+  int32_t value_dim;    /* Zero for `head_dim`. */
+  longfold_dtype dtype; /* Of exact tokens. LONGFOLD_AUTO is bf16 if the first tokens are, and otherwise f16. */
   int64_t hot_tokens;
   int64_t exact_prefix;
   uint64_t seed;
   int64_t max_tokens; /* Zero for no capacity. */
   int64_t max_sequences;
 } longfold_cache_options;
-#define LONGFOLD_CACHE_OPTIONS_INIT {sizeof(longfold_cache_options), 1, NULL, 0, 0, 0, LONGFOLD_F16, 128, 4, 0, 0, 1}
+#define LONGFOLD_CACHE_OPTIONS_INIT {sizeof(longfold_cache_options), 1, NULL, 0, 0, 0, LONGFOLD_AUTO, 128, 4, 0, 0, 1}
 
 longfold_status longfold_cache_create(const longfold_cache_options* options, longfold_cache** cache);
 /* Either may be NULL. */

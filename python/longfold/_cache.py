@@ -139,6 +139,7 @@ class Cache:
     `keys` and `values` are names from `FORMATS`. They, `window`, `rope` and `device` may be lists with an entry for
     each layer. `rope` is what has turned the keys, each by its position in the sequence; a basis format undoes it.
     A quantized format keeps at least the first `exact_prefix` tokens and the newest `hot_tokens` exact, in `dtype`.
+    By default that is bf16 if the first tokens come in bf16, and otherwise f16.
     With `max_tokens`, the cache takes only the memory that `max_sequences` of that length need: see `max_bytes`.
     """
 
@@ -151,7 +152,7 @@ class Cache:
         value_dim: int | None = None,
         keys: _PerLayer[str] = "int4",
         values: _PerLayer[str] = "int4",
-        dtype: Any = "f16",
+        dtype: Any = None,
         hot_tokens: int = 128,
         exact_prefix: int = 4,
         window: _PerLayer[int | None] = None,
@@ -179,7 +180,7 @@ class Cache:
             _options.integer("kv_heads", kv_heads),
             _options.integer("head_dim", head_dim),
             _options.optional_integer("value_dim", value_dim),
-            _options.dtype_name(dtype),
+            None if dtype is None else _options.dtype_name(dtype),
             _options.integer("hot_tokens", hot_tokens, 64),
             _options.integer("exact_prefix", exact_prefix, 64),
             _options.seed(seed),

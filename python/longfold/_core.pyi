@@ -80,7 +80,7 @@ class Cache:
         kv_heads: int,
         head_dim: int,
         value_dim: int | None,
-        dtype: str,
+        dtype: str | None,
         hot_tokens: int,
         exact_prefix: int,
         seed: int,

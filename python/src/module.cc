@@ -196,18 +196,19 @@ void bind_sequence(nb::module_& module) {
 void bind_cache(nb::module_& module) {
   nb::class_<Rope>(module, "Rope").def(nb::init<double, std::optional<int>, bool, std::vector<double>, double>());
   nb::class_<Cache>(module, "Cache")
-      .def("__init__",
-           [](Cache* self, const std::vector<LayerTuple>& layers, int kv_heads, int head_dim,
-              std::optional<int> value_dim, std::string_view dtype, std::int64_t hot_tokens, std::int64_t exact_prefix,
-              std::uint64_t seed, std::optional<std::int64_t> max_tokens, int max_sequences) {
-             CacheOptions options{{},         kv_heads,     head_dim, value_dim, parse_dtype(dtype),
-                                  hot_tokens, exact_prefix, seed};
-             if (max_tokens) options.capacity = {*max_tokens, max_sequences};
-             for (const auto& [keys, values, window, device, rope] : layers) {
-               options.layers.push_back({parse_format(keys), parse_format(values), window, device, rope});
-             }
-             new (self) Cache(options);
-           })
+      .def(
+          "__init__",
+          [](Cache* self, const std::vector<LayerTuple>& layers, int kv_heads, int head_dim,
+             std::optional<int> value_dim, std::optional<std::string_view> dtype, std::int64_t hot_tokens,
+             std::int64_t exact_prefix, std::uint64_t seed, std::optional<std::int64_t> max_tokens, int max_sequences) {
+            CacheOptions options{{}, kv_heads, head_dim, value_dim, std::nullopt, hot_tokens, exact_prefix, seed};
+            if (dtype) options.dtype = parse_dtype(*dtype);
+            if (max_tokens) options.capacity = {*max_tokens, max_sequences};
+            for (const auto& [keys, values, window, device, rope] : layers) {
+              options.layers.push_back({parse_format(keys), parse_format(values), window, device, rope});
+            }
+            new (self) Cache(options);
+          })
       .def("sequence", [](const Cache& cache) { return std::make_unique<SharedSequence>(cache.sequence()); })
       .def("append",
            [](const Cache& cache, int layer, const Members& members, const Counts& counts, nb::handle k, nb::handle v,

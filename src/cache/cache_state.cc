@@ -84,7 +84,8 @@ void validate(const CacheOptions& options) {
           ", not ", options.kv_heads);
   require_valid_dim("Cache", "head_dim", options.head_dim);
   require_valid_dim("Cache", "value_dim", options.value_dim.value_or(options.head_dim));
-  require(is_float(options.dtype), "Cache: dtype must be f32, f16 or bf16, not ", name_of(options.dtype));
+  const DType dtype = options.dtype.value_or(DType::kF16);
+  require(is_float(dtype), "Cache: dtype must be f32, f16 or bf16, not ", name_of(dtype));
   require(options.hot_tokens >= 0, "Cache: hot_tokens must not be negative, but is ", options.hot_tokens);
   require(options.exact_prefix >= 0, "Cache: exact_prefix must not be negative, but is ", options.exact_prefix);
   if (options.capacity) {
@@ -101,12 +102,13 @@ void validate(const CacheOptions& options) {
   }
 }
 
-CacheState::CacheState(const CacheOptions& options) : options_(options) {
+CacheState::CacheState(const CacheOptions& options)
+    : options_(options), is_settled_(options.dtype.has_value()), dtype_(options.dtype.value_or(DType::kF16)) {
   validate(options);
   std::map<std::pair<Side, Format>, SideFormat> sides;
   const auto side_format = [&](Side side, Format format, int dim) {
     const auto [entry, is_new] = sides.try_emplace({side, format});
-    if (is_new) entry->second = SideFormat::make(side, format, dim, options.dtype, options.seed, fit_of(side));
+    if (is_new) entry->second = SideFormat::make(side, format, dim, dtype_, options.seed, fit_of(side));
     return entry->second;
   };
   for (const LayerOptions& layer : options.layers) {
@@ -117,6 +119,31 @@ CacheState::CacheState(const CacheOptions& options) : options_(options) {
     }
     layers_.push_back(make_layer(options, layer, format));
   }
+}
+
+void CacheState::set_dtype(DType dtype) noexcept {
+  dtype_ = dtype;
+  for (const Layer& layer : layers_) {
+    for (const Side side : {Side::kKeys, Side::kValues}) {
+      if (!layer.cold->format().side(side).is_quantized()) continue;
+      layer.cold->set_dtype(side, dtype);
+      layer.exact->set_dtype(side, dtype);
+    }
+  }
+}
+
+std::optional<DType> DtypeGuard::choice_for(const Tensor& keys, const Tensor& values) {
+  if (keys.size() == 0) return std::nullopt;
+  return keys.dtype() == DType::kBF16 || values.dtype() == DType::kBF16 ? DType::kBF16 : DType::kF16;
+}
+
+void DtypeGuard::try_out(std::optional<DType> choice) {
+  std::unique_lock lock(cache_.dtype_mutex_);
+  if (cache_.is_settled_) return;
+  lock_ = std::move(lock);
+  is_choosing_ = choice.has_value();
+  exceptions_before_ = std::uncaught_exceptions();
+  cache_.set_dtype(choice.value_or(DType::kF16));
 }
 
 const Layer& CacheState::layer(std::string_view operation, int index) const {

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <atomic>
+#include <exception>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <string_view>
 #include <tuple>
@@ -40,6 +42,8 @@ class CacheState {
   explicit CacheState(const CacheOptions& options);
 
   const CacheOptions& options() const { return options_; }
+  /// The type of exact tokens, unless the first tokens have yet to settle it.
+  std::optional<DType> settled_dtype() const { return is_settled_ ? std::optional(dtype_) : std::nullopt; }
   int layer_count() const { return static_cast<int>(layers_.size()); }
   /// Validates the index.
   const Layer& layer(std::string_view operation, int index) const;
@@ -55,13 +59,51 @@ class CacheState {
   void check();
 
  private:
+  friend class DtypeGuard;
+
+  void set_dtype(DType dtype) noexcept;
+
   CacheOptions options_;
   std::vector<Layer> layers_;
+
+  std::atomic<bool> is_settled_;
+  std::mutex dtype_mutex_;  ///< Until then, it guards `dtype_` and the types in the pools' formats.
+  DType dtype_;
 
   std::mutex mutex_;
   std::map<std::tuple<Backend*, DType, DType>, std::shared_ptr<PagePool>> chunk_pools_;
   std::map<Backend*, std::shared_ptr<Buffer>> fault_flags_;
   std::set<Backend*> replaying_;
+};
+
+/// Every call that reads the type of exact tokens holds one. Until that type is settled such calls take turns, each
+/// with the type that it would choose, and the first that stores tokens and ends without an exception settles it.
+class DtypeGuard {
+ public:
+  /// `choice` is f16 or bf16, or nothing for a call that stores no token.
+  DtypeGuard(CacheState& cache, std::optional<DType> choice) : cache_(cache) {
+    if (!cache.is_settled_) try_out(choice);
+  }
+  /// For a call that stores these tokens.
+  DtypeGuard(CacheState& cache, const Tensor& keys, const Tensor& values) : cache_(cache) {
+    if (!cache.is_settled_) try_out(choice_for(keys, values));
+  }
+  DtypeGuard(const DtypeGuard&) = delete;
+  DtypeGuard& operator=(const DtypeGuard&) = delete;
+  ~DtypeGuard() {
+    if (is_choosing_ && std::uncaught_exceptions() == exceptions_before_) cache_.is_settled_ = true;
+  }
+
+  DType dtype() const { return cache_.dtype_; }
+
+ private:
+  static std::optional<DType> choice_for(const Tensor& keys, const Tensor& values);
+  void try_out(std::optional<DType> choice);
+
+  CacheState& cache_;
+  std::unique_lock<std::mutex> lock_;
+  bool is_choosing_ = false;
+  int exceptions_before_ = 0;
 };
 
 }  // namespace longfold::core

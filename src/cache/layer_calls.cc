@@ -197,6 +197,7 @@ Attention capture_step(const LayerBatch& batch, const Layer& layer, const Tensor
 void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values,
             std::span<const std::int64_t> token_ids) {
   const Layer& layer = batch.cache.layer("append", batch.layer);
+  const DtypeGuard guard(batch.cache, keys, values);
   catch_up(batch);
   commit(batch, prepare_appends(batch, layer, validated_chunk("append", batch, layer, keys, values, token_ids), false));
 }
@@ -226,6 +227,7 @@ Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOpt
 Attention step(const LayerBatch& batch, const Tensor& queries, const Tensor& keys, const Tensor& values,
                const ScoreOptions& options, std::span<const std::int64_t> token_ids) {
   const Layer& layer = batch.cache.layer("step", batch.layer);
+  const DtypeGuard guard(batch.cache, keys, values);
   validate_queries("step", layer, queries, options);
   Replayer* replayer = layer.device.backend()->replayer();
   const bool is_captured = replayer != nullptr && replayer->is_capturing();

@@ -14,6 +14,7 @@ double Cache::measure_error(int layer, const Tensor& queries, const Tensor& keys
   scratch.layers = {measured.options};
   scratch.layers[0].device = measured.device;
   scratch.capacity.reset();
+  scratch.dtype = state_->settled_dtype();
   const auto attend_with = [&](std::int64_t hot_tokens) {
     scratch.hot_tokens = hot_tokens;
     const Cache cache(scratch);

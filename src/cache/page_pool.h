@@ -36,6 +36,8 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
 
   Backend& backend() const { return *backend_; }
   const PageFormat& format() const { return format_; }
+  /// Only from one 16-bit type to the other, and while no page holds a token.
+  void set_dtype(Side side, DType dtype) { (side == Side::kKeys ? format_.keys : format_.values).dtype = dtype; }
   int heads() const { return heads_; }
   std::size_t side_bytes(Side side) const { return side == Side::kKeys ? key_bytes_ : page_bytes_ - key_bytes_; }
   std::size_t page_bytes() const { return page_bytes_; }

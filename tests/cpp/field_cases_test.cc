@@ -100,7 +100,7 @@ TEST_P(FieldCase, ProductsBeyondF16DoNotOverflow) {
 }
 
 TEST_P(FieldCase, AKeyBeyondF16IsRefusedWithTheRange) {
-  const Tensor huge = Array(1, kHeads, kDim, 1e5).tensor(DType::kBF16);
+  const Tensor huge = Array(1, kHeads, kDim, 1e5).tensor();
   for (const Format format : formats()) {
     if (format == kBF16) continue;
     Sequence sequence = Cache(one_layer(format, kHeads, kDim)).sequence();

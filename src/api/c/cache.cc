@@ -26,7 +26,7 @@ CacheOptions cache_of(const longfold_cache_options& options) {
                      options.kv_heads,
                      options.head_dim,
                      unless_zero(options.value_dim),
-                     dtype_of(options.dtype),
+                     options.dtype == LONGFOLD_AUTO ? std::nullopt : std::optional(dtype_of(options.dtype)),
                      options.hot_tokens,
                      options.exact_prefix,
                      options.seed};

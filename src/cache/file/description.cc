@@ -30,7 +30,7 @@ Json describe_rope(const Rope& rope) {
           {"attention_factor", rope.attention_factor}};
 }
 
-Json describe_options(const CacheOptions& options) {
+Json describe_options(const CacheOptions& options, DType dtype) {
   Json layers = Json::array();
   for (const LayerOptions& layer : options.layers) {
     const bool undoes_rope = layer.rope && name_of(layer.keys).starts_with("basis-");
@@ -43,7 +43,7 @@ Json describe_options(const CacheOptions& options) {
           {"kv_heads", options.kv_heads},
           {"head_dim", options.head_dim},
           {"value_dim", options.value_dim.value_or(options.head_dim)},
-          {"dtype", name_of(options.dtype)},
+          {"dtype", name_of(dtype)},
           {"hot_tokens", options.hot_tokens},
           {"exact_prefix", options.exact_prefix},
           {"seed", options.seed}};
@@ -92,8 +92,9 @@ LayerOptions read_layer(const Reader& reader, const Json& json) {
 }
 
 void require_same_options(const Reader& reader, const CacheOptions& options) {
-  const Json theirs = describe_options(read_options(reader));
-  const Json ours = describe_options(options);
+  const DType dtype = read_dtype(reader);
+  const Json theirs = describe_options(read_options(reader), dtype);
+  const Json ours = describe_options(options, options.dtype.value_or(dtype == DType::kBF16 ? dtype : DType::kF16));
   const auto compare = [&](const std::string& name, const Json& file, const Json& cache) {
     if (file == cache) return;
     const bool is_short = file.is_primitive() && cache.is_primitive();
@@ -142,7 +143,7 @@ std::string name_in(int layer, std::string_view tier, Side side) {
 
 std::string tail_suffix(const core::SideFormat& format) { return format.basis ? ".basis_rows" : ".means"; }
 
-TensorTypes layer_tensors(const core::CacheState& cache, const std::vector<Extent>& extents) {
+TensorTypes layer_tensors(const core::CacheState& cache, DType dtype, const std::vector<Extent>& extents) {
   TensorTypes types;
   for (int index = 0; index < cache.layer_count(); ++index) {
     const core::Layer& layer = cache.layer("save", index);
@@ -154,7 +155,8 @@ TensorTypes layer_tensors(const core::CacheState& cache, const std::vector<Exten
                                           : TensorType{element_of(format.dtype), {tokens, heads, format.dim}};
     };
     for (const Side side : kSides) {
-      const core::SideFormat& format = layer.cold->format().side(side);
+      core::SideFormat format = layer.cold->format().side(side);
+      if (format.is_quantized()) format.dtype = dtype;
       const std::string cold = name_in(index, "cold", side);
       add_rows(name_in(index, "prefix", side), format.exact(), extent.prefix);
       add_rows(cold, format, extent.cold);
@@ -175,7 +177,7 @@ TensorTypes layer_tensors(const core::CacheState& cache, const std::vector<Exten
   return types;
 }
 
-Json describe(const core::CacheState& cache, const std::vector<Extent>& extents) {
+Json describe(const core::CacheState& cache, DType dtype, const std::vector<Extent>& extents) {
   Json layers = Json::array();
   for (const Extent& extent : extents) {
     layers.push_back({{"first_position", extent.first_position},
@@ -185,18 +187,25 @@ Json describe(const core::CacheState& cache, const std::vector<Extent>& extents)
                       {"hot", extent.hot},
                       {"basis_rows", extent.basis_rows}});
   }
-  return {{"options", describe_options(cache.options())}, {"codecs", describe_codecs(cache)}, {"layers", layers}};
+  return {
+      {"options", describe_options(cache.options(), dtype)}, {"codecs", describe_codecs(cache)}, {"layers", layers}};
+}
+
+DType read_dtype(const Reader& reader) try {
+  const Json& dtype = reader.description().at("options").at("dtype");
+  reader.expect(dtype == "f32" || dtype == "f16" || dtype == "bf16", "its dtype is unknown");
+  return parse_dtype(dtype.get_ref<const std::string&>());
+} catch (const Json::exception&) {
+  reader.fail(Cause::kDamaged, "its options lack the dtype");
 }
 
 CacheOptions read_options(const Reader& reader) try {
   const Json& json = reader.description().at("options");
   const auto size = [&](const char* name) { return static_cast<int>(reader.count(json.at(name), name, kMaxInt)); };
-  const Json& dtype = json.at("dtype");
-  reader.expect(dtype == "f32" || dtype == "f16" || dtype == "bf16", "its dtype is unknown");
   CacheOptions options{.kv_heads = size("kv_heads"),
                        .head_dim = size("head_dim"),
                        .value_dim = size("value_dim"),
-                       .dtype = parse_dtype(dtype.get_ref<const std::string&>()),
+                       .dtype = read_dtype(reader),
                        .hot_tokens = reader.count(json.at("hot_tokens"), "hot_tokens", kMaxInt64),
                        .exact_prefix = reader.count(json.at("exact_prefix"), "exact_prefix", kMaxInt64),
                        .seed = json.at("seed").get_ref<const Json::number_unsigned_t&>()};
@@ -220,7 +229,7 @@ std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& c
     extents[index] = read_extent(reader, layers.at(index), cache.layer("load", index));
   }
 
-  TensorTypes missing = layer_tensors(cache, extents);
+  TensorTypes missing = layer_tensors(cache, read_dtype(reader), extents);
   for (const auto& [name, type] : reader.types()) {
     const auto expected = missing.extract(name);
     const bool is_extra = name.starts_with(kExtraPrefix) && type.element <= Element::kBool && !type.shape.empty();

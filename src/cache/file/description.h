@@ -32,14 +32,16 @@ std::string name_in(int layer, std::string_view tier, core::Side side);
 /// That of the tails of a side's pages.
 std::string tail_suffix(const core::SideFormat& format);
 
-/// None of them is empty.
-TensorTypes layer_tensors(const core::CacheState& cache, const std::vector<Extent>& extents);
+/// None of them is empty. `dtype` is that of the file's exact tokens, here and below.
+TensorTypes layer_tensors(const core::CacheState& cache, DType dtype, const std::vector<Extent>& extents);
 
-Json describe(const core::CacheState& cache, const std::vector<Extent>& extents);
+Json describe(const core::CacheState& cache, DType dtype, const std::vector<Extent>& extents);
 
 /// The options, without devices, as far as `Cache` can take them; it checks the rest.
 CacheOptions read_options(const Reader& reader);
+DType read_dtype(const Reader& reader);
 /// Throws unless the file suits `cache` and has just the tensors that its description implies, and any extras.
+/// A cache that was given no `dtype` suits both 16-bit types.
 std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& cache);
 
 }  // namespace longfold::file

@@ -10,6 +10,7 @@
 #include "cache/file/page_rows.h"
 #include "cache/file/saved_options.h"
 #include "cache/page_table.h"
+#include "common/numbers.h"
 #include "longfold/cache.h"
 #include "ops/strided.h"
 
@@ -114,14 +115,31 @@ class LayerLoader {
     PageRows pages(pool, side, spans);
     reader_.read_next(name, pages.rows);
     if (!pages.tails.empty()) reader_.read_next(name + tail_suffix(format), pages.tails);
-    // An append checks the range before it rounds to the exact type.
-    const float range = std::min(1.01F * layer_.cold->format().side(side).range(), kLargestFloat);
-    reader_.expect(
-        format.is_quantized() ? codes_are_finite(format, pages) : all_within(pages.rows, format.dtype, range), name,
-        " holds a number that is out of range");
+    if (format.is_quantized()) {
+      reader_.expect(codes_are_finite(format, pages), name, " holds a number that is out of range");
+    } else {
+      take_exact(name, layer_.cold->format().side(side), pages.rows);
+    }
     reader_.expect(!format.basis || have_their_rows(side, spans, pages.tails), name,
                    " names a row that its basis lacks");
     return pages;
+  }
+
+  /// Checks the exact tokens of a side, and rounds them to its type if the file has the other one of 16 bits.
+  void take_exact(const std::string& name, const core::SideFormat& side, std::span<std::byte> elements) const {
+    core::SideFormat saved = side;
+    saved.dtype = static_cast<DType>(reader_.types().at(name).element);
+    // An append checks the range before it rounds to the exact type.
+    reader_.expect(all_within(elements, saved.dtype, std::min(1.01F * saved.range(), kLargestFloat)), name,
+                   " holds a number that is out of range");
+    if (saved.dtype == side.dtype) return;
+    if (side.dtype == DType::kF16 && !all_within(elements, saved.dtype, side.range())) {
+      reader_.fail(Cause::kMismatched,
+                   name + " holds a number beyond the range of f16, in which this cache keeps its exact tokens");
+    }
+    for (std::size_t at = 0; at < elements.size(); at += size_of(side.dtype)) {
+      core::store_element(side.dtype, &elements[at], core::load_element(saved.dtype, &elements[at]));
+    }
   }
 
   /// A truncation drops the rows that were born after it, so no page may name one that is younger than itself.
@@ -155,7 +173,11 @@ Extras read_extras(Reader& reader) {
   return extras;
 }
 
-std::vector<core::PageTable> read_tables(Reader& reader, const core::CacheState& cache, Extras* extras) {
+std::vector<core::PageTable> read_tables(Reader& reader, core::CacheState& cache, Extras* extras) {
+  const bool has_tokens =
+      std::ranges::any_of(reader.types(), [](const auto& tensor) { return !tensor.first.starts_with(kExtraPrefix); });
+  const DType choice = read_dtype(reader) == DType::kBF16 ? DType::kBF16 : DType::kF16;
+  const core::DtypeGuard guard(cache, has_tokens ? std::optional(choice) : std::nullopt);
   const std::vector<Extent> extents = read_extents(reader, cache);
   Extras found = read_extras(reader);
   std::vector<core::PageTable> tables;

@@ -86,16 +86,17 @@ std::string extra_name(const std::string& name) {
 void Sequence::save(const std::string& path, const Extras& extras) const {
   catch_up();
   cache_->check();
+  const core::DtypeGuard guard(*cache_, std::nullopt);
   std::vector<file::Extent> extents(tables_.size());
   std::ranges::transform(tables_, extents.begin(), file::extent_of);
-  file::TensorTypes types = file::layer_tensors(*cache_, extents);
+  file::TensorTypes types = file::layer_tensors(*cache_, guard.dtype(), extents);
   for (const auto& [name, tensor] : extras) {
     core::require(tensor.dtype() <= DType::kBool, "save: the extra ", file::quote(name), " is ",
                   name_of(tensor.dtype()), ", but extras are floats, int8 or bool");
     types[file::extra_name(name)] = {file::element_of(tensor.dtype()), tensor.shape()};
   }
 
-  file::Writer writer(path, std::move(types), file::describe(*cache_, extents));
+  file::Writer writer(path, std::move(types), file::describe(*cache_, guard.dtype(), extents));
   for (int index = 0; index < cache_->layer_count(); ++index) {
     file::write_layer(writer, index, cache_->layer("save", index), tables_[index].contents(), extents[index]);
   }
