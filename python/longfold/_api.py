@@ -8,6 +8,7 @@ from longfold._core import FORMATS, DeviceError
 from longfold._delta_rule import gated_delta_rule, gated_delta_rule_backward
 from longfold._device import Device, devices
 from longfold._errors import FileError
+from longfold._paged import DeviceTensor, PagedBatch, PagedKernels
 from longfold._rope import Rope
 
 __all__ = [
@@ -16,7 +17,10 @@ __all__ = [
     "Codec",
     "Device",
     "DeviceError",
+    "DeviceTensor",
     "FileError",
+    "PagedBatch",
+    "PagedKernels",
     "Rope",
     "Sequence",
     "attention",

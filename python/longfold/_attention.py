@@ -7,7 +7,10 @@ import numpy as np
 
 from longfold import _core, _options
 from longfold._arrays import Array, results_like, to_native
-from longfold._device import Device, open_if_named
+from longfold._device import Device, device_id, open_if_named
+from longfold._tracing import is_traced
+
+_CHANNELS = ("q_bias", "k_bias", "v_bias", "k_scale", "v_scale")
 
 
 def attention(
@@ -38,8 +41,34 @@ def attention(
     Attention sees q + q_bias, k * k_scale + k_bias and v * v_scale + v_bias; each is a number, a flat array, or
     broadcasts to [heads, dim]. k and v may be int8, with their scales. A query that sees no key gets zeros.
     """
-    channels = {"q_bias": q_bias, "k_bias": k_bias, "v_bias": v_bias, "k_scale": k_scale, "v_scale": v_scale}
-    arrays = {name: to_native(name, _with_an_axis(value)) for name, value in channels.items() if value is not None}
+    arrays = q, k, v, mask, sink_logits, kv_lengths, [q_bias, k_bias, v_bias, k_scale, v_scale]
+    options = layout, bool(causal), scale, window, softcap, device_id(device), bool(return_lse)
+    if is_traced(q):
+        from longfold.ops import traced_attention
+
+        return traced_attention(*arrays, *options)
+    return attend(*arrays, *options)
+
+
+def attend(
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array | None,
+    sink_logits: Array | None,
+    kv_lengths: Iterable[int] | None,
+    channels: list[Array | None],
+    layout: str,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    softcap: float | None,
+    device: str,
+    return_lse: bool,
+) -> Array:
+    """`attention` on real arrays. `channels` are those that `_CHANNELS` names."""
+    named = zip(_CHANNELS, channels, strict=True)
+    arrays = {name: to_native(name, _with_an_axis(value)) for name, value in named if value is not None}
     if mask is not None:
         arrays["mask"] = to_native("mask", _with_an_axis(mask), "bool")
     result = _core.attention(
@@ -47,7 +76,7 @@ def attention(
         to_native("k", k, "int8"),
         to_native("v", v, "int8"),
         _options.text("layout", layout),
-        bool(causal),
+        causal,
         _options.optional_integer("window", window, 64),
         None if kv_lengths is None else _options.integers("kv_lengths", kv_lengths),
         arrays,
@@ -65,9 +94,19 @@ def merge(outs: Iterable[Array], lses: Iterable[Array], *, device: Device | str 
     outputs, sums = _parts("outs", outs), _parts("lses", lses)
     if len(outputs) != len(sums):
         raise ValueError(f"merge: there are {len(outputs)} outputs but {len(sums)} log-sum-exps")
-    parts = [(to_native("outs", out), to_native("lses", lse)) for out, lse in zip(outputs, sums, strict=True)]
+    if outputs and is_traced(outputs[0]):
+        from longfold.ops import merge as operator
+
+        out, lse = operator([x.detach() for x in outputs], [x.detach() for x in sums], device_id(device))
+        return out, lse
+    return merge_parts(outputs, sums, device)
+
+
+def merge_parts(outs: list[Array], lses: list[Array], device: Device | str) -> tuple[Array, Array]:
+    """`merge` on real arrays."""
+    parts = [(to_native("outs", out), to_native("lses", lse)) for out, lse in zip(outs, lses, strict=True)]
     result = _core.merge(parts, open_if_named(device))
-    out, lse = results_like(outputs[0], result, return_lse=True)
+    out, lse = results_like(outs[0], result, return_lse=True)
     return out, lse
 
 

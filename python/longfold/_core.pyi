@@ -119,6 +119,40 @@ class Cache:
     def device(self, layer: int, /) -> Device: ...
     def check(self) -> None: ...
 
+class PagedKernels:
+    def __init__(
+        self,
+        kv_heads: int,
+        head_dim: int,
+        value_dim: int | None,
+        keys: str,
+        values: str,
+        dtype: str,
+        seed: int,
+        device: Device,
+        /,
+    ) -> None: ...
+    @property
+    def head_bytes(self) -> int: ...
+    @property
+    def exact_head_bytes(self) -> int: ...
+    def workspace_bytes(
+        self, heads: int, rows: int, row_pages: int, queries: int, prefill_tokens: int | None, /
+    ) -> int: ...
+    def kernel(self, heads: int, queries: int, dtype: str, /) -> str: ...
+    def store(self, batch: tuple[object, ...], k: object, v: object, /) -> None: ...
+    def encode(self, batch: tuple[object, ...], /) -> None: ...
+    def attend(
+        self,
+        batch: tuple[object, ...],
+        arrays: tuple[object, ...],
+        scale: float | None,
+        softcap: float | None,
+        window: int | None,
+        max_queries: int | None,
+        /,
+    ) -> None: ...
+
 def saved_formats(path: bytes, /) -> list[tuple[str, str]]: ...
 def load(path: bytes, device: Device, /) -> tuple[Sequence, dict[str, Tensor]]: ...
 def attention(

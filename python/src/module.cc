@@ -24,6 +24,7 @@
 #include "errors.h"
 #include "longfold/cache.h"
 #include "longfold/cuda.h"
+#include "paged.h"
 
 namespace nb = nanobind;
 
@@ -316,4 +317,5 @@ NB_MODULE(_core, module) {
   longfold::bind_attention(module);
   longfold::python::bind_basis_attention(module);
   longfold::python::bind_delta_rule(module);
+  longfold::python::bind_paged(module);
 }

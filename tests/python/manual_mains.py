@@ -53,6 +53,20 @@ int main() {
   return !near(first(out), 1);
 }""",
     "native.cpp": _ONES + "int main() { return !near(first(decode(ones.data(), ones.data(), ones.data()).out), 1); }",
+    "paged.cpp": _ONES
+    + """
+int main() {
+  const PagedKernels kernels(
+      {.kv_heads = 1, .head_dim = 64, .keys = Format::kF16, .values = Format::kF16, .device = Device("cpu")});
+  const auto bytes = [](std::size_t count) { return static_cast<std::int64_t>(count); };
+  const std::int32_t numbers[] = {0, 1};
+  const PagedBatch batch{Tensor::empty(DType::kU8, {1, 1, bytes(kernels.head_bytes())}),
+                         Tensor::view(numbers, DType::kI32, {1, 1}), Tensor::view(numbers + 1, DType::kI32, {1}),
+                         Tensor::view(numbers, DType::kI32, {2})};
+  const Tensor x = of_ones({1, 1, 64}), out = Tensor::empty(DType::kF32, {1, 1, 64});
+  attend_layer(kernels, batch, x, x, x, out, Tensor::empty(DType::kU8, {bytes(kernels.workspace_bytes({1, 1, 1, 1}))}));
+  return !near(first(out), 1);
+}""",
     "native.c": """
 int main(void) {
   static float token[8 * 128] = {3};

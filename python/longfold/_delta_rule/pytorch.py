@@ -4,6 +4,7 @@ An operator cannot return None, so a state that is not wanted is a tensor with n
 contiguous, as their fakes are: on a GPU, a row of an odd size has a spare element.
 """
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -41,7 +42,7 @@ def differentiable_forward(
     if cu_seqlens is not None and not isinstance(cu_seqlens, Tensor):
         is_symbolic = torch.compiler.is_compiling()
         cu_seqlens = torch.as_tensor(cu_seqlens if is_symbolic else _options.integers("cu_seqlens", cu_seqlens))
-    out, state = _forward(
+    out, state = (_forward if cu_seqlens is None else _packed_forward)(
         q,
         k,
         v,
@@ -73,15 +74,11 @@ def _or_empty(state: Tensor | None, q: Tensor) -> Tensor:
     return q.new_empty(0, dtype=torch.float32) if state is None else state.contiguous()
 
 
-@torch.library.custom_op(
-    "longfold::gated_delta_rule", mutates_args=(), schema=f"({_INPUTS}, bool output_final_state) -> (Tensor, Tensor)"
-)
-def _forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+def _run_forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     out, state = kernels.forward(q, *arguments)
     return out.contiguous(), _or_empty(state, q)
 
 
-@_forward.register_fake
 def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     _, _, _, cu_seqlens, *_, output_final_state = arguments
     sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1
@@ -89,17 +86,11 @@ def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[T
     return q.new_empty(v.shape), q.new_empty(state_shape, dtype=torch.float32)
 
 
-@torch.library.custom_op(
-    "longfold::gated_delta_rule_backward",
-    mutates_args=(),
-    schema=f"({_INPUTS}, Tensor grad_out, Tensor? grad_final_state) -> ({', '.join(['Tensor'] * 6)})",
-)
-def _backward(q: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def _run_backward(q: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     *gradients, state = kernels.backward(q, *arguments)
     return *(x.contiguous() for x in gradients), _or_empty(state, q)
 
 
-@_backward.register_fake
 def _backward_shapes(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, *arguments: Any
 ) -> tuple[Tensor, ...]:
@@ -113,9 +104,9 @@ def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor
     ctx.options = scale, use_qk_l2norm, device
 
 
-def _differentiate(ctx: Any, grad_out: Tensor, grad_final_state: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(backward: Any, ctx: Any, grad_out: Tensor, grad_final_state: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd gives each gradient the type of its input."""
-    gradients = _backward(*ctx.saved_tensors, *ctx.options, grad_out, grad_final_state if ctx.has_final_state else None)
+    gradients = backward(*ctx.saved_tensors, *ctx.options, grad_out, grad_final_state if ctx.has_final_state else None)
     return tuple(gradients[index] if needed else None for index, needed in enumerate(ctx.needs_input_grad))
 
 
@@ -123,5 +114,20 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
     raise RuntimeError("gated_delta_rule has no double backward: its gradients cannot be differentiated again")
 
 
-_forward.register_autograd(_differentiate, setup_context=_keep_inputs)
-_backward.register_autograd(_refuse_second_derivative)
+def _register(name: str, *tags: torch.Tag) -> Any:
+    """The operator of that name, which gets one for its gradients."""
+    define: Any = functools.partial(torch.library.custom_op, mutates_args=(), tags=tags)
+    forward = define(name, _run_forward, schema=f"({_INPUTS}, bool output_final_state) -> (Tensor, Tensor)")
+    gradients = ", ".join(["Tensor"] * 6)
+    schema = f"({_INPUTS}, Tensor grad_out, Tensor? grad_final_state) -> ({gradients})"
+    backward = define(f"{name}_backward", _run_backward, schema=schema)
+    forward.register_fake(_forward_shapes)
+    backward.register_fake(_backward_shapes)
+    forward.register_autograd(functools.partial(_differentiate, backward), setup_context=_keep_inputs)
+    backward.register_autograd(_refuse_second_derivative)
+    return forward
+
+
+_forward = _register("longfold::gated_delta_rule")
+# The host reads cu_seqlens, so a CUDA graph would go on with the first packing that it saw.
+_packed_forward = _register("longfold::gated_delta_rule_uncaptured", torch.Tag.cudagraph_unsafe)
