@@ -70,7 +70,15 @@ def cuda(arguments: list[str]) -> None:
     probe = "import longfold; longfold.Cache(1, 1, 8, device='cuda')"
     run("opening the GPU", [environment.PYTHON, "-c", probe], env=variables)
     run("the C++ tests", [builds.RELEASE_TREE / "tests/cpp/longfold_tests", "--gtest_filter=*/cuda*"], env=variables)
-    tests = [f"tests/python/test_{name}" for name in ("cuda.py", "cuda_graphs.py", "manual.py::test_python[cuda]")]
+    names = (
+        "cuda.py",
+        "cuda_graphs.py",
+        "generate_graphs.py",
+        "paged.py",
+        "operators.py",
+        "manual.py::test_python[cuda]",
+    )
+    tests = [f"tests/python/test_{name}" for name in names]
     run("the Python tests", [environment.PYTHON, "-m", "pytest", *tests], env=variables)
 
 

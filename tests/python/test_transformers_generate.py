@@ -115,8 +115,6 @@ def test_gemma_3s_images_are_refused_by_name():
         ("llama", {}, {"values": "basis-tq4"}, "basis formats"),
         ("llama", {}, {"memory_budget": "1MB"}, "a memory_budget"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, {}, "a RoPE that changes"),
-        ("gpt-oss", {}, {}, "models of type 'gpt_oss'"),
-        ("qwen3.5", {}, {}, "models of type 'qwen3_5_text'"),
     ],
 )
 def test_what_cuda_graphs_cannot_serve_is_refused(architecture, config, options, cause):

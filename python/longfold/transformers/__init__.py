@@ -21,7 +21,7 @@ from longfold import _options
 from longfold._device import device_id
 from longfold._formats import Formats, Tiers
 from longfold._sizes import parse_bytes
-from longfold.transformers import _generate, _graphs, _linear, _routing
+from longfold.transformers import _capturable, _generate, _linear, _routing
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._cache import CompressedCache
@@ -47,7 +47,7 @@ def enable(
     memory_budget: int | str | None = None,
     max_tokens: int | None = None,
     group: Any = None,
-    cuda_graphs: bool = False,
+    cuda_graphs: bool | None = None,
 ) -> CompressedCache:
     """Prepare `model` to attend through Longfold, and return an empty cache to pass as `past_key_values`.
 
@@ -70,7 +70,8 @@ def enable(
             starts the cache is measured, and each layer gets the formats that do the least harm.
         max_tokens: The longest that a sequence may grow under the budget. By default, the model's context.
         group: A process group, such as `torch.distributed.group.WORLD`, whose ranks share out the compressed pages.
-        cuda_graphs: `generate` replays the decoder's steps from a CUDA graph, without running its Python or its hooks.
+        cuda_graphs: Whether `generate` replays the decoder's steps from a CUDA graph. By default it does wherever that
+            gives the same results. True refuses what cannot be captured, and skips the hooks within the decoder.
 
     Raises:
         ValueError: The model cannot be served, or an option is wrong. The model is left as it was.
@@ -121,10 +122,10 @@ def enable(
         Tiers(hot_tokens, exact_prefix),
         seed,
         group=group,
-        cuda_graphs=bool(cuda_graphs),
+        cuda_graphs=None if cuda_graphs is None else bool(cuda_graphs),
     )
     if cuda_graphs:
-        _graphs.require_capturable(model, decoder, recipe, has_budget=budget is not None)
+        _capturable.require_capturable(decoder, recipe, has_budget=budget is not None)
     pages = recipe.make_pages()
     if budget:
         Planner(budget, recipe, rows=1)  # It refuses a budget that nothing fits.

@@ -48,7 +48,10 @@ def _attend(
         raise ValueError("Longfold does not serve attention dropout, which is for training; call model.eval()")
     if key.dtype != value.dtype:  # Under autocast, RoPE leaves queries and keys in float32.
         query, key = query.to(value.dtype), key.to(value.dtype)
-    scores: Scores = scaling, softcap, [] if s_aux is None else s_aux.tolist()
+    sinks: Any = []
+    if s_aux is not None:  # A list would wait for the GPU. Ranks compare theirs on the host.
+        sinks = s_aux.detach() if s_aux.is_cuda and batch.recipe.group is None else s_aux.tolist()
+    scores: Scores = scaling, softcap, sinks
     if torch.is_grad_enabled():
         return _StepWithoutGradient.apply(batch, module.layer_idx, query, key, value, scores), None
     return batch.step(module.layer_idx, query, key, value, scores), None

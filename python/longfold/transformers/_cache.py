@@ -151,7 +151,7 @@ class CompressedCache(Cache):
     @contextmanager
     def _generating(self, prompts: int) -> Iterator[None]:
         """The live beams need not include the text that a beam search returns, so it leaves only its prompts behind."""
-        generation = _Generation(prompts, StepGraphs(self._batch) if self._batch.recipe.cuda_graphs else None)
+        generation = _Generation(prompts, StepGraphs.if_wanted(self._batch, self._decoder))
         outer, self._generation = self._generation, generation
         try:
             yield

@@ -54,7 +54,7 @@ class Measurement:
             token_ids=self._token_ids[end - len(k) : end] or None,
             scale=scale,
             softcap=softcap,
-            sink_logits=sink_logits or None,
+            sink_logits=sink_logits if len(sink_logits) else None,
         )
 
     def finish(self) -> Errors:

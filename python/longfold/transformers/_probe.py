@@ -53,7 +53,8 @@ class Probe(Batch):
 
     def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> torch.Tensor:
         q, k, v = (x[0].transpose(0, 1) for x in (q, k, v))
-        options: dict[str, Any] = {"scale": scores[0], "softcap": scores[1], "sink_logits": scores[2] or None}
+        scale, softcap, sinks = scores
+        options: dict[str, Any] = {"scale": scale, "softcap": softcap, "sink_logits": sinks if len(sinks) else None}
         names = {(side, getattr(formats, side)) for formats in self._planner.choices[layer] for side in _SIDES}
         trials = sorted((side, name) for side, name in names if name not in EXACT_FORMATS)
         exact = Formats(self.recipe.exact_format, self.recipe.exact_format)

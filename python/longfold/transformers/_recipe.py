@@ -28,7 +28,7 @@ class Recipe:
     seed: int
     capacity: Capacity | None = None
     group: Any = None  # Of the ranks that share out the pages.
-    cuda_graphs: bool = False
+    cuda_graphs: bool | None = None  # None: wherever they give the same results.
 
     def make_pages(self) -> lf.Cache:
         shape = self.geometry.layers, self.geometry.kv_heads, self.geometry.head_dim
