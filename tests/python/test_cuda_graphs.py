@@ -15,7 +15,7 @@ def test_only_a_reserved_step_can_be_captured():
     sequence = lf.Cache(1, 2, 128).sequence()
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(ValueError, match="reserve"):
         sequence.step(0, q, k, v)
-    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(lf.DeviceError, match="only step"):
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(lf.DeviceError, match="captured"):
         sequence.append(0, k, v)
     assert sequence.length() == 0
     assert error(sequence.step(0, q, k, v), v.repeat_interleave(4, dim=1)) < 1e-6

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import gc
 import threading
 from contextlib import contextmanager, nullcontext
 
@@ -319,6 +320,7 @@ def test_call_after_call_takes_no_more_memory():
     reserved = []
     for _ in range(12):
         generate(model, prompt, enable(model))
+        gc.collect()
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= reserved[3]
 

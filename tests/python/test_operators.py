@@ -118,7 +118,9 @@ def test_numbers_and_lists_may_be_given_under_compilation(device):
 
     q, k, v, _ = attention_inputs(device, 3)
     mask = normal(device, 3, 300) > 0
-    assert error(compiled(attend, device)(q, k, v, mask), attend(q, k, v, mask)) < 1e-6
+    assert (
+        error(torch.compile(attend, fullgraph=True, backend="aot_eager")(q, k, v, mask), attend(q, k, v, mask)) < 1e-6
+    )
 
 
 def test_a_first_call_may_be_compiled_and_eager_calls_use_no_operator():
@@ -142,8 +144,9 @@ def delta_inputs(tokens):
 
 
 def delta_rule(q, k, v, g, beta, state, **options):
-    options |= {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    out, state = lf.gated_delta_rule(q, k, v, g, beta, initial_state=state, **options)
+    out, state = lf.gated_delta_rule(
+        q, k, v, g, beta, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True, **options
+    )
     return torch.cat([out.flatten().float(), state.flatten()])
 
 

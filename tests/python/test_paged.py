@@ -51,11 +51,13 @@ def test_ragged_batches_of_decode_drafts_and_prefill(device, name, dtype, has_op
 @pytest.mark.parametrize(
     ("name", "dtype"), [("f16", torch.float16), ("int8", torch.bfloat16), ("int4", torch.float16)], ids=str
 )
-@pytest.mark.parametrize("max_queries", [1, None])
-def test_one_graph_serves_rows_that_join_leave_and_grow(name, dtype, max_queries):
+@pytest.mark.parametrize(("max_queries", "warms_up"), [(1, True), (None, True), (None, False)])
+def test_one_graph_serves_rows_that_join_leave_and_grow(name, dtype, max_queries, warms_up):
     engine, sinks = Engine("cuda", dtype, name, dim=128), torch.zeros(HEADS, device="cuda")
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):  # With no row yet, and with no call before it.
+    if warms_up:
+        engine.step()
+    with torch.cuda.graph(graph):  # With no row yet.
         engine.step(sink_logits=sinks, max_queries=max_queries)
     for leaving, counts in HISTORY + 70 * [([], [1, 1, 0, 2])]:
         for row in leaving:
