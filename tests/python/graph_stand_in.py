@@ -10,7 +10,12 @@ import longfold as lf
 from longfold.transformers import _capturable, _graphs
 from longfold.transformers._batch import Batch
 
-_WAITING = (torch.ops.aten._local_scalar_dense.default, torch.ops.aten.nonzero.default)
+# The last makes a tensor from Python's numbers, which a GPU would have to be sent.
+_WAITING = (
+    torch.ops.aten._local_scalar_dense.default,
+    torch.ops.aten.nonzero.default,
+    torch.ops.aten.lift_fresh.default,
+)
 
 
 class _Tape(TorchDispatchMode):
