@@ -54,7 +54,7 @@ def check_shares_and_traffic():
         with patch.object(dist, "all_gather", wraps=dist.all_gather) as all_gather:
             sharded.step(0, *tokens(1, 1))
         traffic.append([call.args[1].nbytes for call in all_gather.call_args_list])
-    assert traffic == [[8, 4 * 4 * (64 + 1)]] * 2
+    assert traffic == [[136, 4 * 4 * (64 + 1)]] * 2
     assert sharded.cache.nbytes * dist.get_world_size() == pytest.approx(alone.cache.nbytes, rel=0.05)
 
 
@@ -73,6 +73,34 @@ def check_that_one_ranks_failure_is_everyones():
     with pytest.raises(ValueError, match="use step"):
         sequence.attend(0, q)
     assert torch.equal(sequence.attend(0, q[:1]), expected)
+
+
+def check_ranks_that_disagree():
+    is_odd_one, cache = dist.get_rank() == 1, sequences()[0].cache
+    both = cache.sequence(), cache.sequence()
+    for seed, sequence in enumerate(both):
+        sequence.append(0, *tokens(400, seed)[1:])
+    with pytest.raises(ValueError, match=r"rank 1 .* another history"):
+        both[is_odd_one].step(0, *tokens(1, 2))
+    with pytest.raises(ValueError, match="rank 1 made another call"):
+        both[0].step(0, *tokens(1, int(is_odd_one)))
+    both[0].step(0, *(x * (1 + 0.01 * is_odd_one) for x in tokens(1, 2)))  # As other hardware might round.
+
+    model, prompts = tiny_model(), random_tokens(2, 301)
+    cache = enable(model, device="cpu", group=dist.group.WORLD)
+    generate(model, prompts[:, :300], cache, max_new_tokens=1)
+    cache.batch_select_indices(torch.tensor([int(is_odd_one)]))
+    with pytest.raises(ValueError, match="another history"):
+        model(prompts[:1, 300:], past_key_values=cache)
+    cache.reset()
+    with pytest.raises(ValueError, match="rank 1 has other tokens"):
+        model(inputs_embeds=torch.full((1, 3, 64), 1 + 0.001 * is_odd_one), past_key_values=cache)
+    generate(model, prompts[:1, :300], cache, max_new_tokens=1)
+    model.model.layers[1].mlp.down_proj.weight.data[3] *= 1 + is_odd_one
+    for each in (cache, enable(model, device="cpu", group=dist.group.WORLD)):
+        with pytest.raises(ValueError, match="rank 1 has other weights"):
+            generate(model, prompts[:1], each)
+    assert cache.get_seq_length() == 300
 
 
 def check_the_plug_in():
@@ -117,6 +145,7 @@ if __name__ == "__main__":
     check_results_equal_one_processs()
     check_shares_and_traffic()
     check_that_one_ranks_failure_is_everyones()
+    check_ranks_that_disagree()
     check_the_plug_in()
     check_training()
     check_a_dead_rank()

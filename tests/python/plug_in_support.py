@@ -1,5 +1,7 @@
 """What the tests of the Transformers plug-in share."""
 
+from contextlib import contextmanager
+
 import torch
 
 from longfold.transformers import enable
@@ -32,6 +34,15 @@ def generate(model, tokens, cache=None, mask=None, **options):
 def assert_same_generation(found, expected):
     assert found.sequences.tolist() == expected.sequences.tolist()
     assert_same_logits(torch.stack(found.logits), torch.stack(expected.logits))
+
+
+@contextmanager
+def columns_read(model):
+    """A list of how many columns each forward pass has read."""
+    decoder, widths = getattr(model.base_model, "language_model", model.base_model), []
+    first_block = (decoder.h if hasattr(decoder, "h") else decoder.layers)[0]
+    with first_block.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
+        yield widths
 
 
 def left_padding(counts, tokens):

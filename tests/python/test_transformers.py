@@ -92,52 +92,6 @@ def test_autocast():
     assert relative_error(found, true) < 1.2 * relative_error(own, true)
 
 
-@pytest.mark.parametrize("length", [10, 25, 60])
-def test_another_prompt_needs_a_reset(length):
-    model = tiny_model()
-    cache = exact_cache(model)
-    generate(model, random_tokens(1, 30), cache)
-    prompt = random_tokens(1, length, seed=1)
-    with pytest.raises(ValueError, match=r"cache\.reset\(\)"):
-        generate(model, prompt, cache)
-    cache.reset()
-    assert_same_generation(generate(model, prompt, cache), generate(model, prompt))
-
-
-@pytest.mark.parametrize("length", [10, 25])
-def test_the_start_of_the_cached_prompt_is_refused_too(length):
-    model, prompt = tiny_model(), random_tokens(1, 30)
-    cache = enable(model)
-    generate(model, prompt, cache)
-    with pytest.raises(ValueError, match=r"cache\.reset\(\)"):
-        generate(model, prompt[:, :length], cache)
-
-
-@pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 8}, {"num_beams": 2}], ids=str)
-def test_an_edited_prompt_is_told_how_far_to_crop(options):
-    model, prompt, mask = tiny_model(), random_tokens(2, 50), left_padding([0, 9], 50)
-    cache = exact_cache(model)
-    generate(model, prompt[:, :40], cache, mask[:, :40], max_new_tokens=1)
-    cache.batch_repeat_interleave(options.get("num_beams", 1))
-    prompt[1, [3, 25]] ^= 1  # The first is padding.
-    with pytest.raises(ValueError, match=r"token 25 of row 1 .* cache\.crop\(-15\)"):
-        generate(model, prompt, cache, mask, **options)
-    cache.crop(-15)
-    found, expected = (generate(model, prompt, each, mask, **options) for each in (cache, None))
-    assert_same_generation(found, expected)
-
-
-def test_tokens_that_the_prompt_does_not_show_are_not_compared():
-    model, prompt = tiny_model(), random_tokens(1, 50)
-    expected = generate(model, prompt)
-    cache = exact_cache(model)
-    model(inputs_embeds=model.model.embed_tokens(prompt[:, :20]), past_key_values=cache)
-    assert_same_generation(generate(model, prompt, cache), expected)
-    cache.crop(40 - cache.get_seq_length())
-    only_new = generate(model, prompt[:, 40:], cache, torch.ones_like(prompt))
-    assert_same_logits(torch.stack(only_new.logits), torch.stack(expected.logits))
-
-
 def test_a_batch_takes_one_call_a_layer(monkeypatch):
     model, tokens, mask = tiny_model(), random_tokens(3, 20), left_padding([0, 7, 19], 20)
     cache = enable(model)
@@ -368,6 +322,10 @@ def test_enable_refuses_by_name(make_model, options, message):
         ({"output_attentions": True}, "output_attentions"),
         ({"is_causal": False}, "is_causal"),
         ({"use_cache": False}, "use_cache"),
+        ({"position_ids": torch.tensor([[0, 1]])}, "starts at position 0, but its cached tokens end at 3"),
+        ({"position_ids": torch.tensor([[4, 0]])}, "packed samples"),
+        ({"cu_seq_lens_q": torch.tensor([0, 1, 2])}, "cu_seq_lens_q"),
+        ({"position_bias": torch.ones(1, 4, 2, 6)}, "position_bias"),
     ],
 )
 def test_forward_refuses_by_name(arguments, message):

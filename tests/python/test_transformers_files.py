@@ -1,13 +1,22 @@
 """Saving and loading the plug-in's cache."""
 
+import copy
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from plug_in_support import assert_same_generation, assert_same_logits, exact_cache, generate, left_padding
-from tiny_models import random_tokens, tiny_model
+from plug_in_support import (
+    assert_same_generation,
+    assert_same_logits,
+    columns_read,
+    exact_cache,
+    generate,
+    left_padding,
+)
+from tiny_models import patterned_model, random_tokens, tiny_model
 
 import longfold as lf
 from longfold.transformers import QualityWarning, enable
@@ -24,10 +33,10 @@ def test_a_loaded_cache_goes_on_as_the_saved_one(architecture, name, tmp_path):
     generate(model, random_tokens(2, 10), loaded)
     loaded.load(tmp_path / "file")
     assert (loaded.nbytes, loaded.errors) == (saved.nbytes, saved.errors)
-    if "multimodal" not in architecture:  # Whose decoder gets embeddings, and no ids to compare.
-        with pytest.raises(ValueError, match="does not continue"):
-            generate(model, prompt ^ 1, loaded, mask)
-    assert_same_generation(generate(model, prompt, loaded, mask), generate(model, prompt, saved, mask))
+    with columns_read(model) as read:
+        found = generate(model, prompt, loaded, mask)
+    assert read[0] == 10
+    assert_same_generation(found, generate(model, prompt, saved, mask))
 
 
 def test_a_hybrid_model_in_a_new_process_reads_only_what_follows_its_file(tmp_path):
@@ -111,3 +120,40 @@ def test_a_load_warns_again_of_a_ruinous_format(tmp_path):
     cache.save(tmp_path / "file")
     with pytest.warns(QualityWarning, match="basis-tq1 changes"):
         enable(model, "basis-tq1").load(tmp_path / "file")
+
+
+@pytest.mark.parametrize("cut", ["crop", "reset", "select"])
+def test_a_file_has_no_trace_of_tokens_that_are_gone(cut, tmp_path):
+    """The errors are measured on tokens that then go."""
+    model, files = tiny_model(), []
+    for seed in (1, 2):
+        kept, gone, cache = random_tokens(1, 64), random_tokens(1, 236, seed), enable(model)
+        texts = torch.cat([torch.cat([kept, gone], dim=1), random_tokens(1, 300)])
+        model.model(texts[: 1 + (cut == "select")], past_key_values=cache)
+        assert None not in cache.errors
+        if cut == "crop":
+            cache.crop(-236)
+        elif cut == "reset":
+            generate(model, kept ^ 1, cache, max_new_tokens=1)
+        else:
+            cache.batch_select_indices(torch.tensor([1]))
+        cache.save(tmp_path / "file")
+        files.append((tmp_path / "file").read_bytes())
+    assert files[0] == files[1]
+
+
+@pytest.mark.parametrize(("architecture", "read"), [("llama", 10), ("qwen3.5-multimodal", 40)])
+def test_a_file_of_the_first_release(architecture, read):
+    """It has no ids from a multimodal model, whose prompt therefore cannot be compared, and is read again."""
+    path, tokens = Path(__file__).parents[1] / "data" / f"version_1_{architecture}.safetensors", torch.arange(40)[None]
+    model, mask = patterned_model(architecture), left_padding([3], 40)
+    cache = exact_cache(model)
+    cache.load(path)
+    found = model(tokens[:, 30:], attention_mask=mask, past_key_values=copy.deepcopy(cache)).logits[:, -1]
+    expected = generate(model, tokens, mask=mask)
+    assert_same_logits(found, expected.logits[0])
+    with columns_read(model) as widths:
+        assert_same_generation(generate(model, tokens, cache, mask), expected)
+    assert widths[0] == read
+    with pytest.raises(lf.FileError, match="another model"):
+        exact_cache(tiny_model(architecture)).load(path)

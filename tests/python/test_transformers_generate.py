@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, pipeline
 
 from longfold.transformers import enable
 
+PROMPT = random_tokens(1, 10)
 MODES = {
     "greedy": lambda architecture: {},
     "beams": lambda architecture: {"num_beams": 3},
@@ -124,11 +125,19 @@ def test_what_cuda_graphs_cannot_serve_is_refused(architecture, config, options,
     assert "generate" not in vars(model)
 
 
-def test_a_prompt_that_is_all_cached_is_told_how_far_to_crop():
-    model, prompt = tiny_model(), random_tokens(1, 30)
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda model, cache: model.generate_batch([[1, 2]], past_key_values=cache), "continuous batching"),
+        (lambda model, cache: generate(model, PROMPT, cache, cache_implementation="paged"), "continuous batching"),
+        (lambda model, cache: generate(model, PROMPT, cache, custom_generate=lambda *_, **__: PROMPT), "has ignored"),
+        (lambda model, cache: model(PROMPT, past_key_value=cache), "given as past_key_value;"),
+        (lambda model, cache: model(PROMPT, past_key_values=cache, sliding_window=8), "sliding_window is 8"),
+    ],
+)
+def test_a_call_that_would_ignore_the_cache_or_a_keyword_is_refused(call, message):
+    model = tiny_model()
     cache = exact_cache(model)
-    expected = generate(model, prompt, cache, num_beams=2)
-    with pytest.raises(ValueError, match=r"not cached.*cache\.crop\(-1\)"):
-        generate(model, prompt, cache, num_beams=2)
-    cache.crop(-1)
-    assert_same_generation(generate(model, prompt, cache, num_beams=2), expected)
+    with pytest.raises(ValueError, match=message):
+        call(model, cache)
+    assert cache.get_seq_length() == 0

@@ -209,8 +209,8 @@ class TestGeneration:
         generate(model, tokens[:, :29], cache, max_new_tokens=1)
         with pytest.raises(ValueError, match="recurrent state cannot be cropped"):
             cache.crop(-1)
-        with pytest.raises(ValueError, match=r"cache\.reset\(\)"):
-            generate(model, tokens[:, :25], cache)
+        with pytest.raises(ValueError, match="allow_neg_eigval"):
+            model(tokens, allow_neg_eigval=True)
         with pytest.raises(ValueError, match=r"longfold\.transformers\.enable"):
             sibling(tokens[:, :1], past_key_values=cache)
         with pytest.raises(ValueError, match="packed sequences"):

@@ -1,5 +1,6 @@
 """Small models with random weights, of each architecture that the plug-in serves."""
 
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -100,6 +101,15 @@ def tiny_model(architecture: str = "llama", *, seed: int = 0, **overrides: Any) 
             torch.nn.init.uniform_(parameter, -5, -1)
         elif name.endswith("sinks"):  # At the default a sink is one key among many.
             torch.nn.init.uniform_(parameter, 1, 5)
+    return model
+
+
+def patterned_model(architecture: str) -> Any:
+    """Its weights do not depend on PyTorch's random numbers, so files in the repository can be made from it."""
+    model = tiny_model(architecture)
+    for name, weight in model.named_parameters():
+        index = torch.arange(weight.numel()) + zlib.crc32(name.encode()) % 1009
+        weight.data = ((index * index * 31 % 1009 - 504) / 2048).view_as(weight)
     return model
 
 

@@ -35,7 +35,7 @@ def reuse_saved(cache: CompressedCache, path: Path, token_ids: list[int]) -> tup
             raise
         note(f"{str(error).removeprefix('load: ')}. Reading the text again.")
         return 0, False
-    saved = cache._batch.token_ids[0].tolist()
+    saved = cache._batch.contents.token_ids[0].tolist()
     if saved == token_ids:
         note(f"Reusing the {len(saved):,} tokens in {path}.")
         return len(saved), True

@@ -3,6 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from longfold import _options
 from longfold._cache import LayerStep, Scores, _PerLayer
 from longfold._formats import EXACT_FORMATS, Tiers
 from longfold.distributed._layer import Layout, Pair, Shard
-from longfold.distributed._ranks import Ranks
+from longfold.distributed._ranks import Proposal, Ranks
 
 _TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
@@ -42,11 +43,12 @@ class Cache:
         seed: int = 0,
         device: _PerLayer[lf.Device | str] = "auto",
     ) -> None:
-        self._ranks = Ranks(group)
         common: dict[str, Any] = {"value_dim": value_dim, "dtype": _options.dtype_name(dtype), "seed": seed}
         by_layer: dict[str, Any] = {"keys": keys, "values": values, "window": window}
         tiers = Tiers(hot_tokens, exact_prefix)
         self._whole = lf.Cache(layers, kv_heads, head_dim, device=device, **common, **by_layer, **vars(tiers))
+        gpus = [device.id for device in map(self._whole.device, range(layers)) if device.backend == "cuda"]
+        self._ranks = Ranks(group, torch.device(gpus[0]) if gpus else None)
         by_layer = {name: _options.per_layer(name, value, layers) for name, value in by_layer.items()}
         self._options = repr((kv_heads, head_dim, common, by_layer, tiers))
         self._layouts: list[Layout | None] = []
@@ -73,7 +75,8 @@ class Cache:
 
     def sequence(self) -> "Sequence":
         """A new, empty sequence."""
-        return Sequence(self, self._whole.sequence(), [Shard.empty(x) if x else None for x in self._layouts])
+        shards = tuple(Shard.empty(layout) if layout else None for layout in self._layouts)
+        return Sequence(self, _State(self._whole.sequence(), shards))
 
     @property
     def nbytes(self) -> int:
@@ -109,6 +112,10 @@ class Cache:
 
         return step_layer
 
+    def _require_same(self, facts: object, complaint: str) -> None:
+        """Raise ValueError on every rank, unless all have the same facts."""
+        self._ranks.turns.take(lambda: self._ranks.agree(lambda: Proposal(None, facts), complaint))
+
     def _caches(self) -> list[lf.Cache]:
         return [self._whole, *(layout.pages for layout in self._layouts if layout)]
 
@@ -116,11 +123,20 @@ class Cache:
         return sum(x.nbytes for shard in self._shards for x in shard.exact)
 
 
+@dataclass(frozen=True)
+class _State:
+    """Of a sequence. It never changes, so that a call is one assignment, which an interrupt comes before or after."""
+
+    whole: lf.Sequence  # The layers with a window.
+    shards: tuple[Shard | None, ...]
+    history: int = 0  # The name that the ranks gave the last call that added tokens. Lengths tell what was cut since.
+
+
 class Sequence:
     """From `Cache.sequence`. `append`, `attend` and `step` succeed on all ranks, or change nothing on any."""
 
-    def __init__(self, cache: Cache, whole: lf.Sequence, shards: list[Shard | None]) -> None:
-        self.cache, self._whole, self._shards = cache, whole, shards
+    def __init__(self, cache: Cache, state: _State) -> None:
+        self.cache, self._state = cache, state
 
     def append(self, layer: int, k: torch.Tensor, v: torch.Tensor, *, token_ids: Iterable[int] | None = None) -> None:
         """`token_ids` only serve to notice ranks that have drifted apart."""
@@ -150,7 +166,7 @@ class Sequence:
         """The keys and values on this rank, decoded: the prefix, its own cold pages, and the hot tier."""
         shard = self._shard(layer)
         if shard is None:
-            return self._whole.read(layer)
+            return self._state.whole.read(layer)
         keys, values = (
             np.insert(exact.float().cpu().numpy(), min(shard.layout.prefix_tokens, len(exact)), cold, axis=0)
             for exact, cold in zip(shard.exact, shard.cold.read(0), strict=True)
@@ -160,11 +176,11 @@ class Sequence:
     def length(self, layer: int = 0) -> int:
         """The number of tokens on all ranks."""
         shard = self._shard(layer)
-        return shard.length if shard else self._whole.length(layer)
+        return shard.length if shard else self._state.whole.length(layer)
 
     def fork(self) -> "Sequence":
         """An independent sequence that shares this one's pages. Like `truncate`, it sends nothing."""
-        return Sequence(self.cache, self._whole.fork(), list(self._shards))
+        return Sequence(self.cache, self._state)
 
     def __copy__(self) -> "Sequence":
         return self.fork()
@@ -174,48 +190,68 @@ class Sequence:
 
     def truncate(self, length: int) -> None:
         """Keeps the first `length` tokens of every layer."""
-        lengths = [self.length(layer) for layer in range(len(self._shards))]
-        if not 0 <= _options.integer("length", length, 64) <= max(lengths):
-            raise ValueError(f"truncate: length must be from 0 to the sequence's {max(lengths)}, not {length}")
-        shards = [shard and shard.truncated(length) for shard in self._shards]
-        self._whole.truncate(min(length, max(map(self._whole.length, range(len(shards))))))
-        self._shards = shards
+        self.cache._ranks.turns.take(lambda: self._truncate(length))
+
+    def _truncate(self, length: int) -> None:
+        state, layers = self._state, range(len(self._state.shards))
+        longest = max(map(self.length, layers))
+        if not 0 <= _options.integer("length", length, 64) <= longest:
+            raise ValueError(f"truncate: length must be from 0 to the sequence's {longest}, not {length}")
+        whole, shards = state.whole.fork(), tuple(shard and shard.truncated(length) for shard in state.shards)
+        whole.truncate(min(length, max(map(whole.length, layers))))
         self.cache._shards.update(filter(None, shards))
+        self._state = replace(state, whole=whole, shards=shards)
 
     def _shard(self, layer: int) -> Shard | None:
-        self._whole.length(layer)  # It refuses a wrong index.
-        return self._shards[layer]
+        self._state.whole.length(layer)  # It refuses a wrong index.
+        return self._state.shards[layer]
 
     def _call(
         self, layer: int, q: Any, chunk: Pair | None, token_ids: Iterable[int] | None, scores: dict[str, Any]
     ) -> Any:
-        ranks, call = self.cache._ranks, list[object]()
-        with ranks.together(call):
-            if unknown := set(scores) - {"scale", "softcap", "sink_logits"}:
-                raise TypeError(f"a sharded sequence takes no option {min(unknown)!r}")
-            shard, whole, result, cold_part = self._shard(layer), self._whole, None, None
-            if shard is None:
-                whole = whole.fork()
-                result = _call_whole(whole, layer, q, chunk, scores)
-            else:
-                grown = shard.appended(*chunk) if chunk else shard
-                if q is not None:
-                    _require_exact_queries(shard, q, chunk)
-                    result = shard.attend_exact(q, chunk, scores)
-                    cold_part = shard.attend_cold(q, scores) if shard.cold_tokens else None
-            shapes = [None if x is None else (tuple(x.shape), x.dtype) for x in (q, chunk and chunk[0])]
-            ids = None if token_ids is None else _options.integers("token_ids", token_ids)
-            call += [self.cache._options, layer, self.length(layer), shard and shard.cold_tokens, shapes, ids]
-            call += _options.scores(scores.get("scale"), scores.get("softcap"), scores.get("sink_logits"), False)
+        ranks = self.cache._ranks
 
-        if result and cold_part:
-            outs, lses = ranks.share(*cold_part)
-            result = lf.merge([result[0], *outs], [result[1], *lses])
-        self._whole = whole
-        if shard:
-            self._shards[layer] = grown
-            self.cache._shards.add(grown)
-        return result
+        def call() -> Any:
+            (state, result, cold_part), name = ranks.agree(
+                lambda: self._propose(layer, q, chunk, token_ids, scores),
+                "made another call, or made it on a sequence with another history,",
+            )
+            if result and cold_part:
+                outs, lses = ranks.share(*cold_part)
+                result = lf.merge([result[0], *outs], [result[1], *lses])
+            if chunk:
+                self.cache._shards.update(filter(None, [state.shards[layer]]))
+                self._state = replace(state, history=name)
+            return result
+
+        return ranks.turns.take(call)
+
+    def _propose(
+        self, layer: int, q: Any, chunk: Pair | None, token_ids: Iterable[int] | None, scores: dict[str, Any]
+    ) -> Proposal[tuple[_State, Pair | None, Pair | None]]:
+        """This rank's part of a call: the next state, and attention over the exact tokens and over its own pages."""
+        if unknown := set(scores) - {"scale", "softcap", "sink_logits"}:
+            raise TypeError(f"a sharded sequence takes no option {min(unknown)!r}")
+        state, shard, result, cold_part = self._state, self._shard(layer), None, None
+        if shard is None:
+            state = replace(state, whole=state.whole.fork())
+            result = _call_whole(state.whole, layer, q, chunk, scores)
+        else:
+            if chunk:
+                shards = *state.shards[:layer], shard.appended(*chunk), *state.shards[layer + 1 :]
+                state = replace(state, shards=shards)
+            if q is not None:
+                _require_exact_queries(shard, q, chunk)
+                result = shard.attend_exact(q, chunk, scores)
+                cold_part = shard.attend_cold(q, scores) if shard.cold_tokens else None
+        tensors = tuple(torch.as_tensor(x) for x in (q, *(chunk or ())) if x is not None)
+        facts = [self.cache._options, state.history, layer, self.length(layer), shard and shard.cold_tokens]
+        facts += [
+            [(x.shape, x.dtype) for x in tensors],
+            None if token_ids is None else _options.integers("token_ids", token_ids),
+        ]
+        facts += _options.scores(scores.get("scale"), scores.get("softcap"), scores.get("sink_logits"), False)
+        return Proposal((state, result, cold_part), facts, tensors)
 
 
 def _call_whole(whole: lf.Sequence, layer: int, q: Any, chunk: Pair | None, scores: dict[str, Any]) -> Any:

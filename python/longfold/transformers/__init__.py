@@ -21,10 +21,11 @@ from longfold import _options
 from longfold._device import device_id
 from longfold._formats import Formats, Tiers
 from longfold._sizes import parse_bytes
-from longfold.transformers import _capturable, _generate, _linear, _routing
+from longfold.transformers import _capturable, _generate, _linear, _outer, _routing
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._cache import CompressedCache
+from longfold.transformers._contents import Contents
 from longfold.transformers._damage import QualityWarning
 from longfold.transformers._geometry import Geometry
 from longfold.transformers._recipe import Recipe
@@ -132,14 +133,16 @@ def enable(
     linear_forwards = _linear.prepare(decoder, recipe.devices, len(geometry.linear_layers))
     _routing.install(model, geometry)
     _linear.install(linear_forwards)
+    _outer.install(model)
     _generate.install(model)
-    return CompressedCache(Batch(recipe, pages), decoder, budget)
+    return CompressedCache(Batch(Contents(recipe, pages)), decoder, budget)
 
 
 def disable(model: PreTrainedModel) -> None:
     """Undo `enable`. A model that is not enabled is left alone."""
     _routing.uninstall(model)
     _linear.uninstall(_routing.text_decoder(model))
+    _outer.uninstall(model)
     _generate.uninstall(model)
 
 

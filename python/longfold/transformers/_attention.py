@@ -46,6 +46,11 @@ def _attend(
         raise ValueError(f"attn_implementation={IMPLEMENTATION!r} is not set by hand; use longfold.transformers.enable")
     if dropout:
         raise ValueError("Longfold does not serve attention dropout, which is for training; call model.eval()")
+    if kwargs.get("position_bias") is not None:
+        raise ValueError("Longfold's cache does not serve position_bias")
+    window = batch.recipe.geometry.windows[module.layer_idx]
+    if (asked := kwargs.get("sliding_window")) not in (None, window):
+        raise ValueError(f"sliding_window is {asked}, but layer {module.layer_idx} of the cache was made for {window}")
     if key.dtype != value.dtype:  # Under autocast, RoPE leaves queries and keys in float32.
         query, key = query.to(value.dtype), key.to(value.dtype)
     sinks: Any = []

@@ -1,103 +1,113 @@
-"""Transformers' rectangular, left-padded batch as one Longfold sequence a row. Padding is counted, never stored."""
+"""The contents of a cache, and the forward pass that is extending them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 
 import longfold as lf
+from longfold import distributed
 from longfold._cache import LayerStep, Scores
+from longfold._formats import PAGE_TOKENS
 from longfold.transformers._columns import NewColumns
-from longfold.transformers._damage import Errors, Measurement
+from longfold.transformers._contents import Contents
+from longfold.transformers._damage import Measurement
+from longfold.transformers._marks import UNKNOWN
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._states import LinearStates
 
-UNKNOWN_ID = -1  # Of a token that came as an embedding.
-_NO_IDS = torch.empty(0, 0, dtype=torch.long)
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class _Pass:
+    after: Contents  # What the batch will hold once every layer has had its tokens.
+    new: NewColumns
+    step: LayerStep
+    runs: list[tuple[slice, LayerStep]]  # In place of `step`, if scored tokens must see others of the pass compressed.
+    measurement: Measurement | None
 
 
 class Batch:
-    def __init__(self, recipe: Recipe, pages: lf.Cache) -> None:
-        self.recipe, self.pages = recipe, pages
-        self.errors: Errors | None = None  # Until they are measured.
+    def __init__(self, contents: Contents) -> None:
+        self.contents = contents
         self.draft_tokens: int | None = None  # During assisted decoding: how far back the states must be able to go.
-        self.rows: list[lf.Sequence] = []
-        self.padding: list[int] = []  # How many of each row's first columns are padding.
-        self.token_ids = _NO_IDS  # [rows, columns]. It is replaced, never written to.
-        self.states = LinearStates()
-        self.next_rotary_position = 0  # At least this, in a multimodal model: an image has more tokens than positions.
-        self._extension: tuple[NewColumns, LayerStep, Measurement | None] | None = None  # Inside `extending`.
+        self._pass: _Pass | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.contents.recipe
+
+    @property
+    def pages(self) -> lf.Cache:
+        return self.contents.pages
 
     @property
     def length(self) -> int:
-        """In columns, as Transformers counts: padding included."""
-        return self.token_ids.shape[1]
+        """Without the columns of a pass that is under way."""
+        return self.contents.length
+
+    @property
+    def rows(self) -> list[lf.Sequence]:
+        """Within a pass, those that its layers extend."""
+        return (self._pass.after if self._pass else self.contents).rows
+
+    @property
+    def states(self) -> LinearStates:
+        """Within a pass, those that its layers update."""
+        return (self._pass.after if self._pass else self.contents).states
 
     @property
     def is_plain_step(self) -> bool:
-        """Inside `extending`: whether each row takes one token, and each layer does nothing but attend and append."""
-        assert self._extension is not None
-        new, _, measurement = self._extension
-        return new.is_decoding and measurement is None
+        """Within a pass: whether each row takes one token, and each layer does nothing but attend and append."""
+        assert self._pass is not None
+        return self._pass.new.is_decoding and self._pass.measurement is None
 
-    @contextmanager
-    def extending(
-        self, rows: int, tokens: int, mask: torch.Tensor | None, token_ids: torch.Tensor | None
-    ) -> Iterator[NewColumns]:
-        """Add `tokens` columns, which the block gives to each layer. If it raises, the batch is left without them."""
-        if self.length and rows != len(self.rows):
-            raise ValueError(
-                f"the cache holds {len(self.rows)} sequences, but the input has {rows}; "
-                "use cache.batch_repeat_interleave() to widen it, or cache.reset() to start again"
-            )
-        padding = left_padding(mask, rows, self.length + tokens)
-        if self.length and [min(count, self.length) for count in padding] != self.padding:
-            raise ValueError("attention_mask must mask the same cached tokens as it did when they were added")
+    def extend(self, new: NewColumns, run_layers: Callable[[], _T], maker: str | None, scored: int = 0) -> _T:
+        """Add columns, which `run_layers` gives to each layer. If anything raises, the batch has all of them or none.
 
-        token_ids = None if token_ids is None else token_ids.cpu()
-        new = NewColumns(tokens, [min(self.length + tokens - count, tokens) for count in padding], token_ids)
-        new_ids = torch.full((rows, tokens), UNKNOWN_ID) if token_ids is None else token_ids
-        all_ids = torch.cat([self.token_ids, new_ids], dim=1) if self.length else new_ids.clone()
-
-        # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
-        rows_before = self.rows if tokens == 1 else [row.fork() for row in self.rows]
-        padding_before, states_before = self.padding, self.states
+        The caller will see the predictions of the last `scored` columns.
+        """
+        if self._pass is not None:
+            raise ValueError("the cache is within a forward pass, which must end before another begins")
+        after = self._extended(new, maker)
+        step = after.pages._prepare_steps(after.rows, new.counts, new.packed_ids)
+        measurement = _due_measurement(after, new)
         try:
-            if not self.length:
-                self.rows = [self.pages.sequence() for _ in range(rows)]
-            self.padding, self.states = padding, self.states.fork()
-            measurement = self._due_measurement(new, all_ids)
-            self._extension = new, self.pages._prepare_steps(self.rows, new.counts, new.token_ids or []), measurement
-            yield new
-            self.pages.check()  # Tensors on a GPU could not be checked as they came.
+            self._pass = _Pass(after, new, step, _runs(after, new, scored), measurement)
+            result = run_layers()
+            after.pages.check()  # Tensors on a GPU could not be checked as they came.
             if measurement:
-                self.errors = measurement.finish()
+                after = replace(after, errors=measurement.finish(), measured_ids=measurement.token_ids)
+            self.contents = after
+            self._pass = None
         except BaseException:
-            self.rows, self.padding, self.states = rows_before, padding_before, states_before
-            for row, count in zip(self.rows, self.padding, strict=True):
-                row.truncate(self.length - count)
+            self.settle()
             raise
-        finally:
-            self._extension = None
-        self.token_ids = all_ids
+        return result
+
+    def settle(self) -> None:
+        """Take the tokens of an unfinished pass out of the pages. If this is interrupted, it can be called again."""
+        if self._pass is None:
+            return
+        contents, rows = self.contents, self._pass.after.rows
+        lengths = [contents.length - count for count in contents.padding] if rows is contents.rows else [0] * len(rows)
+        for row, length in zip(rows, lengths, strict=True):  # A traceback may keep even the forks alive.
+            row.truncate(length)
+        self._pass = None
 
     def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> torch.Tensor:
-        """Attend and append, inside `extending`. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
-        assert self._extension is not None
-        new, step, measurement = self._extension
-        if measurement:
-            measurement.take(layer, q, k, v, scores)
-        return new.unpack(step(layer, new.pack(q), new.pack(k), new.pack(v), scores))
-
-    def _due_measurement(self, new: NewColumns, all_ids: torch.Tensor) -> Measurement | None:
-        if self.errors is not None:
-            return None
-        row = self.padding.index(min(self.padding))
-        token_ids, count = all_ids[row, self.padding[row] :], new.counts[row]
-        if not len(token_ids) - count < self.recipe.first_compression <= len(token_ids):
-            return None
-        known_ids = [] if UNKNOWN_ID in token_ids else token_ids.tolist()
-        return Measurement(self.recipe, row, self.rows[row], count, known_ids)
+        """Attend and append, within a pass. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
+        assert self._pass is not None
+        new, runs = self._pass.new, self._pass.runs
+        if self._pass.measurement:
+            self._pass.measurement.take(layer, q, k, v, scores)
+        q, k, v = new.pack(q), new.pack(k), new.pack(v)
+        if runs and self.recipe.compresses_what_it_sees(layer):
+            return new.unpack(torch.cat([step(layer, q[run], k[run], v[run], scores) for run, step in runs]))
+        return new.unpack(self._pass.step(layer, q, k, v, scores))
 
     def append(
         self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]], token_ids: torch.Tensor | None = None
@@ -107,73 +117,90 @@ class Batch:
         `token_ids` are [rows, tokens].
         """
         rows, _, tokens, _ = keys_and_values[0][0].shape
-        with self.extending(rows, tokens, mask=None, token_ids=token_ids) as new:
+        token_ids = torch.full((rows, tokens), UNKNOWN) if token_ids is None else token_ids
+        new = NewColumns(self.length, token_ids, mask=None, positions=None)
+
+        def append_to_layers() -> None:
             for layer, (k, v) in enumerate(keys_and_values):
-                self.pages.append(
-                    layer, self.rows, new.pack(k), new.pack(v), counts=new.counts, token_ids=new.token_ids
-                )
+                ids = new.packed_ids or None
+                self.pages.append(layer, self.rows, new.pack(k), new.pack(v), counts=new.counts, token_ids=ids)
 
-    def select(self, indices: Sequence[int]) -> None:
-        """Keep the rows at `indices`, in that order. A row that is named again is forked."""
-        if (capacity := self.recipe.capacity) and len(indices) > capacity.rows:
+        self.extend(new, append_to_layers, self.contents.maker)
+
+    def require_ranks_agree(self, facts: Callable[[], object], complaint: str) -> None:
+        """If the cache is sharded, raise ValueError on every rank unless all have the same facts."""
+        if isinstance(pages := self.pages, distributed.Cache):
+            pages._require_same(facts(), complaint)
+
+    def _extended(self, new: NewColumns, maker: str | None) -> Contents:
+        before, length = self.contents, self.length + new.width
+        last = new.edge_positions(-1)
+        offsets = [0] * len(new.counts) if last is None else [position + 1 - length for position in last]
+        self.require_ranks_agree(
+            lambda: (before.length, before.padding, new.padding, offsets, new.token_ids.tolist()),
+            "has other tokens, embeddings or positions",
+        )
+        if before.length:
+            _require_continuation(before, new)
+        # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
+        rows = before.rows if new.width == 1 else [row.fork() for row in before.rows]
+        return replace(
+            before,
+            rows=rows or [before.pages.sequence() for _ in new.counts],
+            padding=new.padding,
+            position_offsets=offsets,
+            token_ids=torch.cat([before.token_ids, new.token_ids], dim=1) if before.length else new.token_ids,
+            states=before.states.fork(),
+            maker=maker,
+        )
+
+
+def _require_continuation(before: Contents, new: NewColumns) -> None:
+    rows = len(new.counts)
+    if rows != len(before.rows):
+        raise ValueError(
+            f"the cache holds {len(before.rows)} sequences, but the input has {rows}; "
+            "use cache.batch_repeat_interleave() to widen it, or cache.reset() to start again"
+        )
+    if [min(count, before.length) for count in new.padding] != before.padding:
+        raise ValueError("attention_mask must mask the same cached tokens as it did when they were added")
+    for row, (first, due) in enumerate(zip(new.edge_positions(0) or (), before.next_positions(rows), strict=False)):
+        assert new.positions is not None
+        may_be_in_picture = first < due and len(new.positions) > 1 and before.token_ids[row, -1] < UNKNOWN
+        if first < due and not may_be_in_picture:
             raise ValueError(
-                f"the memory budget was shared out among {capacity.rows} sequences, not {len(indices)}; "
-                "call cache.reset(), and start with them all"
+                f"row {row} of the input starts at position {first}, but its cached tokens end at {due - 1}; "
+                "for a prompt that does not continue the cached one, call cache.reset() first"
             )
-        chosen: list[lf.Sequence] = []
-        for index in indices:
-            row = self.rows[index]
-            chosen.append(row.fork() if any(row is earlier for earlier in chosen) else row)
-        padding, states = [self.padding[index] for index in indices], self.states.select(indices)
-        self.rows, self.padding, self.states, self.token_ids = chosen, padding, states, self.token_ids[list(indices)]
-
-    def truncate(self, length: int) -> None:
-        """Keep the first `length` columns."""
-        if length == 0:
-            self.rows, self.padding, self.token_ids = [], [], _NO_IDS
-            self.states, self.next_rotary_position = LinearStates(), 0
-            return
-        states = self.states.before_last(self.length - length)
-        if length == self.length:
-            self.states = states
-            return
-        # A sliding window may refuse one row and not another, so the rows are replaced only once all are cut.
-        rows = [row.fork() for row in self.rows]
-        padding = [min(count, length) for count in self.padding]
-        for row, count in zip(rows, padding, strict=True):
-            row.truncate(length - count)
-        self.next_rotary_position = max(self.next_rotary_position - (self.length - length), 0)
-        self.rows, self.padding, self.states, self.token_ids = rows, padding, states, self.token_ids[:, :length]
-
-    def fork(self) -> "Batch":
-        copy = Batch(self.recipe, self.pages)
-        copy.copy_from(self)
-        return copy
-
-    def copy_from(self, other: "Batch") -> None:
-        self.rows, self.padding = [row.fork() for row in other.rows], list(other.padding)
-        self.recipe, self.pages, self.errors, self.token_ids = other.recipe, other.pages, other.errors, other.token_ids
-        self.states, self.next_rotary_position = other.states.fork(), other.next_rotary_position
 
 
-def left_padding(mask: torch.Tensor | None, rows: int, columns: int) -> list[int]:
-    """Count the padding of each row of an attention mask, and refuse a mask that says anything more."""
-    if mask is None:
-        return [0] * rows
-    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
-        given = f"a {mask.ndim}-D one" if isinstance(mask, torch.Tensor) else f"a {type(mask).__name__}"
-        raise ValueError(f"Longfold takes a 2-D attention_mask of [batch, tokens], not {given}")
-    if mask.shape != (rows, columns):
-        raise ValueError(
-            f"attention_mask has shape {list(mask.shape)}, but the cached and new tokens make {[rows, columns]}; "
-            "for a prompt that does not continue the cached one, call cache.reset() first"
-        )
-    if mask.all():
-        return [0] * rows
-    visible = mask.bool()
-    if (visible[:, :-1] & ~visible[:, 1:]).any():
-        raise ValueError(
-            "attention_mask hides a token that follows a visible one, but Longfold serves left padding only; "
-            'set padding_side="left" on the tokenizer'
-        )
-    return (~visible).sum(dim=1).tolist()
+def _due_measurement(after: Contents, new: NewColumns) -> Measurement | None:
+    if after.errors is not None:
+        return None
+    row = after.padding.index(min(after.padding))
+    tokens, count = after.length - after.padding[row], new.counts[row]
+    if not tokens - count < after.recipe.first_compression <= tokens:
+        return None
+    return Measurement(after.recipe, row, after.rows[row], count, after.token_ids[row, after.padding[row] :])
+
+
+def _runs(after: Contents, new: NewColumns, scored: int) -> list[tuple[slice, LayerStep]]:
+    """The packed tokens of a pass in runs, or none if each row is one run.
+
+    The tokens up to the first scored one are a prompt, which attends over itself exactly. Each later token must find
+    the same tokens compressed as in decoding, so a run ends wherever a page is compressed.
+    """
+    # A capacity has room for two hot tiers. Runs hold two, and the way back to earlier tokens would hold a third.
+    if scored < 2 or (after.recipe.capacity and after.length > new.width):
+        return []
+    runs, packed, first = [], 0, after.recipe.first_compression
+    for row, count, padding in zip(after.rows, new.counts, after.padding, strict=True):
+        end = after.length - padding
+        start, prompt_end = end - count, end - min(scored, count) + 1
+        cuts = {max(length, prompt_end) for length in range(first, end, PAGE_TOKENS) if length > start}
+        for low, high in itertools.pairwise(sorted({start, *cuts, end})):
+            runs.append((row, slice(packed, packed := packed + high - low)))
+    if len(runs) == len(new.counts) - new.counts.count(0):
+        return []
+    prepare = after.pages._prepare_steps
+    return [(run, prepare([row], [run.stop - run.start], new.packed_ids[run])) for row, run in runs]

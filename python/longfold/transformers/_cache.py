@@ -1,41 +1,68 @@
 """The Transformers `Cache` that stands in front of Longfold's pages."""
 
+import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 from transformers.cache_utils import Cache
 
 import longfold as lf
 from longfold._cache import Path
+from longfold._turns import Turns
 from longfold.transformers import _files, _planning
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
+from longfold.transformers._contents import Contents
 from longfold.transformers._damage import warn_of_ruin
 from longfold.transformers._graphs import StepGraphs
+from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._layers import AttentionLayer, LinearLayer
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 @dataclass
-class _Generation:
-    prompts: int
-    graphs: StepGraphs | None
-    before_beams: Batch | None = None
+class Generation:
+    """One call of `generate`."""
+
+    decoder: torch.nn.Module
+    maker: str  # The decoder's digest. It is checked as the call starts and ends, which costs its steps nothing.
+    prompts: int = 1
+    marked_prompt: torch.Tensor | None = None  # If it has pictures: [prompts, columns] of ids and their marks.
+    fitted: Contents | None = None  # Until the call starts: what the cache keeps of its prompt.
+    # What the cache goes back to at the end. Before the first pass that is all it had. The live beams need not include
+    # the text that a beam search returns, so that leaves only its prompts behind.
+    way_back: Contents | None = None
+    has_begun: bool = False
+    graphs: StepGraphs | None = None
+
+
+def _takes_a_turn(
+    method: Callable[Concatenate["CompressedCache", _P], _T],
+) -> Callable[Concatenate["CompressedCache", _P], _T]:
+    @functools.wraps(method)
+    def call(self: "CompressedCache", /, *args: _P.args, **kwargs: _P.kwargs) -> _T:
+        return self._in_turn(lambda: method(self, *args, **kwargs))
+
+    return call
 
 
 class CompressedCache(Cache):
     """What `enable` returns: pass it to the model as `past_key_values`.
 
     `copy.deepcopy` gives an independent cache that shares its pages, and so its `nbytes`, with the original.
+    Threads take turns: each forward pass, each call of `generate` and each change is whole before the next begins.
     """
 
     def __init__(self, batch: Batch, decoder: torch.nn.Module, budget: Budget | None = None) -> None:
         self._batch, self._decoder, self._budget = batch, decoder, budget
-        self._generation: _Generation | None = None
+        self._generation: Generation | None = None
+        self._turns = Turns()
         geometry = batch.recipe.geometry
         super().__init__(
             layers=[
@@ -60,30 +87,32 @@ class CompressedCache(Cache):
 
         None for a linear layer, and until the cache first compresses a token.
         """
-        return list(self._batch.errors or [None] * len(self.layers))
+        return list(self._batch.contents.errors or [None] * len(self.layers))
 
     @property
     def nbytes(self) -> int:
         """The bytes in use: pages, scales, means, bases and exact tokens, and the states of linear layers."""
-        return self._batch.pages.nbytes + self._batch.states.nbytes
+        return self._batch.pages.nbytes + self._batch.contents.states.nbytes
 
     @property
     def reserved_bytes(self) -> int:
         """The bytes taken from the devices, in use or not."""
-        return self._batch.pages.reserved_bytes + self._batch.states.nbytes
+        return self._batch.pages.reserved_bytes + self._batch.contents.states.nbytes
 
     @property
     def batch_size(self) -> int:
-        return len(self._batch.rows) or -1
+        return len(self._batch.contents.rows) or -1
 
     @property
     def is_initialized(self) -> bool:
         return self._batch.length > 0
 
+    @_takes_a_turn
     def reset(self) -> None:
         """Drop every token, so that the cache can take a new prompt."""
-        self._batch.truncate(0)
+        self._batch.contents = self._batch.contents.truncated(0)
 
+    @_takes_a_turn
     def crop(self, tokens_to_remove: int) -> None:
         """Drop the newest tokens. As in Transformers, their number is negative: `crop(-3)` drops three."""
         count = -int(tokens_to_remove)
@@ -91,13 +120,19 @@ class CompressedCache(Cache):
             raise ValueError(
                 f"crop takes minus the number of tokens to drop, from {-self._batch.length} to 0, not {-count}"
             )
-        self._batch.truncate(self._batch.length - count)
+        self._batch.contents = self._batch.contents.truncated(self._batch.length - count)
 
+    @_takes_a_turn
     def save(self, path: Path) -> None:
-        """Write the one sequence to a safetensors file, which takes the place of any at `path` once it is whole."""
-        self._require_whole()
-        _files.save(self._batch, self._decoder, path)
+        """Write the one sequence to a safetensors file, which takes the place of any at `path` once it is whole.
 
+        Raises:
+            ValueError: The model's weights or adapters have changed since it computed the tokens.
+        """
+        self._require_whole()
+        _files.save(self._batch.contents, self._require_maker(self._decoder, Look.WHOLE), path)
+
+    @_takes_a_turn
     def load(self, path: Path) -> None:
         """Replace the contents with a file's, which the same model must have saved with the same options.
 
@@ -126,7 +161,7 @@ class CompressedCache(Cache):
         if planner:
             print(planner.describe(recipe), file=sys.stderr)
         warn_of_ruin(recipe, loaded.errors or ())
-        self._batch.copy_from(loaded)
+        self._batch.contents = loaded
 
     def activate_past_recording(self, **options: int) -> None:
         """Transformers calls this as assisted decoding starts."""
@@ -134,38 +169,98 @@ class CompressedCache(Cache):
             raise ValueError("assisted decoding of a hybrid model needs a newer release of Transformers")
         self._batch.draft_tokens = options.get("recurrent_states_to_keep", 0)
 
+    @_takes_a_turn
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
-        if (generation := self._generation) and generation.before_beams is None:
+        if (generation := self._generation) and generation.way_back is None:
             rows = len(self._batch.rows)
-            generation.before_beams = self._batch.fork()
-            generation.before_beams.select(range(0, rows, rows // generation.prompts))
+            generation.way_back = self._batch.contents.forked().selected(range(0, rows, rows // generation.prompts))
         self.batch_select_indices(beam_idx)
 
+    @_takes_a_turn
     def batch_select_indices(self, indices: torch.Tensor) -> None:
         if self._batch.rows:
-            self._batch.select(torch.arange(len(self._batch.rows))[torch.as_tensor(indices, device="cpu")].tolist())
+            chosen = torch.arange(len(self._batch.rows))[torch.as_tensor(indices, device="cpu")].tolist()
+            self._batch.contents = self._batch.contents.selected(chosen)
 
+    @_takes_a_turn
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(len(self._batch.rows)).repeat_interleave(repeats))
 
-    @contextmanager
-    def _generating(self, prompts: int) -> Iterator[None]:
-        """The live beams need not include the text that a beam search returns, so it leaves only its prompts behind."""
-        generation = _Generation(prompts, StepGraphs.if_wanted(self._batch, self._decoder))
-        outer, self._generation = self._generation, generation
-        try:
-            yield
-        finally:
-            self._generation, self._batch.draft_tokens = outer, None
-            if generation.before_beams:
-                self._batch.copy_from(generation.before_beams)
+    def _in_turn(self, call: Callable[[], _T]) -> _T:
+        if self._turns.is_mine:
+            return call()
+
+        def settle_and_call() -> _T:
+            self._settle()
+            try:
+                return call()
+            except BaseException:
+                self._settle()
+                raise
+
+        return self._turns.take(settle_and_call)
+
+    def _settle(self) -> None:
+        """End the pass and the generation that were under way. If this is interrupted, the next turn finishes it."""
+        self._batch.settle()
+        if generation := self._generation:
+            self._batch.draft_tokens = None
+            if generation.way_back:
+                self._batch.contents = generation.way_back
             if generation.graphs:
                 generation.graphs.close()
+            self._generation = None
+
+    def _generate(self, generation: Generation, call: Callable[[], _T]) -> _T:
+        """Within a turn, which settles a failure. A call that a custom loop of `generate` makes is part of that one."""
+        assert generation.fitted is not None
+        if outer := self._generation:
+            self._batch.contents, outer.marked_prompt = generation.fitted, generation.marked_prompt
+            return call()
+        generation.way_back = self._batch.contents
+        generation.graphs = StepGraphs.if_wanted(self._batch, generation.decoder)
+        self._generation = generation
+        self._batch.contents, generation.fitted = generation.fitted, None
+        result = call()
+        self._settle()
+        if not generation.has_begun:
+            raise ValueError(
+                "this way of calling generate has ignored Longfold's cache, and never gave it to the model"
+            )
+        if self._agreed_digest(generation.decoder, Look.GLANCE) != generation.maker:
+            self.reset()
+            raise ValueError("the model's weights or adapters changed during generate, so the cache has been emptied")
+        return result
+
+    def _begin_pass(self, decoder: torch.nn.Module) -> None:
+        """Once a forward pass has been checked."""
+        self._decoder = decoder
+        if (generation := self._generation) and not generation.has_begun:
+            generation.has_begun, generation.way_back = True, None
+
+    def _require_maker(self, decoder: torch.nn.Module, look: Look) -> str:
+        """The digest of the decoder, which must be that of the model that computed the cached tokens."""
+        generation = self._generation
+        if generation and generation.decoder is decoder and look is not Look.WHOLE:
+            digest = generation.maker
+        else:
+            digest = self._agreed_digest(decoder, look)
+        if self._batch.contents.maker not in (None, digest):
+            raise ValueError(
+                "the cached tokens were computed by another model, or under other weights or adapters; "
+                "go back to those, or call cache.reset() and read the text again"
+            )
+        return digest
+
+    def _agreed_digest(self, decoder: torch.nn.Module, look: Look) -> str:
+        digest = model_digest(decoder, look)
+        self._batch.require_ranks_agree(lambda: (digest, self._batch.contents.maker), "has other weights or adapters")
+        return digest
 
     def _forward(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         """Beams and drafts change the rows between steps, and each change would need a new graph."""
         generation = self._generation
-        if generation and generation.graphs and not generation.before_beams and self._batch.draft_tokens is None:
+        if generation and generation.graphs and not generation.way_back and self._batch.draft_tokens is None:
             return generation.graphs.forward(decoder, arguments)
         return decoder(**arguments)
 
@@ -192,11 +287,12 @@ class CompressedCache(Cache):
             prompt,
             lambda batch, inputs: read(CompressedCache(batch, self._decoder), inputs),
         )
-        self._batch.copy_from(Batch(recipe, recipe.make_pages()))
+        self._batch.contents = Contents(recipe, recipe.make_pages())
         print(planner.describe(recipe), file=sys.stderr)
 
+    @_takes_a_turn
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedCache":
-        return CompressedCache(self._batch.fork(), self._decoder, self._budget)
+        return CompressedCache(Batch(self._batch.contents.forked()), self._decoder, self._budget)
 
     def __repr__(self) -> str:
         return f"CompressedCache(sequences={len(self._batch.rows)}, tokens={self._batch.length}, nbytes={self.nbytes})"

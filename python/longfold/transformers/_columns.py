@@ -4,13 +4,45 @@ import torch
 
 
 class NewColumns:
-    def __init__(self, width: int, counts: list[int], token_ids: torch.Tensor | None) -> None:
-        """The last `counts[i]` of the `width` columns of row i are tokens, and those before them padding."""
-        self.counts = counts
-        self._width = width
-        self._is_token = None if min(counts) == width else torch.arange(width, 0, -1) <= torch.tensor(counts)[:, None]
-        self.is_decoding = width == 1 and self._is_token is None  # Then each operation on a tensor counts.
-        self.token_ids = None if token_ids is None else self._without_padding(token_ids).tolist()
+    """What the host knows of them. A GPU is waited for once, to read it all."""
+
+    def __init__(
+        self, held: int, token_ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Tensor | None
+    ) -> None:
+        """They follow `held` columns. `token_ids` are [rows, columns], and `mask` covers the held columns too."""
+        rows, self.width = token_ids.shape
+        self.token_ids, mask_summary, positions = _on_host(
+            token_ids, _summary(mask, rows, held + self.width), positions
+        )
+        *visible, has_holes = [held + self.width] * rows + [0] if mask_summary is None else mask_summary.tolist()
+        if has_holes:
+            raise ValueError(
+                "attention_mask hides a token that follows a visible one, but Longfold serves left padding only; "
+                'set padding_side="left" on the tokenizer'
+            )
+        self.padding = [held + self.width - count for count in visible]  # Of each whole row.
+        self.counts = [min(count, self.width) for count in visible]  # Each row's last columns, which are tokens.
+        self._is_token = None
+        if min(self.counts) < self.width:
+            self._is_token = torch.arange(self.width, 0, -1) <= torch.tensor(self.counts)[:, None]
+        self.is_decoding = self.width == 1 and self._is_token is None  # Then each operation on a tensor counts.
+        packed_ids = self._without_padding(self.token_ids).tolist()
+        self.packed_ids: list[int] = packed_ids if min(packed_ids, default=0) >= 0 else []  # None, if any is a mark.
+        # [axes, rows, columns]. A multimodal model has three axes, and may put one for its masks before them.
+        self.positions = None if positions is None else positions.view(-1, *positions.shape[-2:])[-3:]
+
+    def edge_positions(self, column: int) -> list[int] | None:
+        """Of each row, the furthest on any axis."""
+        if self.positions is None:
+            return None
+        return self.positions[:, :, column].amax(dim=0).expand(len(self.counts)).tolist()
+
+    def has_packed_samples(self) -> bool:
+        """Whether positions start again within a row."""
+        if self.positions is None or len(self.positions) > 1 or self.width == 1:
+            return False
+        goes_back = self.positions[0].diff() <= 0
+        return bool((goes_back if self._is_token is None else goes_back & self._is_token[:, :-1]).any())
 
     def pack(self, x: torch.Tensor) -> torch.Tensor:
         """From [rows, heads, columns, dim] to [tokens, heads, dim]. Only padding makes it a copy."""
@@ -20,8 +52,38 @@ class NewColumns:
         """From [tokens, heads, dim] to [rows, columns, heads, dim], with zeros for the padding."""
         if self.is_decoding:
             return out.unsqueeze(1)
-        shape = len(self.counts), self._width, *out.shape[1:]
+        shape = len(self.counts), self.width, *out.shape[1:]
         return out.view(shape) if self._is_token is None else out.new_zeros(shape).index_put_((self._is_token,), out)
 
     def _without_padding(self, x: torch.Tensor) -> torch.Tensor:
         return x.flatten(0, 1) if self._is_token is None else x[self._is_token]
+
+
+def _summary(mask: torch.Tensor | None, rows: int, columns: int) -> torch.Tensor | None:
+    """How many columns of each row are visible, and last whether a hidden one follows a visible one."""
+    if mask is None:
+        return None
+    if not isinstance(mask, torch.Tensor) or mask.ndim != 2:
+        given = f"a {mask.ndim}-D one" if isinstance(mask, torch.Tensor) else f"a {type(mask).__name__}"
+        raise ValueError(f"Longfold takes a 2-D attention_mask of [batch, tokens], not {given}")
+    if mask.shape != (rows, columns):
+        raise ValueError(
+            f"attention_mask has shape {list(mask.shape)}, but the cached and new tokens make {[rows, columns]}; "
+            "for a prompt that does not continue the cached one, call cache.reset() first"
+        )
+    visible = mask.bool()
+    return torch.cat([visible.sum(dim=1), (visible[:, :-1] > visible[:, 1:]).any().long().view(1)])
+
+
+def _on_host(
+    token_ids: torch.Tensor, mask_summary: torch.Tensor | None, positions: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None]:
+    """Copies of them as int64, in one transfer."""
+    given = [x for x in (token_ids, mask_summary, positions) if x is not None]
+    joined = torch.cat([x.flatten().to(token_ids.device, torch.long) for x in given]).cpu()
+    copies = joined.split_with_sizes([x.numel() for x in given])
+    return (
+        copies[0].view(token_ids.shape),
+        None if mask_summary is None else copies[1],
+        None if positions is None else copies[-1].view(positions.shape),
+    )

@@ -27,11 +27,13 @@ class QualityWarning(UserWarning):
 class Measurement:
     """Of one forward pass. It takes the longest row, whose stored tokens are all still exact."""
 
-    def __init__(self, recipe: Recipe, row: int, sequence: lf.Sequence, new_tokens: int, token_ids: list[int]) -> None:
-        """`token_ids` are those of the row's stored and new tokens, or none."""
+    def __init__(
+        self, recipe: Recipe, row: int, sequence: lf.Sequence, new_tokens: int, token_ids: torch.Tensor
+    ) -> None:
+        """`token_ids` are those of the row's stored and new tokens."""
         self._recipe, self._row, self._sequence, self._new_tokens = recipe, row, sequence, new_tokens
         self._errors: list[float | None] = [None] * recipe.geometry.layers
-        self._token_ids = token_ids
+        self.token_ids = sample_of(recipe, token_ids)  # The errors depend on these tokens alone.
 
     def take(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> None:
         """Before the layer stores them. Each is [rows, heads, columns, dim]."""
@@ -39,7 +41,7 @@ class Measurement:
             self._errors[layer] = 0.0
             return
         held = self._sequence.length(layer)
-        end = min(held + self._new_tokens, max(SAMPLE_TOKENS, self._recipe.first_compression))
+        end = len(self.token_ids)
         end = max(end - end % PAGE_TOKENS, held + 1)
         q, k, v = (x[self._row, :, -self._new_tokens :][:, : end - held].transpose(0, 1) for x in (q, k, v))
         if held:
@@ -51,7 +53,7 @@ class Measurement:
             q[-_QUERIES:],
             k,
             v,
-            token_ids=self._token_ids[end - len(k) : end] or None,
+            token_ids=self.token_ids[end - len(k) : end].tolist() if self.token_ids.min() >= 0 else None,
             scale=scale,
             softcap=softcap,
             sink_logits=sink_logits if len(sink_logits) else None,
@@ -60,6 +62,11 @@ class Measurement:
     def finish(self) -> Errors:
         warn_of_ruin(self._recipe, tuple(self._errors))
         return tuple(self._errors)
+
+
+def sample_of(recipe: Recipe, token_ids: torch.Tensor) -> torch.Tensor:
+    """The start of a row that a measurement may read."""
+    return token_ids[: max(SAMPLE_TOKENS, recipe.first_compression)].clone()
 
 
 def warn_of_ruin(recipe: Recipe, errors: Errors) -> None:

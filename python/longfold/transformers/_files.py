@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,69 +13,92 @@ from longfold import _core
 from longfold._arrays import from_native, to_native
 from longfold._cache import Path
 from longfold._formats import Formats
-from longfold.transformers._batch import Batch
+from longfold.transformers._contents import Contents
+from longfold.transformers._damage import Errors, sample_of
 from longfold.transformers._fingerprint import fingerprint
+from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._recipe import Recipe
+from longfold.transformers._states import LinearStates
 
 _RECORD = "transformers"
 _STATES = ("convolution", "recurrent")
 
 
-def save(batch: Batch, decoder: torch.nn.Module, path: Path) -> None:
-    if len(batch.rows) != 1:
+def save(contents: Contents, maker: str, path: Path) -> None:
+    if len(contents.rows) != 1:
         raise ValueError(
-            f"save: a file holds one sequence, but the cache has {len(batch.rows)}"
-            + ("; pick one with cache.batch_select_indices()" if batch.rows else "")
+            f"save: a file holds one sequence, but the cache has {len(contents.rows)}"
+            + ("; pick one with cache.batch_select_indices()" if contents.rows else "")
         )
     record = {
-        "model": fingerprint(decoder),
-        "token_ids": batch.token_ids[0].tolist(),
-        "padding": batch.padding[0],
-        "next_rotary_position": batch.next_rotary_position,
-        "errors": batch.errors,
+        "model_digest": maker,
+        "token_ids": contents.token_ids[0].tolist(),
+        "padding": contents.padding[0],
+        "position_offset": contents.position_offsets[0],
+        "errors": _own_errors(contents),
     }
     extras: dict[str, object] = {_RECORD: np.frombuffer(json.dumps(record).encode(), np.int8)}
     for kind in _STATES:
-        extras |= {f"{kind}.{layer}": to_native(kind, x.cpu()) for layer, x in getattr(batch.states, kind).items()}
-    batch.rows[0]._native.save(os.fsencode(path), extras)
+        extras |= {f"{kind}.{layer}": to_native(kind, x.cpu()) for layer, x in getattr(contents.states, kind).items()}
+    contents.rows[0]._native.save(os.fsencode(path), extras)
+
+
+def _own_errors(contents: Contents) -> Errors | None:
+    """None if they were measured on tokens that have since been cropped, or on another row."""
+    measured = contents.measured_ids
+    if measured is None or not torch.equal(contents.token_ids[0, contents.padding[0] :][: len(measured)], measured):
+        return None
+    return contents.errors
 
 
 def saved_formats(path: Path) -> tuple[Formats, ...]:
     return tuple(Formats(*names) for names in _core.saved_formats(os.fsencode(path)))
 
 
-def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Batch:
+def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
     sequence, tensors = pages._native.load(os.fsencode(path))
     extras = {name: from_native(tensor, torch.empty(0)) for name, tensor in tensors.items()}
     if _RECORD not in extras:
         raise lf.FileError(f"load: {os.fsdecode(path)} was not saved from a Transformers model", "foreign")
-    batch = Batch(recipe, pages)
-    batch.rows = [lf.Sequence(sequence)]
+    maker = model_digest(decoder, Look.WHOLE)
     try:
         record = json.loads(extras[_RECORD].numpy().tobytes())
-        is_this_model = record["model"] == fingerprint(decoder)
-        if is_this_model:
-            _fill(batch, record, extras, decoder)
+        if record["model_digest"] == maker if "model_digest" in record else record["model"] == fingerprint(decoder):
+            return _filled(Contents(recipe, pages, [lf.Sequence(sequence)], maker=maker), record, extras, decoder)
     except (KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise lf.FileError(
             f"load: {os.fsdecode(path)} is damaged: its extras do not fit its pages", "damaged"
         ) from error
-    if not is_this_model:
-        raise lf.FileError(f"load: {os.fsdecode(path)} was saved from another model", "mismatched")
-    return batch
+    raise lf.FileError(
+        f"load: {os.fsdecode(path)} was saved from another model, or under other weights or adapters", "mismatched"
+    )
 
 
-def _fill(batch: Batch, record: dict[str, Any], extras: dict[str, torch.Tensor], decoder: Any) -> None:
-    geometry = batch.recipe.geometry
-    batch.token_ids = torch.tensor(record["token_ids"], dtype=torch.long).view(1, len(record["token_ids"]))
-    batch.padding, batch.next_rotary_position = [int(record["padding"])], int(record["next_rotary_position"])
-    batch.errors = record["errors"] and tuple(None if error is None else float(error) for error in record["errors"])
-    if batch.errors is not None and len(batch.errors) != geometry.layers:
-        raise ValueError(f"{len(batch.errors)} errors for {geometry.layers} layers")
-    lengths = {batch.rows[0].length(layer) for layer in range(geometry.layers) if layer not in geometry.linear_layers}
-    if lengths != {batch.length - batch.padding[0]} or batch.padding[0] < 0 or not batch.length:
-        raise ValueError(f"{batch.length} token ids for layers of {lengths} tokens")
+def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.Tensor], decoder: Any) -> Contents:
+    geometry, row = contents.recipe.geometry, contents.rows[0]
+    length, padding = len(record["token_ids"]), int(record["padding"])
+    token_ids = torch.tensor(record["token_ids"], dtype=torch.long).view(1, length)
+    errors = record["errors"] and tuple(None if error is None else float(error) for error in record["errors"])
+    if errors is not None and len(errors) != geometry.layers:
+        raise ValueError(f"{len(errors)} errors for {geometry.layers} layers")
+    lengths = {row.length(layer) for layer in range(geometry.layers) if layer not in geometry.linear_layers}
+    if lengths != {length - padding} or padding < 0 or not length:
+        raise ValueError(f"{length} token ids for layers of {lengths} tokens")
+    if "model_digest" in record:
+        offset, measured_ids = int(record["position_offset"]), sample_of(contents.recipe, token_ids[0, padding:])
+    else:  # The first release wrote a position only for a multimodal model, and kept the errors of cropped tokens.
+        offset, measured_ids = (int(record["next_rotary_position"]) or length - padding) - length, None
+    states = LinearStates()
     for layer in geometry.linear_layers:
         device = next(decoder.layers[layer].parameters()).device
         for kind, shape, dtype in zip(_STATES, geometry.state_shapes(), (decoder.dtype, torch.float32), strict=True):
-            getattr(batch.states, kind)[layer] = extras[f"{kind}.{layer}"].view(1, *shape).to(device, dtype)
+            getattr(states, kind)[layer] = extras[f"{kind}.{layer}"].view(1, *shape).to(device, dtype)
+    return replace(
+        contents,
+        padding=[padding],
+        position_offsets=[offset],
+        token_ids=token_ids,
+        states=states,
+        errors=errors,
+        measured_ids=measured_ids,
+    )

@@ -1,4 +1,4 @@
-"""Tells models apart. Saved files hold the result, so it must never change, nor follow Transformers' own habits."""
+"""A model as saved files describe it. That must never change, nor follow Transformers' own habits."""
 
 import hashlib
 import json
@@ -18,15 +18,19 @@ _ROPE_SETTINGS = (
 )
 
 
-def fingerprint(decoder: Any) -> str:
-    """Of a sample from every weight, in whatever order, and of the settings that change keys or values but no shape."""
-    rope = getattr(decoder.config, "rope_parameters", None) or {}
+def settings(module: Any) -> dict[str, Any]:
+    """Those that change keys or values but no shape."""
+    rope = getattr(module.config, "rope_parameters", None) or {}
     by_layer_type = {kind: each for kind, each in rope.items() if isinstance(each, dict)} or {"": rope}
-    settings = {name: getattr(decoder.config, name, None) for name in _SETTINGS}
-    settings |= {f"{kind}.{name}": each.get(name) for kind, each in by_layer_type.items() for name in _ROPE_SETTINGS}
-    stated = {name: _as_floats(value) for name, value in settings.items() if not _is_unstated(name, value)}
+    found = {name: getattr(module.config, name, None) for name in _SETTINGS}
+    found |= {f"{kind}.{name}": each.get(name) for kind, each in by_layer_type.items() for name in _ROPE_SETTINGS}
+    return {name: _as_floats(value) for name, value in found.items() if not _is_unstated(name, value)}
+
+
+def fingerprint(decoder: Any) -> str:
+    """What the first release's files know of their model: the settings, and a sample from every weight in any order."""
     digests = sorted(_digest(weight) for weight in decoder.parameters() if not weight.is_meta and weight.numel())
-    return hashlib.sha256(json.dumps(stated, sort_keys=True).encode() + b"".join(digests)).hexdigest()
+    return hashlib.sha256(json.dumps(settings(decoder), sort_keys=True).encode() + b"".join(digests)).hexdigest()
 
 
 def _is_unstated(name: str, value: Any) -> bool:

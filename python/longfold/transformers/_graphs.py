@@ -65,7 +65,7 @@ class StepGraphs:
         return cls(batch, decoder) if wanted or (wanted is None and _capturable.has_graphs(decoder.device)) else None
 
     def forward(self, decoder: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        """Inside `Batch.extending`. Without `position_ids`, the decoder would work them out on the host."""
+        """Inside `Batch.extend`. Without `position_ids`, the decoder would work them out on the host."""
         if not self._is_off and self._batch.is_plain_step and arguments.get("position_ids") is not None:
             self._note(arguments)
             if self._graph is None and self._repeats >= (1 if self._insists else _STEPS_BEFORE_CAPTURE):

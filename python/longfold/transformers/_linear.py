@@ -15,6 +15,8 @@ import torch
 import longfold as lf
 
 _KERNEL_NAMES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+# A layer hands its kernel every keyword of the model's call. These would change flash-linear-attention's result.
+_OTHER_RULES = ("scale", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "allow_neg_eigval", "state_v_first")
 
 
 def _kernel(
@@ -31,6 +33,9 @@ def _kernel(
     cu_seqlens: torch.Tensor | None = None,
     **model_arguments: Any,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
+    for name in _OTHER_RULES:
+        if model_arguments.get(name):
+            raise ValueError(f"Longfold does not serve {name} in a model's linear-attention layers")
     if cu_seqlens is not None:
         raise ValueError(
             "Longfold does not serve packed sequences (cu_seq_lens_q) in a model: "

@@ -17,6 +17,7 @@ from longfold._formats import EXACT_FORMATS, PAGE_TOKENS, Formats, Tiers
 from longfold.transformers._attention import active_batch
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Harms, Planner
+from longfold.transformers._contents import Contents
 from longfold.transformers._recipe import Recipe
 
 _SIDES = ("keys", "values")
@@ -35,8 +36,7 @@ class Probe(Batch):
 
     def __init__(self, recipe: Recipe, planner: Planner, decoder: Any, token_ids: torch.Tensor | None) -> None:
         """`recipe` is from `for_sample`."""
-        super().__init__(recipe, recipe.make_pages())
-        self.errors = ()  # Nothing is left for `Batch` to measure.
+        super().__init__(Contents(recipe, recipe.make_pages(), errors=()))  # Nothing is left for `Batch` to measure.
         self.harms: Harms = {}
         self._planner = planner
         self._blocks = decoder.h if decoder.config.model_type == "gpt2" else decoder.layers

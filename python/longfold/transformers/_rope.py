@@ -1,5 +1,6 @@
 """The RoPE that a model applies to its keys."""
 
+import math
 from typing import Any
 
 import longfold as lf
@@ -11,6 +12,14 @@ _CHANGING_TYPES = ("dynamic", "longrope")
 def changes_with_length(decoder: Any) -> bool:
     kind = decoder.rotary_emb.rope_type if hasattr(decoder, "rotary_emb") else {}
     return any(each in _CHANGING_TYPES for each in (kind.values() if isinstance(kind, dict) else [kind]))
+
+
+def changes_at(decoder: Any) -> float:
+    """The length beyond which the RoPE has other frequencies."""
+    if not changes_with_length(decoder):
+        return math.inf
+    config = decoder.config
+    return float(config.rope_parameters.get("original_max_position_embeddings") or config.max_position_embeddings)
 
 
 def layer_rope(decoder: Any, layer: int) -> lf.Rope | None:

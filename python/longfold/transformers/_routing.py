@@ -6,18 +6,22 @@ models may share and `save_pretrained` writes, is never touched.
 """
 
 import functools
-import inspect
 from typing import Any
 
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from longfold.transformers import _outer, _pictures
 from longfold.transformers._attention import IMPLEMENTATION, active_batch
-from longfold.transformers._batch import Batch, left_padding
 from longfold.transformers._cache import CompressedCache, cache_among
+from longfold.transformers._columns import NewColumns
 from longfold.transformers._geometry import Geometry
-from longfold.transformers._wrappers import MethodWrapper
+from longfold.transformers._identity import Look
+from longfold.transformers._marks import UNKNOWN, embedding_marks
+from longfold.transformers._wrappers import ForwardWrapper
 
+# Keywords with which Transformers' own attention keeps parts of a row apart, or lets them attend in both directions.
+_OTHER_MASKS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "block_sequence_ids", "block_table")
 # Transformers passes a 4-D mask through as already built, so this one keeps it from building a square one of its own.
 _NO_MASK = torch.empty(0, 0, 0, 0, dtype=torch.bool)
 
@@ -36,21 +40,20 @@ class _ConfigView:
         return getattr(self.viewed, name)
 
 
-class _RoutedForward(MethodWrapper):
-    method = "forward"
-
-    def __init__(self, decoder: Any, geometry: Geometry) -> None:
-        super().__init__(decoder)
-        self.decoder = decoder
+class _RoutedForward(ForwardWrapper):
+    def __init__(self, module: Any, geometry: Geometry) -> None:
+        super().__init__(module)
+        self.decoder = getattr(module, "language_model", module)
         self.geometry = geometry
-        self.parameter_names = list(inspect.signature(decoder.forward).parameters)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(self.parameter_names, args, strict=False), **kwargs)
+        arguments = self.by_name(args, kwargs)
         cache = cache_among(arguments)
         if cache is None:
             return self.__wrapped__(*args, **kwargs)
+        return cache._in_turn(lambda: self._forward(cache, arguments))
 
+    def _forward(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
         self._refuse_what_cannot_be_served(cache, arguments)
         inputs = arguments.get("input_ids")
         if inputs is None:
@@ -61,51 +64,71 @@ class _RoutedForward(MethodWrapper):
                 "for a prompt that does not continue the cached one, call cache.reset() first"
             )
 
-        batch, mask, positions = cache._batch, arguments.get("attention_mask"), arguments.get("position_ids")
-        _require_continuation(batch, positions)
-        cache._require_room(batch.length + inputs.shape[1])
+        batch, mask, (rows, width) = cache._batch, arguments.pop("attention_mask", None), inputs.shape[:2]
+        maker = cache._require_maker(self.decoder, Look.GLANCE if width == 1 and batch.length else Look.SAMPLE)
+        if arguments.get("position_ids") is None and any(batch.contents.position_offsets):
+            arguments["position_ids"] = batch.contents.default_positions(rows, width, inputs.device)
+        new = NewColumns(batch.length, self._token_ids(inputs, arguments), mask, arguments.get("position_ids"))
+        if new.has_packed_samples():
+            raise ValueError(
+                "position_ids start again within a row, but Longfold's cache does not serve packed samples"
+            )
+        cache._require_room(batch.length + width)
+        cache._begin_pass(self.decoder)
         if cache._budget and not batch.length:
-            self._plan(cache, inputs, arguments)
-        with batch.extending(inputs.shape[0], inputs.shape[1], mask, arguments.get("input_ids")):
-            outer = active_batch.set(batch)
-            try:
-                decoder = functools.partial(self.__wrapped__, attention_mask=self._built_masks(batch, mask))
-                outputs = cache._forward(
-                    decoder, {name: x for name, x in arguments.items() if name != "attention_mask"}
-                )
-            finally:
-                active_batch.reset(outer)
-        if positions is not None and positions.ndim == 3:
-            batch.next_rotary_position = int(positions[..., -1].min()) + 1
-        return outputs
+            self._plan(cache, inputs, new.padding, arguments)
 
-    def _plan(self, cache: CompressedCache, inputs: torch.Tensor, arguments: dict[str, Any]) -> None:
-        padding = left_padding(arguments.get("attention_mask"), *inputs.shape[:2])
+        decoder = functools.partial(self.__wrapped__, attention_mask=self._built_masks(new, mask))
+        run_layers = functools.partial(
+            _outer.call_with, active_batch, batch, lambda: cache._forward(decoder, arguments)
+        )
+        return batch.extend(new, run_layers, maker, _outer.scored_columns(width))
+
+    def _token_ids(self, inputs: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+        """[rows, columns], with marks for what has no id."""
+        if has_token_types(self.decoder, arguments):
+            return torch.full(inputs.shape[:2], UNKNOWN)
+        if not inputs.is_floating_point():
+            return inputs
+        embedded_ids = _outer.embedded_ids.get()
+        return embedding_marks(inputs) if embedded_ids is None else embedded_ids
+
+    def _plan(
+        self, cache: CompressedCache, inputs: torch.Tensor, padding: list[int], arguments: dict[str, Any]
+    ) -> None:
         longest = inputs[padding.index(min(padding)), min(*padding, inputs.shape[1] - 1) :]
         inputs_name, cache_name = (next(name for name, x in arguments.items() if x is each) for each in (inputs, cache))
-        cache._plan(
-            len(inputs), longest, lambda trial, x: self(**{inputs_name: x, cache_name: trial}, use_cache=True)[0]
-        )
 
-    def _built_masks(self, batch: Batch, mask: torch.Tensor | None) -> torch.Tensor | dict[str, torch.Tensor | None]:
+        def read(trial: Any, x: torch.Tensor) -> Any:
+            return _outer.call_alone(lambda: self(**{inputs_name: x, cache_name: trial}, use_cache=True)[0])
+
+        cache._plan(len(inputs), longest, read)
+
+    def _built_masks(self, new: NewColumns, mask: torch.Tensor | None) -> torch.Tensor | dict[str, torch.Tensor | None]:
         """Attention needs none. Linear layers zero the padding among the new tokens, which keeps their states zero."""
-        if self.decoder.config.model_type == "gemma3":
+        if self.module.config.model_type == "gemma3":
             return {"full_attention": None, "sliding_attention": None}
         if not self.geometry.linear_layers:
             return _NO_MASK
-        new_columns = mask[:, batch.length :] if mask is not None and max(batch.padding) > batch.length else None
+        new_columns = mask[:, -new.width :] if mask is not None and min(new.counts) < new.width else None
         return {"full_attention": None, "linear_attention": new_columns}
 
     def _refuse_what_cannot_be_served(self, cache: CompressedCache, arguments: dict[str, Any]) -> None:
         def setting(name: str, default: bool) -> bool:
             value = arguments.get(name)
-            return bool(getattr(self.decoder.config, name, default) if value is None else value)
+            return bool(getattr(self.module.config, name, default) if value is None else value)
 
         if (geometry := cache._batch.recipe.geometry) != self.geometry:
             raise ValueError(f"the cache was made for a model with {geometry}, not {self.geometry}")
-        if self.decoder.config.model_type == "gemma3" and _has_images(arguments):
+        for name, value in arguments.items():
+            if value is cache and name not in (*self.parameter_names, "past_key_values"):
+                raise ValueError(f"the model would ignore a cache given as {name}; pass it as past_key_values")
+            if value is not None and name in _OTHER_MASKS:
+                raise ValueError(f"Longfold's cache does not serve packed sequences or blocks of tokens ({name})")
+        if self.module.config.model_type == "gemma3" and _has_images(arguments):
             raise ValueError("Longfold's cache does not serve Gemma 3's images, whose tokens attend in both directions")
-        if self.decoder.training and torch.is_grad_enabled():
+        # In training mode, gradient checkpointing keeps the cache from the layers.
+        if self.decoder.training and (torch.is_grad_enabled() or self.decoder.gradient_checkpointing):
             raise ValueError("Longfold's cache does not serve training; call model.eval(), or train without the cache")
         if setting("output_attentions", False):
             raise ValueError("Longfold does not serve output_attentions: it never forms the attention weights")
@@ -116,21 +139,13 @@ class _RoutedForward(MethodWrapper):
 
 
 def _has_images(arguments: dict[str, Any]) -> bool:
-    kinds, encoded = arguments.get("token_type_ids"), arguments.get("mm_encoder_outputs") or {}
-    is_given = arguments.get("pixel_values") is not None or any(x is not None for x in encoded.values())
-    return is_given or (kinds is not None and bool(kinds.any()))
+    kinds = arguments.get("token_type_ids")
+    return _pictures.are_given(arguments) or (kinds is not None and bool(kinds.any()))
 
 
-def _require_continuation(batch: Batch, positions: torch.Tensor | None) -> None:
-    """Given a prompt shorter than its cache, `generate` would read it on top of the old one without a word."""
-    if positions is None or not batch.rows or positions.numel() == 0:
-        return
-    held, first = batch.length - max(batch.padding), int(positions[..., 0].max())
-    if first < (batch.next_rotary_position if positions.ndim == 3 else held):
-        raise ValueError(
-            f"the input starts at position {first}, but the cache already holds {held} tokens; "
-            "for a prompt that does not continue the cached one, call cache.reset() first"
-        )
+def has_token_types(decoder: Any, arguments: dict[str, Any]) -> bool:
+    """GPT-2 adds an embedding of each token's type, so that its id no longer tells what it is."""
+    return arguments.get("token_type_ids") is not None and decoder.config.model_type == "gpt2"
 
 
 def text_decoder(model: PreTrainedModel) -> Any:

@@ -1,6 +1,7 @@
 """Stand-ins for the methods of one model. They are classes, not closures, so that a copied model gets its own."""
 
 import functools
+import inspect
 from typing import Any, ClassVar
 
 
@@ -26,3 +27,15 @@ class MethodWrapper:
         """Under another library's wrapper it stays."""
         if cls.is_outermost(owner) and (replaced := vars(owner).pop(cls.method).replaced) is not None:
             vars(owner)[cls.method] = replaced
+
+
+class ForwardWrapper(MethodWrapper):
+    method = "forward"
+
+    def __init__(self, module: Any) -> None:
+        super().__init__(module)
+        self.module = module
+        self.parameter_names = list(inspect.signature(module.forward).parameters)
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.parameter_names, args, strict=False), **kwargs)

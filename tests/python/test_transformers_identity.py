@@ -1,0 +1,225 @@
+"""A cache is never continued or saved as that of another model, other weights or other adapters."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from cuda_support import NEEDS_CUDA
+from plug_in_support import assert_same_generation, assert_same_logits, columns_read, exact_cache, generate
+from tiny_models import random_tokens, tiny_model
+
+import longfold as lf
+from longfold.transformers._checksums import tensor_digest
+from longfold.transformers._identity import Look, model_digest
+from longfold.transformers._marks import embedding_marks
+
+TOKENS = random_tokens(1, 40)
+REFUSAL = "another model, or under other weights or adapters"
+
+
+@pytest.fixture(autouse=True)
+def _without_gradients():
+    with torch.no_grad():
+        yield
+
+
+def filled_cache(model):
+    cache = exact_cache(model)
+    model(TOKENS[:, :30], past_key_values=cache)
+    return cache
+
+
+def assert_refuses(model, cache, widths=(1, 10)):
+    for width in widths:
+        with pytest.raises(ValueError, match=REFUSAL):
+            model(TOKENS[:, 30 : 30 + width], past_key_values=cache)
+    with pytest.raises(ValueError, match=REFUSAL):
+        generate(model, TOKENS, cache)
+    assert cache.get_seq_length() == 30
+
+
+def assert_continues(model, cache):
+    assert_same_logits(model(TOKENS[:, 30:], past_key_values=copy.deepcopy(cache)).logits, model(TOKENS).logits[:, 30:])
+
+
+def keys_of(model):
+    return model.model.layers[1].self_attn.k_proj
+
+
+def train_one_step(model):
+    with torch.enable_grad():
+        model(TOKENS, labels=TOKENS).loss.backward()
+    torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True).step()
+
+
+def swap_layers(model):
+    first, second = model.model.layers
+    first.mlp, second.mlp = second.mlp, first.mlp
+
+
+CHANGES = {
+    "an optimizer's step": train_one_step,
+    "load_state_dict": lambda model: model.load_state_dict(tiny_model(seed=1).state_dict()),
+    "one number": lambda model: keys_of(model).weight[3, 4].add_(1),
+    "a new parameter": lambda model: setattr(keys_of(model), "weight", torch.nn.Parameter(torch.randn(32, 64))),
+    "new data": lambda model: setattr(keys_of(model).weight, "data", torch.randn(32, 64)),
+    "a new bias": lambda model: setattr(keys_of(model), "bias", torch.nn.Parameter(torch.ones(32))),
+    "swapped modules": swap_layers,
+    "every weight through data": lambda model: [weight.data.mul_(1.1) for weight in model.parameters()],
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_changed_weights_are_refused_until_a_reset(change, tmp_path):
+    model = tiny_model()
+    cache = filled_cache(model)
+    CHANGES[change](model)
+    assert_refuses(model, cache)
+    with pytest.raises(ValueError, match=REFUSAL):
+        cache.save(tmp_path / "file")
+    assert not (tmp_path / "file").exists()
+    cache.reset()
+    assert_same_generation(generate(model, TOKENS, cache), generate(model, TOKENS))
+
+
+@pytest.mark.parametrize("index", [17, (slice(None), 45)], ids=["row", "column"])
+def test_a_row_or_column_written_through_data_is_noticed_at_the_next_prompt(index):
+    model = tiny_model()
+    cache = filled_cache(model)
+    keys_of(model).weight.data[index] *= 2
+    assert_refuses(model, cache, widths=[10])
+
+
+def test_files_notice_one_number_written_through_data(tmp_path):
+    model = tiny_model()
+    cache = filled_cache(model)
+    cache.save(tmp_path / "file")
+    keys_of(model).weight.data[3, 4] += 1
+    with pytest.raises(lf.FileError, match=REFUSAL):
+        exact_cache(model).load(tmp_path / "file")
+    with pytest.raises(ValueError, match=REFUSAL):
+        cache.save(tmp_path / "file")
+
+
+def test_a_cache_goes_only_to_a_model_with_the_same_weights():
+    model, twin, other = tiny_model(), tiny_model(), tiny_model(seed=1)
+    cache, _, _ = filled_cache(model), exact_cache(twin), exact_cache(other)
+    assert_refuses(other, cache)
+    assert_continues(twin, cache)
+    model.load_state_dict(twin.state_dict())
+    assert_continues(model, cache)
+
+
+def test_a_model_made_in_inference_mode():
+    with torch.inference_mode():
+        model = tiny_model()
+        cache = filled_cache(model)
+        assert_continues(model, cache)
+        keys_of(model).weight.mul_(2)
+        assert_refuses(model, cache, widths=[10])
+
+
+def test_weights_that_change_during_generate():
+    model = tiny_model()
+    cache = exact_cache(model)
+
+    def change(_, scores):
+        keys_of(model).weight.mul_(1.1)
+        return scores
+
+    with pytest.raises(ValueError, match="changed during generate"):
+        generate(model, TOKENS, cache, logits_processor=[change])
+    assert cache.get_seq_length() == 0
+
+
+def test_the_check_keeps_neither_a_model_nor_a_replaced_weight_alive():
+    model = tiny_model()
+    filled_cache(model)
+    weight, decoder = weakref.ref(keys_of(model).weight), weakref.ref(model.model)
+    CHANGES["a new parameter"](model)
+    assert weight() is None
+    del model
+    gc.collect()
+    assert decoder() is None
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+def test_the_digests_in_files_never_change(device):
+    numbers = (torch.arange(600_001) % 1001 / 8).to(device)
+    assert tensor_digest(numbers).hex()[:16] == tensor_digest(numbers.bfloat16()).hex()[:16] == "8a26e63b9d78b542"
+    assert embedding_marks(numbers[:6].view(2, 3)).tolist() == [-1127048647664467970, -366727786248273922]
+    model = tiny_model()
+    for weight in model.parameters():
+        weight.copy_(numbers[: weight.numel()].view_as(weight))
+    assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "d51511805799b7d2"
+
+
+class TestAdapters:
+    @staticmethod
+    def lora(**options):
+        peft = pytest.importorskip("peft")
+        return peft.LoraConfig(r=4, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **options)
+
+    def with_adapters(self, model, **options):
+        wrapped = pytest.importorskip("peft").get_peft_model(model, self.lora(**options), adapter_name="first")
+        wrapped.add_adapter("second", self.lora(**options))
+        return wrapped.eval()
+
+    @pytest.mark.parametrize("options", [{}, {"use_dora": True}, {"modules_to_save": ["input_layernorm"]}], ids=str)
+    def test_live_and_in_a_file(self, options, tmp_path):
+        model = tiny_model()
+        of_base = filled_cache(model)
+        wrapped = self.with_adapters(model, **options)
+        assert_refuses(wrapped, of_base)
+        cache = filled_cache(model)
+        cache.save(tmp_path / "file")
+
+        def assert_is_another_model():
+            assert_refuses(wrapped, cache)
+            with pytest.raises(lf.FileError, match=REFUSAL):
+                exact_cache(model).load(tmp_path / "file")
+
+        with wrapped.disable_adapter():
+            assert_is_another_model()
+            assert_continues(wrapped, of_base)
+        wrapped.set_adapter("second")
+        assert_is_another_model()
+
+        wrapped.add_adapter("third", self.lora())
+        wrapped.set_adapter("first")
+        assert_continues(wrapped.eval(), cache)
+        loaded = exact_cache(model)
+        loaded.load(tmp_path / "file")
+        with columns_read(model) as read:
+            assert_same_generation(generate(model, TOKENS, loaded), generate(model, TOKENS))
+        assert read[0] == 10
+
+    def test_a_scale_or_a_merge(self):
+        model = tiny_model()
+        wrapped, of_base = self.with_adapters(model), exact_cache(model)
+        with wrapped.disable_adapter():
+            model(TOKENS[:, :30], past_key_values=of_base)
+        cache = filled_cache(model)
+        model.model.layers[0].self_attn.v_proj.scale_layer(2)
+        assert_refuses(wrapped, cache)
+        assert_refuses(wrapped.merge_and_unload(), of_base)
+
+    def test_an_adapter_for_each_row(self):
+        model, tokens = tiny_model(), random_tokens(2, 31)
+        wrapped, cache = self.with_adapters(model), exact_cache(model)
+        wrapped(tokens[:, :30], past_key_values=cache, adapter_names=["first", "second"])
+        with pytest.raises(ValueError, match=REFUSAL):
+            wrapped(tokens[:, 30:], past_key_values=cache, adapter_names=["second", "first"])
+        found = wrapped(tokens[:, 30:], past_key_values=cache, adapter_names=["first", "second"]).logits
+        assert_same_logits(found, wrapped(tokens, adapter_names=["first", "second"]).logits[:, 30:])
+
+    def test_transformers_own_adapter_calls(self):
+        model = tiny_model()
+        model.add_adapter(self.lora())
+        cache = filled_cache(model.eval())
+        model.disable_adapters()
+        assert_refuses(model, cache)
+        model.enable_adapters()
+        assert_continues(model, cache)
