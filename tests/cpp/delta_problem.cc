@@ -140,7 +140,7 @@ DeltaValues DeltaProblem::expected() const {
     }
     const double floor = some_vanish && !is_output(name) ? 1e-6 * length(arguments.at("out")) : 0;
     const DType precision = spec.on_tensor_cores ? spec.dtype : result_type(spec, name);
-    const double allowed = std::max(kernel_bound(precision, false) * length(wanted), floor);
+    const double allowed = std::max(spec.bound.value_or(kernel_bound(precision, false)) * length(wanted), floor);
     const double error = length(got.at(name), &wanted);
     if (error <= allowed) continue;
     faults << label << " is off by " << error << " of " << length(wanted) << "; allowed is " << allowed;

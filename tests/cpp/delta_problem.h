@@ -33,6 +33,7 @@ struct DeltaSpec {
   bool has_final_gradient = true;
   /// Tensor cores round the factors of each product to `dtype`, so its bound is that of the results in f32 too.
   bool on_tensor_cores = false;
+  std::optional<double> bound{};  ///< In place of that of a type.
 };
 
 /// How the arguments are held.

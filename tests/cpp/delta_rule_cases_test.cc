@@ -204,8 +204,8 @@ std::vector<Case> tensor_core_cases() {
   std::vector<Case> list;
   for (const DType dtype : {DType::kBF16, DType::kF16}) {
     for (Case c : shapes) {
-      // There the roundings of a chunk's updates add up, past the bound of bf16. docs/delta-rule.md says so.
-      if (dtype == DType::kBF16 && c.name == "one_key_repeated") continue;
+      // There the roundings of a chunk's updates add up, to the bound that docs/delta-rule.md gives.
+      if (dtype == DType::kBF16 && c.name == "one_key_repeated") c.spec.bound = 2e-2;
       c.name = "tiled_" + std::string(name_of(dtype)) + "_" + c.name;
       c.spec.dtype = dtype;
       c.spec.on_tensor_cores = true;

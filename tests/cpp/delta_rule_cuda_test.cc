@@ -38,6 +38,16 @@ TEST_P(DeltaOnCuda, RoundsChangeNoBit) {
   }
 }
 
+TEST_P(DeltaOnCuda, ASequenceThatOverflowsF16IsTakenAgainInPieces) {
+  const Device small = own_device(GetParam(), {.max_buffer_bytes = std::size_t{1} << 18});
+  DeltaSpec spec =
+      on_tensor_cores({.cu_seqlens = starts_of({30, 500, 0, 70}), .normalises = false, .has_final_gradient = false});
+  spec.dtype = DType::kF16;
+  DeltaProblem problem(spec);
+  problem.arguments.at("initial_state").at({1, 1, 5, 40}) = 1e5;
+  EXPECT_TRUE(problem.agree(problem.run(small), problem.expected()));
+}
+
 TEST_P(DeltaOnCuda, RefusesAWorkspaceTooSmallForOneChunk) {
   const Device small = own_device(GetParam(), {.max_buffer_bytes = std::size_t{1} << 18});
   const DeltaProblem wide(on_tensor_cores({.group = 32}));

@@ -102,6 +102,60 @@ TEST_P(DeltaRule, ANanStaysInItsSequence) {
   }
 }
 
+/// On CUDA, tensor cores take it.
+DeltaSpec in_16_bits(DType dtype) {
+  return {.batch = 2, .tokens = 100, .key_dim = 64, .value_dim = 32, .dtype = dtype, .on_tensor_cores = true};
+}
+
+TEST_P(DeltaRule, ANanReachesNoEarlierOutput) {
+  constexpr std::int64_t kToken = 75;
+  const auto is_nan = [](float x) { return std::isnan(x); };
+  for (const DeltaSpec& spec :
+       {DeltaSpec{.batch = 2, .tokens = 100}, in_16_bits(DType::kF16), in_16_bits(DType::kBF16)}) {
+    const DeltaProblem clean(spec);
+    const Values earlier = slice(clean.expected().at("out"), 1, 0, kToken);
+    for (const std::string name : {"q", "k", "v", "g", "beta"}) {
+      SCOPED_TRACE("NaN in " + name + " with " + std::string(name_of(spec.dtype)));
+      DeltaProblem spoilt = clean;
+      Values& argument = spoilt.arguments.at(name);
+      (argument.shape.size() == 4 ? argument.at({1, kToken, 0, 3}) : argument.at({1, kToken, 0})) = NAN;
+      const Values want = spoilt.forward(shared_device("reference")).at("out");
+      ASSERT_TRUE(std::ranges::any_of(want.elements, is_nan));
+      on_each_target(GetParam(), [&](const Device& target) {
+        const Values got = spoilt.forward(target).at("out");
+        EXPECT_TRUE(clean.agree({{"out", slice(got, 1, 0, kToken)}}, {{"out", earlier}}));
+        EXPECT_TRUE(std::ranges::equal(got.elements, want.elements, {}, is_nan, is_nan));
+      });
+    }
+  }
+}
+
+TEST_P(DeltaRule, WithF16InputsAStateMayPassTheRangeOfF16) {
+  // Short queries and keys keep the outputs within it, and a small gradient of out the gradients. Only row 1 is large.
+  DeltaSpec spec = in_16_bits(DType::kF16);
+  spec.normalises = false;
+  spec.has_final_gradient = false;
+  DeltaProblem problem(spec);
+  const auto multiply = [&](const std::string& name, float factor) {
+    Values row = slice(problem.arguments.at(name), 0, 1, 1);
+    for (float& x : row.elements) x *= factor;
+    paste(problem.arguments.at(name), 0, 1, is_state(name) ? row : Values(row.tensor(DType::kF16)));
+  };
+  multiply("initial_state", 1e5F);
+  multiply("q", 0x1p-4F);
+  multiply("out", 0x1p-4F);
+  ASSERT_GT(std::ranges::max(problem.arguments.at("initial_state").elements), 65504);
+  const DeltaValues want = problem.expected();
+  const DeltaValues got = problem.run(device());
+  for (const int row : {0, 1}) {
+    const auto of_row = [&](DeltaValues all) {
+      for (auto& [name, values] : all) values = slice(values, 0, row, 1);
+      return all;
+    };
+    EXPECT_TRUE(problem.agree(of_row(got), of_row(want))) << "row " << row;
+  }
+}
+
 TEST_P(DeltaRule, TheSameCallGivesTheSameBits) {
   for (const DeltaSpec& spec : {DeltaSpec{.cu_seqlens = starts_of({200, 7, 70}), .key_heads = 2, .group = 3},
                                 DeltaSpec{.batch = 9, .tokens = 1, .group = 3}}) {

@@ -138,6 +138,17 @@ TEST_P(NonFinite, AValueSpoilsOneChannelOfTheRowsThatSeeIt) {
   expect_right(problem, 0);
 }
 
+TEST_P(NonFinite, InF16TheyAreNotTakenForLargeNumbers) {
+  DenseProblem problem = normal_problem(1, 13, 150);
+  problem.options.causal = true;
+  problem.k.at({0, 1, 145, 7}) = NAN;
+  problem.k_dtype = DType::kF16;
+  problem.k = Values(problem.k.tensor(DType::kF16));
+  add_mask(problem, {kHeads, 13, 150}, {DType::kF16, 0, -INFINITY});
+  std::fill_n(&problem.mask->at({0, 0, 0}), 150, -INFINITY);
+  expect_right(problem, 5 * kHeads / kKvHeads, 1);
+}
+
 TEST_P(NonFinite, WhatAMaskHidesHasNoEffect) {
   for (const Hiding& hiding : {kByBool, kByInfinity, kByLowestFloat}) {
     for (DenseProblem& problem : both_tilings()) {

@@ -143,7 +143,13 @@ struct Chunk {
 
   void find_outputs(Matrix state, Matrix out) const {
     multiply(whole(q), state, {rows, keys, values}, {out, 0, start});
-    multiply(lower(reads), u, {rows, rows, values}, {out, 1});
+    float squares = 0;
+    for (int j = 0; j < count; ++j) squares += dot(u[j], u[j], values);
+    if (std::isfinite(squares)) return multiply(lower(reads), u, {rows, rows, values}, {out, 1});
+    // The zeros above the diagonal would carry a NaN to earlier tokens.
+    for (int i = 0; i < count; ++i) {
+      for (int j = 0; j <= i; ++j) add_row(u[j], reads[i][j], values, out[i]);
+    }
   }
 
   void advance(Matrix state, Temporaries& spare) const { add_outer(k, end, u, total(), state, spare); }

@@ -9,6 +9,7 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <type_traits>
@@ -39,6 +40,18 @@ HWY_INLINE void keep_in_register([[maybe_unused]] Vector& vector) {
 #endif
 }
 
+/// From f16 or bf16.
+template <typename Halves>
+HWY_INLINE Floats widen(Halves halves) {
+  const Floats wide = hn::PromoteTo(kFloats, halves);
+  constexpr bool kIsEmulated = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128;
+  if constexpr (kIsEmulated && std::is_same_v<hn::TFromV<Halves>, hwy::float16_t>) {
+    // Highway's emulation takes the exponent of inf and NaN for an ordinary one.
+    return hn::Or(wide, hn::IfThenElseZero(hn::Ge(hn::Abs(wide), splat(65536)), splat(INFINITY)));
+  }
+  return wide;
+}
+
 template <typename T>
 HWY_INLINE Floats load(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
@@ -46,7 +59,7 @@ HWY_INLINE Floats load(const T* from) {
   } else if constexpr (std::is_same_v<T, std::int8_t>) {
     return hn::ConvertTo(kFloats, hn::PromoteTo(kInts, hn::LoadU(hn::Rebind<T, decltype(kFloats)>(), from)));
   } else {
-    return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<T, decltype(kFloats)>(), from));
+    return widen(hn::LoadU(hn::Rebind<T, decltype(kFloats)>(), from));
   }
 }
 
@@ -60,7 +73,7 @@ HWY_INLINE Floats load_first(const T* from, int count) {
   } else {
     const hn::Rebind<std::uint16_t, decltype(kFloats)> words;
     const auto bits = hn::LoadN(words, reinterpret_cast<const std::uint16_t*>(from), count);
-    return hn::PromoteTo(kFloats, hn::BitCast(hn::Rebind<T, decltype(kFloats)>(), bits));
+    return widen(hn::BitCast(hn::Rebind<T, decltype(kFloats)>(), bits));
   }
 }
 

@@ -16,7 +16,8 @@ struct DeltaChunk {
         tokens_left(round.tokens_before[sequence + 1] - round.tokens_before[sequence]),
         index(round.chunks_before[sequence]) {}
 
-  __device__ static DeltaChunk numbered(const DeltaRound& round, int index) {
+  /// Of the chunk with this index in the round.
+  __device__ static int sequence_of(const DeltaRound& round, int index) {
     int sequence = 0;
     for (int end = round.sequences; end - sequence > 1;) {
       const int middle = (sequence + end) / 2;
@@ -26,6 +27,11 @@ struct DeltaChunk {
         end = middle;
       }
     }
+    return sequence;
+  }
+
+  __device__ static DeltaChunk numbered(const DeltaRound& round, int index) {
+    const int sequence = sequence_of(round, index);
     return DeltaChunk(round, sequence).later(index - round.chunks_before[sequence]);
   }
 

@@ -21,6 +21,10 @@ __device__ inline void add(float4& sum, const float4& a, float by) {
   sum = {sum.x + a.x * by, sum.y + a.y * by, sum.z + a.z * by, sum.w + a.w * by};
 }
 
+__device__ inline bool is_skipped(const DeltaRound& round, int sequence) {
+  return round.marks != nullptr && round.marks[sequence] == 0;
+}
+
 template <typename Use>
 void with_width(int key_dim, Use use) {
   if (key_dim <= 64) return use(std::integral_constant<int, 64>());

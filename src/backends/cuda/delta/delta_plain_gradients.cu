@@ -201,6 +201,7 @@ class TokenGradients {
 
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads) find_token_gradients(const __grid_constant__ DeltaRound round) {
+  if (is_skipped(round, Chunk::sequence_of(round, blockIdx.x / (round.heads / round.group)))) return;
   TokenGradients<kWidth>(round).run();
 }
 

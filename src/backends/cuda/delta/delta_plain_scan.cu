@@ -86,6 +86,7 @@ __global__ void __launch_bounds__(kThreads) scan_tokens(const __grid_constant__ 
 
   let_later_kernels_start();
   wait_for_earlier_kernels();
+  if (is_skipped(round, blockIdx.y)) return;
 
   ColumnPart<kWidth> state;
   const StateColumn source(round, round.states[blockIdx.z].source, blockIdx.y, head, column);

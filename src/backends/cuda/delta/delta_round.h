@@ -6,6 +6,10 @@
 // 1. A forward scan records S before each chunk, and every e. A reverse scan records dS after each chunk, and every x.
 //    Neither needs the other, and in both each column of the state is on its own.
 // 2. Each chunk finds its tokens' gradients from its record alone.
+//
+// Tensor cores multiply whole blocks in 16 bits. So a NaN reaches the earlier tokens of its chunk, and in f16 a state
+// may overflow that f32 holds. The chunked form marks each sequence in which it meets a number that is not finite, and
+// the recurrence then takes those sequences again.
 #pragma once
 
 #include <array>
@@ -52,6 +56,8 @@ struct DeltaRound {
 
   std::byte* records;  ///< [chunk][head]
   int record_bytes;
+  /// [sequence of this round], or null. The chunked form sets marks, and the recurrence skips a sequence without one.
+  int* marks;
 
   bool is_packed;  ///< Sequences follow each other in one row of the batch. Otherwise each has a row.
   std::int64_t first_row;

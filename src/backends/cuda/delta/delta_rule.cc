@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backends/cuda/delta/delta_round.h"
+#include "backends/cuda/runtime/errors.h"
 #include "common/numbers.h"
 #include "common/text.h"
 #include "longfold/error.h"
@@ -70,11 +71,27 @@ class Rounds {
 
  private:
   void run(std::size_t max_buffer_bytes) {
-    const std::int64_t longest = std::ranges::max(delta_.sequences, {}, &core::DeltaSequence::count).count;
-    choose_method(longest);
-    take_workspace(std::min(kWorkspaceBytes, max_buffer_bytes), longest);
+    const std::size_t budget = std::min(kWorkspaceBytes, max_buffer_bytes);
+    if (suits_tensor_cores()) {
+      // bf16 has the range of f32, and a NaN reaches the gradients of earlier tokens in the recurrence too.
+      if (round_.pass == DeltaPass::kOutputs || round_.inputs.v.dtype == DType::kF16) clear_marks();
+      const DeltaRound given = round_;
+      call_.reusing_memory([&] {
+        align_rows();
+        run_with(kTiled, budget);
+      });
+      if (marks_ == nullptr) return;
+      round_ = given;
+    }
+    run_with(kPlain, budget);
+  }
+
+  void run_with(const Method& method, std::size_t budget) {
+    method_ = method;
+    take_workspace(budget);
     for (std::size_t next = 0; next < delta_.sequences.size();) {
       begin_round(delta_.sequences[next], 0);
+      round_.marks = marks_ == nullptr ? nullptr : marks_ + next;
       for (const int direction : {kForward, kReverse}) {
         round_.states.at(direction) = {states_from(states_.at(direction).source, next),
                                        states_from(states_.at(direction).target, next)};
@@ -88,14 +105,21 @@ class Rounds {
     }
   }
 
-  void choose_method(std::int64_t longest) {
+  std::int64_t longest() const { return std::ranges::max(delta_.sequences, {}, &core::DeltaSequence::count).count; }
+
+  bool suits_tensor_cores() const {
+    const DType dtype = round_.inputs.v.dtype;
+    const bool is_step = round_.pass == DeltaPass::kOutputs && longest() < kFewestTiledTokens;
+    return !is_step && round_.out.dtype == dtype && tiled::takes(dtype, round_.key_dim, round_.value_dim);
+  }
+
+  void clear_marks() {
+    marks_ = call_.scratch<int>(delta_.sequences.size());
+    check(cudaMemsetAsync(marks_, 0, delta_.sequences.size() * sizeof(int), call_.stream()), "clearing marks");
+  }
+
+  void align_rows() {
     DeltaRound::Inputs& inputs = round_.inputs;
-    const bool is_step = round_.pass == DeltaPass::kOutputs && longest < kFewestTiledTokens;
-    if (is_step || round_.out.dtype != inputs.v.dtype ||
-        !tiled::takes(inputs.v.dtype, round_.key_dim, round_.value_dim)) {
-      return;
-    }
-    method_ = kTiled;
     for (View* keys : {&inputs.q, &inputs.k}) {
       *keys = tiled::with_aligned_rows(call_, *keys, delta_.inputs.k.shape());
     }
@@ -104,7 +128,8 @@ class Rounds {
     }
   }
 
-  void take_workspace(std::size_t budget, std::int64_t longest) {
+  void take_workspace(std::size_t budget) {
+    max_chunks_ = kMaxChunks;
     round_.record_bytes = method_.record_bytes(round_);
     const auto chunk_bytes = static_cast<std::size_t>(round_.record_bytes) * round_.heads;
     if (chunk_bytes > 0) {
@@ -117,7 +142,7 @@ class Rounds {
       for (const core::DeltaSequence& sequence : delta_.sequences) chunks += chunks_of(sequence.count);
       round_.records = call_.workspace(std::min(chunks, max_chunks_) * chunk_bytes);
     }
-    const std::int64_t pieces = core::ceil_div(chunks_of(longest), max_chunks_);
+    const std::int64_t pieces = core::ceil_div(chunks_of(longest()), max_chunks_);
     if (pieces <= 1) return;
     const std::int64_t head_size = std::int64_t{round_.key_dim} * round_.value_dim;
     const std::int64_t count = round_.pass == DeltaPass::kGradients ? pieces : 1;
@@ -187,6 +212,7 @@ class Rounds {
   Method method_ = kPlain;
   DeltaRound round_{};
   std::array<DeltaRound::States, 2> states_{};  ///< Of all sequences.
+  int* marks_ = nullptr;                        ///< Likewise.
   std::int64_t max_chunks_ = kMaxChunks;
   /// The first passes from piece to piece. In the backward pass, each later one is the state before its piece.
   View carried_;

@@ -106,6 +106,16 @@ __device__ Sums row_products(KeyTile& rows, int row, KeyTile& columns, int colum
   return sums[0] + sums[1];
 }
 
+/// Whether this lane's part of some blocks is finite. Numbers so large that their sum is not count as infinite too.
+template <int kCount>
+__device__ bool are_finite(const Sums (&blocks)[kCount]) {
+  Sums sums = blocks[0];
+#pragma unroll
+  for (int i = 1; i < kCount; ++i) sums = sums + blocks[i];
+  const auto& [a, b, c, d, e, f, g, h] = sums.at;
+  return isfinite(((a + b) + (c + d)) + ((e + f) + (g + h)));
+}
+
 /// Of 64 numbers, two in each lane.
 __device__ inline float2 running_sums(float2 pair) {
   float sum = pair.x + pair.y;

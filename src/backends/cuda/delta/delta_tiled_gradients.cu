@@ -7,6 +7,7 @@
 // The gradient of g_t is the sum of the terms whose decay spans token t. It is not taken as q dq - k dk, whose large
 // parts cancel only as far as 16 bits reach.
 #include <algorithm>
+#include <type_traits>
 
 #include "backends/cuda/delta/delta_tiled.cuh"
 #include "ops/delta_call.h"
@@ -315,6 +316,12 @@ class ChunkGradients {
   }
 
   __device__ void store_rows() {
+    if constexpr (std::is_same_v<T, __half>) {
+      // Whatever has overflowed f16 in the records or the pairs is a factor of these.
+      bool is_finite = true;
+      for_own_tokens([&](int, int, Sums(&gradient)[2], int) { is_finite = is_finite && are_finite(gradient); });
+      if (!is_finite) round_.marks[Chunk::sequence_of(round_, chunk_.index)] = 1;
+    }
     if (round_.normalises) {
       for_own_tokens([&](int which, int i, Sums(&gradient)[2], int first) {
         store_row_sums(gradient[0] * own_rows(which, i, 0) + gradient[1] * own_rows(which, i, 1),

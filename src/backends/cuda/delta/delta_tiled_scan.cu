@@ -144,6 +144,7 @@ class Strip {
       }
     }
     meet_other_roles();
+    mark_unless_finite(state_);  // A state that has once met NaN or inf never becomes finite again.
     visit_state(round_.states[blockIdx.z].target, [](const StateColumn& own, int key, float& x) { own.store(key, x); });
   }
 
@@ -181,6 +182,11 @@ class Strip {
     }
   }
 
+  template <int kCount>
+  __device__ void mark_unless_finite(const Sums (&blocks)[kCount]) const {
+    if (!are_finite(blocks) && round_.marks != nullptr) round_.marks[blockIdx.y] = 1;
+  }
+
   __device__ void record_state(int step) const {
     StateStrip* strips = Record::of(round_, task_.chunk(step), task_.head).strips(round_, blockIdx.z);
 #pragma unroll
@@ -196,6 +202,8 @@ class Strip {
 #pragma unroll
     for (int i = 0; i < kTokenBlocks; ++i)
       stage.values(warp_ / 2).store_transposed(i, warp_ % 2, rounded<T>(blocks[i]));
+    // The scores of long rows may overflow f16, and they never enter the state.
+    if constexpr (std::is_same_v<T, __half>) mark_unless_finite(blocks);
   }
 
   /// Adds the state before the chunk times each token's row.
