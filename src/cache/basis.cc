@@ -57,7 +57,7 @@ class BasisEncoder {
         row_bytes_(size_of(DType::kBF16) * format_.dim) {}
 
   std::shared_ptr<const Basis> run(std::shared_ptr<const Basis> old, int most_rows) {
-    if (old) std::ranges::copy(old->rows_before(pages_.jobs[0].position), std::back_inserter(rows_));
+    if (old) keep_rows_of(*old);
     const std::size_t room =
         std::min<std::size_t>(most_rows, backend_.max_buffer_bytes() / (pool_.heads() * row_bytes_));
     const std::size_t rows = std::min(std::max<std::size_t>(rows_.size(), 1) + pages_.jobs.size(), room);
@@ -68,10 +68,19 @@ class BasisEncoder {
       backend_.copy(old->view().head(head, format_.dim), basis_.head(head, format_.dim), rows_.size() * row_bytes_);
     }
     encode_blocks();
-    return grows ? std::make_shared<const Basis>(Basis{std::move(buffer), std::move(rows_)}) : std::move(old);
+    if (!grows && learned_until_ == old->learned_until) return old;
+    return std::make_shared<const Basis>(Basis{std::move(buffer), std::move(rows_), std::move(learned_until_)});
   }
 
  private:
+  void keep_rows_of(const Basis& old) {
+    const std::int64_t position = pages_.jobs[0].position;
+    std::ranges::copy(old.rows_before(position), std::back_inserter(rows_));
+    for (const std::int64_t until : std::span(old.learned_until).first(rows_.size())) {
+      learned_until_.push_back(until > position ? Basis::kCutAway : until);
+    }
+  }
+
   void encode_blocks() {
     const std::size_t page_bytes = sizeof(float) * kPageTokens * pool_.heads() * format_.dim;
     const std::size_t most = std::clamp<std::size_t>(
@@ -91,7 +100,10 @@ class BasisEncoder {
     gather(pages);
     const auto old_rows = static_cast<int>(rows_.size());
     const std::int64_t born = pages[0].position;
-    if (rows_.empty()) rows_.push_back({born});
+    if (rows_.empty()) {
+      rows_.push_back({born});
+      learned_until_.push_back(born);  // It is zeros.
+    }
     const std::size_t end = std::min<std::size_t>(rows_.size() + pages.size(), basis_.rows);
 
     std::vector<std::int32_t> own_rows(token_ids.size(), BasisCall::kNoRow);
@@ -104,6 +116,7 @@ class BasisEncoder {
     }
     const auto keyed_rows = static_cast<int>(rows_.size());
     rows_.resize(end, {born});
+    learned_until_.resize(end, pages.back().position + kPageTokens);
     backend_.subtract_basis({.format = format_,
                              .heads = pool_.heads(),
                              .pages = pages,
@@ -148,6 +161,7 @@ class BasisEncoder {
   std::size_t row_bytes_;
 
   std::vector<Basis::Row> rows_;
+  std::vector<std::int64_t> learned_until_;
   BasisRows basis_;
   std::shared_ptr<Buffer> exact_;
   std::shared_ptr<Buffer> residuals_;

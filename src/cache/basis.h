@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <span>
 #include <vector>
@@ -22,8 +23,13 @@ struct Basis {
     std::int64_t token_id = kNoTokenId;
   };
 
+  static constexpr std::int64_t kCutAway = std::numeric_limits<std::int64_t>::max();
+
   std::shared_ptr<Buffer> buffer;
   std::vector<Row> rows;
+  /// For each row, where the tokens end that it was learned from. It is `kCutAway` once other tokens have taken the
+  /// place of some of those.
+  std::vector<std::int64_t> learned_until;
 
   BasisRows view() const { return {buffer.get(), static_cast<int>(rows.size())}; }
   /// What is left for a sequence whose cold pages end at `position`: later rows have lost theirs to a truncation.

@@ -10,7 +10,6 @@
 namespace longfold::core {
 namespace {
 
-constexpr int kMaxLayers = 4096;
 constexpr std::int64_t kMaxCapacityTokens = std::int64_t{1} << 36;  ///< So that no count of bytes overflows.
 constexpr std::size_t kMinSlabPages = 8;
 constexpr std::array<std::byte, 4> kFlagClear{};

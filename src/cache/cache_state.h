@@ -17,6 +17,8 @@
 
 namespace longfold::core {
 
+constexpr int kMaxLayers = 4096;
+
 using PoolBytes = std::size_t (PagePool::*)() const;
 
 /// Each layer has pools of its own, so that the pages that one call reads lie in few buffers.

@@ -82,7 +82,7 @@ void validate_queries(std::string_view operation, const Layer& layer, const Tens
 std::vector<PageTable::Append> prepare_appends(const LayerBatch& batch, const Layer& layer, const Chunk& chunk,
                                                bool is_attended) {
   std::vector<PageTable::Plan> plans;
-  PageCounts pages;
+  PageCounts pages{.sequences = batch.members.size()};
   for (const auto& [table, tokens, reservation] : batch.members) {
     // An empty append drops nothing.
     plans.push_back(table->plan(tokens, tokens == 0 ? 0 : table->length() + (is_attended ? tokens : 0)));

@@ -1,14 +1,22 @@
 #include "cache/page_pool.h"
 
 #include <algorithm>
+#include <functional>
 #include <memory_resource>
 #include <numeric>
 #include <utility>
 
 #include "common/text.h"
+#include "ops/mapped_buffer.h"
 
 namespace longfold::core {
 namespace {
+
+constexpr std::size_t kCudaSlabBytes = std::size_t{256} << 10;
+/// A long append may take larger slabs, so that it needs only so many allocations for each sequence.
+constexpr std::size_t kCudaSlabsPerAppend = 16;
+/// Free pages keep their memory while they are no more than these and half of those in use.
+constexpr std::size_t kSparePages = 8;
 
 /// Leases are small and long-lived. Taken from malloc one by one, each lands between a model's activations and keeps
 /// their freed memory from merging, so the process grows by an activation for every page.
@@ -30,12 +38,13 @@ class PagePool::Lease {
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease() {
-    if (pool) pool->give_back(slab, page);
+    if (pool) pool->give_back(*slab, page);
   }
 
   std::shared_ptr<PagePool> pool;
-  std::list<Slab>::iterator slab;
+  Slabs::value_type* slab = nullptr;
   std::size_t page = 0;
+  int encoded_tokens = kPageTokens;
 };
 
 PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int heads, Options options)
@@ -50,12 +59,24 @@ PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int head
           backend_->max_buffer_bytes());
 }
 
-std::vector<Span> PagePool::take(std::size_t count) {
+std::vector<Span> PagePool::take(std::size_t count, std::size_t sequences) {
+  if (count == 0) return {};
+  std::size_t most = std::min(options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_);
+  if (backend_->info().backend == "cuda" && !options_.keeps_spare) {
+    most = std::min(most,
+                    std::max({std::size_t{1}, kCudaSlabBytes / page_bytes_, count / sequences / kCudaSlabsPerAppend}));
+  }
   std::vector<Span> spans;
   spans.reserve(count);
-  while (spans.size() < count) spans.push_back(take_one(count - spans.size()));
+  while (spans.size() < count) spans.push_back(take_one(count - spans.size(), most));
   return spans;
 }
+
+bool PagePool::is_cut(const Span& span) {
+  return span.count < static_cast<const Lease*>(span.page.get())->encoded_tokens;
+}
+
+void PagePool::mark_uncut(const Span& span) { static_cast<Lease*>(span.page.get())->encoded_tokens = span.count; }
 
 std::shared_ptr<Buffer> PagePool::take_bytes(std::size_t bytes) {
   const std::scoped_lock lock(mutex_);
@@ -65,26 +86,34 @@ std::shared_ptr<Buffer> PagePool::take_bytes(std::size_t bytes) {
   return {buffer.get(), [pool = shared_from_this(), buffer, bytes](Buffer*) { pool->other_bytes_ -= bytes; }};
 }
 
-Span PagePool::take_one(std::size_t still_needed) {
+Span PagePool::take_one(std::size_t still_needed, std::size_t most_slab_pages) {
   auto lease = std::allocate_shared<Lease>(std::pmr::polymorphic_allocator<>(lease_memory()));
   const std::scoped_lock lock(mutex_);
-  if (used_pages_ == reserved_pages_) add_slab(still_needed);
-  lease->slab = std::ranges::find_if(slabs_, [](const Slab& slab) { return !slab.free.empty(); });
-  lease->page = lease->slab->free.back();
-  lease->slab->free.pop_back();
+  if (open_.empty()) add_slab(still_needed, most_slab_pages);
+  lease->slab = &*open_.begin();
+  Slab& slab = lease->slab->second;
+  if (slab.free.size() == slab.discarded) {
+    --discarded_pages_;
+    if (--slab.discarded == 0) slab.mapped->use_huge_pages();
+  } else if (slab.mapped != nullptr) {
+    --discardable_pages_;
+  }
+  lease->page = slab.free.back();
+  slab.free.pop_back();
+  if (slab.free.empty()) full_.insert(open_.extract(open_.begin()));
   lease->pool = shared_from_this();
   ++used_pages_;
-  const Location start = Location{lease->slab->buffer.get()} + lease->page * page_bytes_;
+  const Location start = Location{slab.buffer.get()} + lease->page * page_bytes_;
   return {.keys = start, .values = start + key_bytes_, .page = std::move(lease)};
 }
 
-void PagePool::add_slab(std::size_t needed) {
-  const std::size_t room = options_.most_pages - reserved_pages_;
+void PagePool::add_slab(std::size_t needed, std::size_t most) {
+  const std::size_t room = options_.most_pages - slab_pages_;
   if (needed > room) throw_beyond_capacity();
-  const std::size_t most = std::min({options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_, room});
+  most = std::min(most, room);
   needed = std::min(needed, most);
-  const std::size_t least = slabs_.empty() ? options_.first_slab_pages : options_.later_slab_pages;
-  Slab slab{nullptr, std::min(std::max({needed, least, reserved_pages_ / 8}), most), {}};
+  const std::size_t least = slab_pages_ == 0 ? options_.first_slab_pages : options_.later_slab_pages;
+  Slab slab{nullptr, nullptr, std::min(std::max({needed, least, slab_pages_ / 8}), most), {}, 0};
   while (!slab.buffer) {
     try {
       slab.buffer = backend_->allocate(slab.pages * page_bytes_);
@@ -93,21 +122,46 @@ void PagePool::add_slab(std::size_t needed) {
       slab.pages = std::max(needed, slab.pages / 2);  // Room for later is no reason to fail now.
     }
   }
+  // A pool that is emptied after every call frees its slabs whole.
+  if (!options_.keeps_spare) slab.mapped = dynamic_cast<MappedBuffer*>(slab.buffer.get());
   slab.free.resize(slab.pages);
   std::iota(slab.free.rbegin(), slab.free.rend(), 0);
-  slabs_.push_back(std::move(slab));
-  reserved_pages_ += slabs_.back().pages;
+  const Slab& added = open_.emplace(slabs_made_++, std::move(slab)).first->second;
+  slab_pages_ += added.pages;
+  discardable_pages_ += added.discardable();
 }
 
-void PagePool::give_back(std::list<Slab>::iterator slab, std::size_t page) noexcept {
+void PagePool::give_back(Slabs::value_type& entry, std::size_t page) noexcept {
   const std::scoped_lock lock(mutex_);
-  slab->free.push_back(page);  // Within the capacity that the list began with.
+  const std::size_t age = entry.first;
+  Slab& slab = entry.second;
+  if (slab.free.empty()) open_.insert(full_.extract(age));
+  slab.free.push_back(page);  // Within the capacity that the list began with.
   --used_pages_;
-  const bool is_spare = options_.keeps_spare && reserved_pages_ <= options_.first_slab_pages;
-  if (slab->free.size() == slab->pages && !is_spare) {
-    reserved_pages_ -= slab->pages;
-    slabs_.erase(slab);
+  if (slab.mapped != nullptr) ++discardable_pages_;
+  const bool is_spare = options_.keeps_spare && slab_pages_ <= options_.first_slab_pages;
+  if (slab.free.size() == slab.pages && !is_spare) {
+    slab_pages_ -= slab.pages;
+    discarded_pages_ -= slab.discarded;
+    discardable_pages_ -= slab.discardable();
+    open_.erase(age);
   }
+  if (discardable_pages_ > kSparePages + used_pages_ / 2) discard_free_pages();
+}
+
+// Each slab has a page in use, so the pages that were freed since the last time pay for this walk.
+void PagePool::discard_free_pages() noexcept {
+  for (auto& [age, slab] : open_) {
+    const std::span pages = std::span(slab.free).last(slab.discardable());
+    std::ranges::sort(pages, std::greater());
+    for (std::size_t first = 0, last = 0; last < pages.size(); ++last) {
+      if (last + 1 < pages.size() && pages[last + 1] + 1 == pages[last]) continue;
+      slab.mapped->discard(pages[last] * page_bytes_, (last + 1 - first) * page_bytes_);
+      first = last + 1;
+    }
+    slab.discarded += pages.size();
+  }
+  discarded_pages_ += std::exchange(discardable_pages_, 0);
 }
 
 std::size_t PagePool::used_bytes() const {
@@ -117,7 +171,7 @@ std::size_t PagePool::used_bytes() const {
 
 std::size_t PagePool::reserved_bytes() const {
   const std::scoped_lock lock(mutex_);
-  return reserved_pages_ * page_bytes_ + other_bytes_;
+  return (slab_pages_ - discarded_pages_) * page_bytes_ + other_bytes_;
 }
 
 }  // namespace longfold::core

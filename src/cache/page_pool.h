@@ -1,10 +1,10 @@
-// Pages of one format, carved from a few large buffers.
+// Pages of one format, carved from buffers that are called slabs.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
 #include <limits>
-#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -13,8 +13,14 @@
 
 namespace longfold::core {
 
-/// Pages never move. A new slab adds an eighth to the pool, which keeps both the unused bytes and the number of
-/// slabs small, and a slab is freed with its last page. Thread-safe.
+class MappedBuffer;
+
+/// Pages never move. A new slab adds an eighth to the pool, pages come from the oldest slab that has one free, and a
+/// slab is freed with its last page. Thread-safe. So that a few pages do not hold on to much memory:
+///
+/// - On the host, slabs are large for the sake of huge pages, and the memory behind free pages is discarded.
+/// - On CUDA, whose kernels find each page by its address, slabs are small.
+/// - WebGPU allows neither: a dispatch binds few buffers, and a buffer is freed only whole.
 class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
   struct Options {
@@ -29,10 +35,15 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
 
   PagePool(std::shared_ptr<Backend> backend, PageFormat format, int heads, Options options);
 
-  /// Empty spans over `count` new pages. Throws `OutOfMemory`, and then takes none.
-  std::vector<Span> take(std::size_t count);
+  /// Empty spans over `count` new pages, for so many sequences. Throws `OutOfMemory`, and then takes none.
+  std::vector<Span> take(std::size_t count, std::size_t sequences = 1);
   /// A buffer of its own, which counts among the pool's bytes while it lives.
   std::shared_ptr<Buffer> take_bytes(std::size_t bytes);
+
+  /// Whether a compressed page was computed from more tokens than the span has left.
+  static bool is_cut(const Span& span);
+  /// For a short page that is new, and was computed from just the span's tokens.
+  static void mark_uncut(const Span& span);
 
   Backend& backend() const { return *backend_; }
   const PageFormat& format() const { return format_; }
@@ -49,14 +60,21 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
  private:
   struct Slab {
     std::shared_ptr<Buffer> buffer;
+    MappedBuffer* mapped;  ///< The same buffer, if parts of it can be discarded.
     std::size_t pages;
     std::vector<std::size_t> free;  ///< Page numbers, taken from the back.
+    std::size_t discarded;          ///< So many of the first of those have no memory behind them.
+
+    std::size_t discardable() const { return mapped == nullptr ? 0 : free.size() - discarded; }
   };
+  /// By age. A slab passes between two of these without an allocation, and keeps its address.
+  using Slabs = std::map<std::size_t, Slab>;
   class Lease;
 
-  Span take_one(std::size_t still_needed);
-  void add_slab(std::size_t needed);
-  void give_back(std::list<Slab>::iterator slab, std::size_t page) noexcept;
+  Span take_one(std::size_t still_needed, std::size_t most_slab_pages);
+  void add_slab(std::size_t needed, std::size_t most);
+  void give_back(Slabs::value_type& entry, std::size_t page) noexcept;
+  void discard_free_pages() noexcept;
 
   std::shared_ptr<Backend> backend_;
   PageFormat format_;
@@ -66,9 +84,13 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   std::size_t page_bytes_;
 
   mutable std::mutex mutex_;
-  std::list<Slab> slabs_;
+  Slabs open_;  ///< Those with a page to give.
+  Slabs full_;
+  std::size_t slabs_made_ = 0;
+  std::size_t slab_pages_ = 0;
   std::size_t used_pages_ = 0;
-  std::size_t reserved_pages_ = 0;
+  std::size_t discarded_pages_ = 0;
+  std::size_t discardable_pages_ = 0;
   std::atomic<std::size_t> other_bytes_ = 0;
 };
 

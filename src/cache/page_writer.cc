@@ -8,8 +8,8 @@ PageWriter::PageWriter(const Chunk& chunk, PagePool& exact, PagePool& cold, Page
     : chunk_(chunk),
       exact_(exact),
       cold_(cold),
-      exact_pages_(exact.take(pages.exact + (&cold == &exact ? pages.cold : 0))),
-      cold_pages_(cold.take(&cold == &exact ? 0 : pages.cold)) {}
+      exact_pages_(exact.take(pages.exact + (&cold == &exact ? pages.cold : 0), pages.sequences)),
+      cold_pages_(cold.take(&cold == &exact ? 0 : pages.cold, pages.sequences)) {}
 
 Span PageWriter::new_page(Tier tier) {
   const bool is_cold = tier == Tier::kCold && &cold_ != &exact_;

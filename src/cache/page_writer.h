@@ -17,6 +17,7 @@ enum class Tier : std::uint8_t { kExact, kCold };
 struct PageCounts {
   std::int64_t exact = 0;
   std::int64_t cold = 0;
+  std::size_t sequences = 1;  ///< That share them out.
 };
 
 class PageWriter {

@@ -6,43 +6,19 @@
 #include <new>
 
 #include "common/text.h"
-
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "ops/mapped_buffer.h"
 
 namespace longfold::core {
 namespace {
-
-[[noreturn]] void throw_out_of_memory(std::size_t bytes) {
-  throw OutOfMemory(text("out of memory: the host refused ", bytes, " bytes"));
-}
 
 class HeapBuffer final : public Buffer {
  public:
   explicit HeapBuffer(std::size_t bytes) {
     host_ = static_cast<std::byte*>(::operator new(bytes, std::align_val_t{kCacheLineBytes}, std::nothrow));
-    if (host_ == nullptr) throw_out_of_memory(bytes);
+    if (host_ == nullptr) throw OutOfMemory(text("out of memory: the host refused ", bytes, " bytes"));
   }
   ~HeapBuffer() override { ::operator delete(host_, std::align_val_t{kCacheLineBytes}); }
 };
-
-#ifdef __linux__
-/// A large buffer bypasses the heap, so that freeing it shrinks the process and huge pages can spare the TLB.
-class MappedBuffer final : public Buffer {
- public:
-  explicit MappedBuffer(std::size_t bytes) : bytes_(bytes) {
-    void* memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) throw_out_of_memory(bytes);
-    madvise(memory, bytes, MADV_HUGEPAGE);
-    host_ = static_cast<std::byte*>(memory);
-  }
-  ~MappedBuffer() override { munmap(host_, bytes_); }
-
- private:
-  std::size_t bytes_;
-};
-#endif
 
 }  // namespace
 

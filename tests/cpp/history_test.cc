@@ -1,6 +1,7 @@
 // Random histories of a few sequences against plain arrays of their tokens, while allocations fail.
 #include <list>
 #include <random>
+#include <utility>
 
 #include "heap.h"
 #include "ops/backend.h"
@@ -51,7 +52,7 @@ class History {
     } else if (action == 7) {
       attend(branch);
     } else if (branches_.size() < 3) {
-      Branch child{cache_.sequence(), branch.given, branch.stored};
+      Branch child{cache_.sequence(), branch.given, branch.stored, branch.was_truncated};
       if (attempt([&] { child.sequence = branch.sequence.fork(); })) branches_.push_back(std::move(child));
     } else {
       branches_.remove_if([&](const Branch& each) { return &each == &branch; });
@@ -73,7 +74,8 @@ class History {
   struct Branch {
     Sequence sequence;
     Tokens given;
-    Tokens stored;  ///< What it read as after its own last change.
+    Tokens stored;               ///< What it read as after its own last change.
+    bool was_truncated = false;  ///< Since it was last loaded.
   };
 
   std::int64_t below(std::int64_t end) { return static_cast<std::int64_t>(random_() % end); }
@@ -163,6 +165,7 @@ class History {
       const Tokens kept = branch.stored.slice(0, std::max<std::int64_t>(length - dropped, 0));
       note_change(branch, branch.given.slice(0, length));
       EXPECT_EQ(branch.stored, kept);
+      branch.was_truncated = true;
     }
   }
 
@@ -173,7 +176,15 @@ class History {
       EXPECT_FALSE(std::filesystem::exists(file.path()));
       return;
     }
-    attempt([&] { branch.sequence = cache_.load(file.path()); }, true);
+    if (!attempt([&] { branch.sequence = cache_.load(file.path()); }, true)) return;
+    if (!std::exchange(branch.was_truncated, false) || !is_quantized(format_) || branch.stored.count() == 0) return;
+    // The file has encoded the tokens around a cut again, from what the cache held of them.
+    const Tokens loaded = Tokens::read(branch.sequence);
+    ASSERT_EQ(loaded.count(), branch.stored.count());
+    EXPECT_LE(relative_error(loaded.k, branch.stored.k), loss_of(format_));
+    EXPECT_LE(relative_error(loaded.v, branch.stored.v), loss_of(format_));
+    branch.given = branch.given.slice(0, branch.given.count() - loaded.count()).followed_by(loaded);
+    branch.stored = loaded;
   }
 
   Device device_;

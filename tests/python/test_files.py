@@ -6,6 +6,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -54,9 +55,8 @@ def assert_read_as_specified(path, sequence):
 
 
 def test_a_reader_written_from_the_docs_finds_the_same_tokens(tmp_path):
-    sequence = every_format(list(lf.FORMATS))
-    sequence.save(tmp_path / "file")
-    assert_read_as_specified(tmp_path / "file", sequence)
+    every_format(list(lf.FORMATS)).save(tmp_path / "file")
+    assert_read_as_specified(tmp_path / "file", lf.load(tmp_path / "file", device="cpu"))
 
 
 @pytest.mark.parametrize("device", ["cpu", "reference", "webgpu"])
@@ -72,6 +72,18 @@ def test_version_1_opens_whole(device):
 
 def test_version_1_loads_into_a_cache_made_with_its_options():
     assert every_format().cache.load(VERSION_1).length() == LENGTH
+
+
+def test_version_1_loses_the_traces_of_its_cut_when_it_is_saved_again(tmp_path):
+    lf.load(VERSION_1, device="cpu").save(tmp_path / "once")
+    lf.load(tmp_path / "once", device="cpu").save(tmp_path / "twice")
+    assert (tmp_path / "once").read_bytes() == (tmp_path / "twice").read_bytes()
+    (_, old), (_, new) = read_file(VERSION_1), read_file(tmp_path / "once")
+    short, full = (
+        np.array_equal(*pair) for pair in zip(*(x["layers.3.cold.keys.means"] for x in (old, new)), strict=True)
+    )
+    assert (short, full) == (False, True)
+    assert not np.array_equal(old["layers.11.basis.keys"], new["layers.11.basis.keys"])
 
 
 def rewritten(tmp_path, change):
@@ -156,3 +168,124 @@ sequence.save({str(path)!r})
     if reaction == "SIG_IGN":
         assert "File too large" in result.stderr
         assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("replaces", [False, True], ids=["new", "replaced"])
+def test_a_kill_at_the_instant_that_the_file_gets_a_name_leaves_no_copy(tmp_path, replaces):
+    path = tmp_path / "file"
+    if replaces:
+        small_sequence(10).save(path)
+    program = f"""
+import fcntl, os, signal, numpy, longfold
+sequence = longfold.Cache(1, 2, 64, device="cpu").sequence()
+sequence.append(0, *numpy.ones((2, 500, 2, 64), "float32"))
+folder = os.open({str(tmp_path)!r}, os.O_RDONLY)
+fcntl.fcntl(folder, fcntl.F_SETSIG, signal.SIGKILL)
+fcntl.fcntl(folder, fcntl.F_NOTIFY, fcntl.DN_CREATE)
+sequence.save({str(path)!r})
+"""
+    assert (
+        subprocess.run([sys.executable, "-c", program], capture_output=True, check=False).returncode == -signal.SIGKILL
+    )
+    assert list(tmp_path.iterdir()) == [path]
+    assert lf.load(path, device="cpu").length() == 500
+
+
+def test_a_new_file_is_private(tmp_path):
+    before = os.umask(0)
+    try:
+        small_sequence(1).save(tmp_path / "file")
+    finally:
+        os.umask(before)
+    assert (tmp_path / "file").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can make a file for another user")
+def test_a_replaced_file_keeps_its_owner_or_stays_as_it_was():
+    with tempfile.TemporaryDirectory() as folder:  # Other users cannot enter `tmp_path`.
+        path = Path(folder, "file")
+        path.parent.chmod(0o777)
+        small_sequence(1).save(path)
+        os.chown(path, 1234, 5678)
+        path.chmod(0o664)
+        sequence = small_sequence(2)
+        sequence.save(path)
+        assert (path.stat().st_uid, path.stat().st_gid, path.stat().st_mode & 0o777) == (1234, 5678, 0o664)
+
+        sequence.truncate(1)
+        os.seteuid(4321)
+        try:
+            with pytest.raises(PermissionError, match="belongs to another user"):
+                sequence.save(path)
+        finally:
+            os.seteuid(0)
+        assert (lf.load(path, device="cpu").length(), list(path.parent.iterdir())) == (2, [path])
+
+
+OPENING = b'{"__metadata__":{"format":"longfold"},"x":'
+
+
+def with_description(text):
+    metadata = {"format": "longfold", "format_version": "1", "sequence": text}
+    return json.dumps(
+        {"__metadata__": metadata | {"sequence_checksum": xxhash.xxh3_64_hexdigest(text.encode())}}
+    ).encode()
+
+
+# The most megabytes of each kind that are still parsed, and how to make a header of about so many bytes.
+HOSTILE_HEADERS = {
+    "nested": (1, lambda size: OPENING + b"[" * size),
+    "numbers": (2.5, lambda size: OPENING + b"[" + b"0," * (size // 2) + b"0]}"),
+    "objects": (1.6, lambda size: OPENING + b"[" + b"{}," * (size // 3) + b"0]}"),
+    "strings": (2.4, lambda size: OPENING + b"[" + b'"",' * (size // 3) + b"0]}"),
+    "members": (5.5, lambda size: OPENING + b"{" + b'"%07d":{},' * (size // 13) % tuple(range(size // 13))),
+    "endless string": (8.2, lambda size: OPENING + b'"' + b"a" * size),
+    "digits": (8.2, lambda size: OPENING + b"1" * size),
+    "new lines": (1.0, lambda size: OPENING + b"\n" * size + b"?"),
+    "nested description": (1, lambda size: with_description("[" * size)),
+    "wide description": (1.5, lambda size: with_description("[" + "[]," * (size // 3) + "0]")),
+}
+
+
+def test_a_hostile_header_is_refused_in_under_100_megabytes(tmp_path):
+    """Each is loaded by a child of one process, which tells its own peak."""
+    program = """
+import os, re, sys
+from longfold import FileError, load
+from pathlib import Path
+def kilobytes(name):
+    return int(re.search(name + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+for path in sys.stdin:
+    if os.fork() == 0:
+        before = kilobytes("VmRSS")
+        try:
+            load(path.strip(), device="cpu")
+        except FileError as error:
+            print(error.cause, 1024 * (kilobytes("VmHWM") - before), flush=True)
+        else:
+            print("loaded 0", flush=True)
+        os._exit(0)
+    if os.wait()[1] != 0:
+        print("crashed 0", flush=True)
+"""
+    path = tmp_path / "file"
+    with subprocess.Popen(
+        [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as loader:
+        for name, (largest_parsed, make) in HOSTILE_HEADERS.items():
+            for megabytes in (largest_parsed, 16):
+                header = make(int(megabytes * 1e6))
+                path.write_bytes(len(header).to_bytes(8, "little") + header)
+                print(path, file=loader.stdin, flush=True)
+                cause, peak = loader.stdout.readline().split()
+                assert cause in ("damaged", "foreign"), (name, megabytes)
+                assert int(peak) < 100e6, (name, megabytes)
+
+
+def test_the_most_layers_fit_a_header(tmp_path):
+    sequence = lf.Cache(4096, 1, 8, hot_tokens=1, device="cpu").sequence()
+    k, v = normal(2, 130, 1, 8)
+    for layer in range(4096):
+        sequence.append(layer, k, v)
+    sequence.save(tmp_path / "file")
+    assert np.array_equal(lf.load(tmp_path / "file", device="cpu").read(4095), sequence.read(4095))

@@ -12,6 +12,7 @@
 #include <utility>
 #include <vector>
 
+#include "cache/file/json_cost.h"
 #include "common/numbers.h"
 
 namespace longfold::file {
@@ -19,7 +20,11 @@ namespace {
 
 constexpr int kVersion = 1;
 constexpr std::uint64_t kLengthBytes = 8;
-constexpr std::uint64_t kMaxHeaderBytes = std::uint64_t{64} << 20;
+constexpr std::uint64_t kMaxHeaderBytes = std::uint64_t{16} << 20;
+/// For the header and the description together, so that no file takes 100 MB to refuse.
+constexpr std::size_t kMaxParsingBytes = 75'000'000;
+constexpr std::size_t kMaxDepth = 8;
+constexpr std::size_t kMaxAxes = 64;
 constexpr std::int64_t kMaxBytes = std::int64_t{1} << 56;
 /// How Longfold's own headers begin. It tells a ruined file of ours from a foreign one; a sound one need not have it.
 constexpr std::string_view kOpening = R"({"__metadata__":{"format":"longfold")";
@@ -29,6 +34,13 @@ constexpr std::array<std::string_view, 7> kElementNames{"F32", "F16", "BF16", "I
 std::int64_t size_of(Element element) {
   constexpr std::array kSizes{4, 2, 2, 1, 1, 1, 8};
   return kSizes.at(static_cast<std::size_t>(element));
+}
+
+/// Adds what a text takes to `spent`.
+bool is_affordable(std::string_view text, std::size_t& spent) {
+  const JsonCost cost = cost_of(text);
+  spent += cost.bytes;
+  return cost.depth <= kMaxDepth && spent <= kMaxParsingBytes;
 }
 
 std::string hex(std::uint64_t checksum) { return core::text(std::hex, std::setw(16), std::setfill('0'), checksum); }
@@ -47,20 +59,29 @@ bool matches([[maybe_unused]] const Json& stored, [[maybe_unused]] const std::st
 
 class Stream {
  public:
-  Stream(std::uint64_t first, std::uint64_t last) : begin(first), next(first), end(last) { XXH3_64bits_reset(&state_); }
+  Stream(std::uint64_t first, std::uint64_t last) : begin(first), next(first), end(last) {}
 
   void pass(std::span<const std::byte> bytes) {
-    XXH3_64bits_update(&state_, bytes.data(), bytes.size());
+    if (!state_) {
+      state_ = std::make_unique<XXH3_state_t>();
+      XXH3_64bits_reset(state_.get());
+    }
+    XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
     next += bytes.size();
+    if (next < end) return;
+    checksum_ = XXH3_64bits_digest(state_.get());
+    state_.reset();
   }
-  std::string checksum() const { return hex(XXH3_64bits_digest(&state_)); }
+  /// Once all has passed.
+  std::string checksum() const { return hex(checksum_); }
 
   std::uint64_t begin;
   std::uint64_t next;
   std::uint64_t end;
 
  private:
-  XXH3_state_t state_{};
+  std::unique_ptr<XXH3_state_t> state_;  ///< It is large, so only a tensor that is under way has one.
+  std::uint64_t checksum_ = 0;
 };
 
 std::uint64_t TensorType::bytes() const {
@@ -81,29 +102,36 @@ Writer::Writer(const std::string& path, TensorTypes types, Json description)
       offset += type.bytes();
     }
   }
-  data_start_ = header().size();
-  core::require(data_start_ <= kMaxHeaderBytes, "save: the header would take ", data_start_, " bytes; the limit is ",
-                kMaxHeaderBytes);
+  const std::string text = header();
+  data_start_ = text.size();
+  std::size_t spent = 0;
+  core::require(data_start_ <= kMaxHeaderBytes && is_affordable(text.substr(kLengthBytes), spent) &&
+                    is_affordable(sequence(), spent),
+                "save: a header for ", types_.size(), " tensors would be too large to load");
 }
 
 Writer::~Writer() = default;
 
-std::string Writer::header() const {
-  Json header;
+std::string Writer::sequence() const {
   Json description = description_;
   Json& checksums = description["checksums"] = Json::object();
+  for (const auto& [name, stream] : streams_) checksums[name] = stream->checksum();
+  return description.dump();
+}
+
+std::string Writer::header() const {
+  Json header;
   for (const auto& [name, type] : types_) {
     const Stream& stream = *streams_.at(name);
     header[name] = {{"dtype", kElementNames.at(static_cast<std::size_t>(type.element))},
                     {"shape", type.shape},
                     {"data_offsets", {stream.begin, stream.end}}};
-    checksums[name] = stream.checksum();
   }
-  const std::string sequence = description.dump();
+  const std::string description = sequence();
   header["__metadata__"] = {{"format", "longfold"},
                             {"format_version", std::to_string(kVersion)},
-                            {"sequence", sequence},
-                            {"sequence_checksum", checksum_of(sequence)}};
+                            {"sequence", description},
+                            {"sequence_checksum", checksum_of(description)}};
   std::string text = std::string(kLengthBytes, '\0') + header.dump();
   text.resize(core::round_up(text.size(), 8), ' ');
   core::write_as<std::uint64_t>(reinterpret_cast<std::byte*>(text.data()), text.size() - kLengthBytes);
@@ -123,7 +151,7 @@ void Writer::commit() {
 }
 
 Reader::Reader(const std::string& path) : InputFile(path) {
-  const Json header = read_header();
+  Json header = read_header();
   try {
     read_metadata(header);
     read_types(header);
@@ -149,6 +177,7 @@ Json Reader::read_header() {
   refuse_unless(data_start_ <= size(), Cause::kCut, core::text("it ends within its header, after ", size(), " bytes"));
   std::string text(length, '\0');
   read(kLengthBytes, std::as_writable_bytes(std::span(text)));
+  refuse_unless(is_affordable(text, parsing_bytes_), Cause::kDamaged, "its header is too large, or nested too deeply");
   Json header = Json::parse(text, nullptr, false);
   // The parser takes a zero byte for the end of the text.
   refuse_unless(header.is_object() && text.find('\0') == std::string::npos, Cause::kDamaged,
@@ -173,17 +202,21 @@ void Reader::read_metadata(const Json& header) {
   }
   const auto& sequence = metadata.at("sequence").get_ref<const std::string&>();
   expect(matches(metadata.at("sequence_checksum"), checksum_of(sequence)), "its description fails its checksum");
+  expect(is_affordable(sequence, parsing_bytes_), "its description is too large, or nested too deeply");
   description_ = Json::parse(sequence);
 }
 
-void Reader::read_types(const Json& header) {
+void Reader::read_types(Json& header) {
   std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
-  for (const auto& [name, entry] : header.items()) {
+  for (auto item = header.begin(); item != header.end(); item = header.erase(item)) {
+    const std::string& name = item.key();
+    const Json& entry = *item;
     if (name == "__metadata__") continue;
     expect(description_.at("checksums").contains(name), "the tensor ", quote(name), " has no checksum");
     const auto* element = std::ranges::find(kElementNames, entry.at("dtype").get_ref<const std::string&>());
     expect(element != kElementNames.end(), "the tensor ", quote(name), " has an unknown type");
     TensorType type{static_cast<Element>(element - kElementNames.begin()), {}};
+    expect(entry.at("shape").size() <= kMaxAxes, "the tensor ", quote(name), " has too many axes");
     std::int64_t room = kMaxBytes / size_of(type.element);
     for (const Json& extent : entry.at("shape").get_ref<const Json::array_t&>()) {
       type.shape.push_back(count(extent, "the size of an axis", room));

@@ -48,6 +48,8 @@ class Writer {
  private:
   /// With its length in front. That does not depend on the data, since checksums have a fixed width.
   std::string header() const;
+  /// The description with the checksums so far, as text.
+  std::string sequence() const;
 
   Replacement file_;
   TensorTypes types_;
@@ -64,7 +66,6 @@ class Reader : public InputFile {
   Reader& operator=(const Reader&) = delete;
   ~Reader();
 
-  /// It may be nested to any depth, so it must not be copied or printed.
   const Json& description() const { return description_; }
   const TensorTypes& types() const { return types_; }
   /// The last piece of a tensor is followed by the test of its checksum.
@@ -76,12 +77,14 @@ class Reader : public InputFile {
  private:
   Json read_header();
   void read_metadata(const Json& header);
-  void read_types(const Json& header);
+  /// Empties the header as it goes.
+  void read_types(Json& header);
 
   Json description_;
   TensorTypes types_;
   std::map<std::string, std::unique_ptr<Stream>> streams_;
   std::uint64_t data_start_ = 0;
+  std::size_t parsing_bytes_ = 0;
 };
 
 /// Text from a file, fit for a message: short, in quotes, and in printable ASCII.

@@ -68,6 +68,7 @@ Json describe_codecs(const core::CacheState& cache) {
 }
 
 Rope read_rope(const Reader& reader, const Json& json) {
+  reader.expect(json.at("frequencies").size() <= core::kMaxDim / 2, "a RoPE has more frequencies than any head");
   Rope rope{.theta = json.at("theta").get<double>(),
             .interleaved = json.at("interleaved").get<bool>(),
             .frequencies = json.at("frequencies").get<std::vector<double>>(),
@@ -187,9 +188,13 @@ Json describe(const core::CacheState& cache, DType dtype, const std::vector<Exte
                       {"hot", extent.hot},
                       {"basis_rows", extent.basis_rows}});
   }
-  return {
-      {"options", describe_options(cache.options(), dtype)}, {"codecs", describe_codecs(cache)}, {"layers", layers}};
+  return {{"options", describe_options(cache.options(), dtype)},
+          {"codecs", describe_codecs(cache)},
+          {"layers", layers},
+          {"recentred", true}};
 }
+
+bool is_recentred(const Reader& reader) { return reader.description().contains("recentred"); }
 
 DType read_dtype(const Reader& reader) try {
   const Json& dtype = reader.description().at("options").at("dtype");
@@ -209,6 +214,7 @@ CacheOptions read_options(const Reader& reader) try {
                        .hot_tokens = reader.count(json.at("hot_tokens"), "hot_tokens", kMaxInt64),
                        .exact_prefix = reader.count(json.at("exact_prefix"), "exact_prefix", kMaxInt64),
                        .seed = json.at("seed").get_ref<const Json::number_unsigned_t&>()};
+  reader.expect(json.at("layers").size() <= core::kMaxLayers, "it has more than ", core::kMaxLayers, " layers");
   for (const Json& layer : json.at("layers").get_ref<const Json::array_t&>()) {
     options.layers.push_back(read_layer(reader, layer));
   }

@@ -39,6 +39,8 @@ Json describe(const core::CacheState& cache, DType dtype, const std::vector<Exte
 
 /// The options, without devices, as far as `Cache` can take them; it checks the rest.
 CacheOptions read_options(const Reader& reader);
+/// Whether the writer has taken out the traces of truncated tokens.
+bool is_recentred(const Reader& reader);
 DType read_dtype(const Reader& reader);
 /// Throws unless the file suits `cache` and has just the tensors that its description implies, and any extras.
 /// A cache that was given no `dtype` suits both 16-bit types.

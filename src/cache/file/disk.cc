@@ -3,16 +3,23 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sched.h>
+#include <sys/wait.h>
+#include <sys/xattr.h>
+#endif
 
 #include <cerrno>
+#include <csignal>
 #include <cstdio>
 #include <random>
 #include <utility>
+#include <vector>
 
 namespace longfold::file {
 namespace {
 
-constexpr mode_t kNewFileMode = 0666;
+constexpr mode_t kPrivateMode = S_IRUSR | S_IWUSR;
 
 [[noreturn]] void fail_with(int error, std::string_view operation, const std::string& path) {
   const std::error_code code(error, std::generic_category());
@@ -43,6 +50,45 @@ std::string_view verdict_of(Cause cause) {
       return "is damaged";
   }
 }
+
+#ifdef O_TMPFILE
+/// Linux can give an unnamed file only a name that is free, so to replace a file takes two calls.
+struct Naming {
+  const char* source;
+  const char* temporary;
+  const char* target;
+
+  /// Returns an `errno`.
+  int run() const {
+    if (linkat(AT_FDCWD, source, AT_FDCWD, temporary, AT_SYMLINK_FOLLOW) != 0) return errno;
+    if (std::rename(temporary, target) == 0) return 0;
+    const int error = errno;
+    unlink(temporary);
+    return error;
+  }
+
+  /// A kill between the two would leave a whole copy under the temporary name. So they are made by a child that shares
+  /// this process's memory, and that neither a kill of the process nor one of its group reaches. It raises no
+  /// `SIGCHLD`.
+  int run_to_the_end() {
+    std::vector<std::byte> stack(std::size_t{256} << 10);
+    const auto child = [](void* self) {
+      setpgid(0, 0);
+      return static_cast<const Naming*>(self)->run();
+    };
+    sigset_t all;
+    sigset_t before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);  // No handler of the program may run in the child.
+    const pid_t id = clone(child, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK, this);
+    int status = 0;
+    const bool has_exited = id > 0 && waitpid(id, &status, __WALL) == id && WIFEXITED(status);
+    pthread_sigmask(SIG_SETMASK, &before, nullptr);
+    if (id < 0) return run();  // A sandbox may allow no child.
+    return has_exited ? WEXITSTATUS(status) : EINTR;
+  }
+};
+#endif
 
 }  // namespace
 
@@ -91,18 +137,16 @@ Replacement::Replacement(std::string path) : path_(std::move(path)) {
   std::random_device random;
   temporary_ = target_.parent_path() / core::text(".longfold-", random(), "-", random(), ".tmp");
 
-  const mode_t mode = exists ? old.st_mode & (S_IRWXU | S_IRWXG | S_IRWXO) : kNewFileMode;
 #ifdef O_TMPFILE
   if (access("/proc/self/fd", X_OK) == 0) {
-    descriptor_.number = open(target_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, mode);
+    descriptor_.number = open(target_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kPrivateMode);
   }
 #endif
   if (descriptor_.number < 0) {
-    descriptor_.number = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, mode);
+    descriptor_.number = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kPrivateMode);
     check(descriptor_.number >= 0);
     is_named_ = true;
   }
-  if (exists) fchmod(descriptor_.number, mode);  // Gives back what the umask took, where the file system has modes.
 }
 
 Replacement::~Replacement() {
@@ -111,6 +155,31 @@ Replacement::~Replacement() {
 
 void Replacement::check(bool succeeded) const {
   if (!succeeded) fail_with(errno, "save", path_);
+}
+
+void Replacement::inherit_access() const {
+  const int file = descriptor_.number;
+  struct stat old{};
+  struct stat fresh{};
+  if (stat(target_.c_str(), &old) != 0) return;
+  check(fstat(file, &fresh) == 0);
+  if (fresh.st_uid != old.st_uid && fchown(file, old.st_uid, -1) != 0) {
+    fail_with(errno, "save", path_ + " belongs to another user, and would be taken from them");
+  }
+  // What the old group was allowed must not pass to another one.
+  const bool keeps_group = fresh.st_gid == old.st_gid || fchown(file, -1, old.st_gid) == 0;
+#ifdef __linux__
+  // With an access control list, the group's bits of the mode are only an upper bound.
+  constexpr const char* kList = "system.posix_acl_access";
+  std::vector<char> list(std::size_t{64} << 10);
+  const ssize_t size = getxattr(target_.c_str(), kList, list.data(), list.size());
+  if (size > 0) {
+    check(fsetxattr(file, kList, list.data(), size, 0) == 0);
+  } else {
+    fremovexattr(file, kList);  // One from the folder.
+  }
+#endif
+  fchmod(file, old.st_mode & (S_IRWXU | (keeps_group ? S_IRWXG : 0) | S_IRWXO));  // Not every file system has modes.
 }
 
 void Replacement::write(std::uint64_t offset, std::span<const std::byte> bytes) const {
@@ -124,14 +193,21 @@ void Replacement::write(std::uint64_t offset, std::span<const std::byte> bytes) 
 }
 
 void Replacement::commit() {
+  inherit_access();
   check(fsync(descriptor_.number) == 0);
-  if (!is_named_) {
+  if (is_named_) {
+    check(std::rename(temporary_.c_str(), target_.c_str()) == 0);
+    is_named_ = false;
+  } else {
+#ifdef O_TMPFILE
     const std::string self = core::text("/proc/self/fd/", descriptor_.number);
-    check(linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0);
-    is_named_ = true;
+    if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, target_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      check(errno == EEXIST);
+      const int error = Naming{self.c_str(), temporary_.c_str(), target_.c_str()}.run_to_the_end();
+      if (error != 0) fail_with(error, "save", path_);
+    }
+#endif
   }
-  check(std::rename(temporary_.c_str(), target_.c_str()) == 0);
-  is_named_ = false;
   // The new file is in place, so it is no failure if its folder cannot be flushed.
   Descriptor folder;
   folder.number = open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);

@@ -43,7 +43,8 @@ class InputFile {
   std::uint64_t size_ = 0;
 };
 
-/// Until `commit`, whatever is at the path stays as it is. A symbolic link is followed, and permissions are kept.
+/// Until `commit`, whatever is at the path stays as it is. A symbolic link is followed. A new file is private to
+/// its owner, and one that replaces another has that one's owner, group and permissions.
 class Replacement {
  public:
   explicit Replacement(std::string path);
@@ -56,6 +57,7 @@ class Replacement {
 
  private:
   void check(bool succeeded) const;
+  void inherit_access() const;
 
   std::string path_;
   std::filesystem::path target_;

@@ -1,6 +1,5 @@
 // Reads a sequence from a file. Nothing that a kernel uses as an index, or that could hand it a NaN, goes unchecked.
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -27,14 +26,9 @@ bool all_within(std::span<const std::byte> bytes, DType dtype, float range) {
   return !core::find_out_of_range(Tensor::view(bytes.data(), dtype, {count}), range);
 }
 
-bool codes_are_finite(const core::SideFormat& format, const PageRows& pages) {
-  const core::PlainLayout layout(format);
-  for (std::size_t at = 0; at < pages.rows.size(); at += layout.row_bytes()) {
-    for (int stage = 0; stage < std::ssize(format.stages()); ++stage) {
-      if (!std::isfinite(layout.scale(&pages.rows[at], stage))) return false;
-    }
-  }
-  return !format.is_centred() || all_within(pages.tails, DType::kBF16, kLargestFloat);
+bool codes_are_finite(const PageRows& pages) {
+  return !pages.find_non_finite() &&
+         (!pages.format().is_centred() || all_within(pages.tails, DType::kBF16, kLargestFloat));
 }
 
 std::vector<std::uint8_t> full_pages(std::int64_t tokens) {
@@ -49,10 +43,13 @@ class LayerLoader {
       : reader_(reader), index_(index), layer_(layer), extent_(extent) {}
 
   core::PageTable load() {
-    for (const core::Side side : kSides) contents_.bases.at(static_cast<std::size_t>(side)) = read_basis(side);
+    const std::vector<std::uint8_t> page_tokens = read_page_tokens();
+    for (const core::Side side : kSides)
+      contents_.bases.at(static_cast<std::size_t>(side)) = read_basis(side, page_tokens);
     contents_.length = extent_.first_position;
     contents_.prefix = read_tier("prefix", *layer_.exact, full_pages(extent_.prefix));
-    contents_.cold = read_tier("cold", *layer_.cold, read_page_tokens());
+    contents_.cold = read_tier("cold", *layer_.cold, page_tokens);
+    if (is_recentred(reader_)) std::ranges::for_each(contents_.cold, core::PagePool::mark_uncut);
     contents_.hot = read_tier("hot", *layer_.exact, full_pages(extent_.hot));
     if (layer_.basis_rows > 0) {
       contents_.hot_token_ids = read_all<std::int64_t>(name_in(index_, "hot.token_ids"), extent_.hot);
@@ -77,19 +74,43 @@ class LayerLoader {
     return counts;
   }
 
-  std::shared_ptr<const core::Basis> read_basis(core::Side side) {
+  std::shared_ptr<const core::Basis> read_basis(core::Side side, std::span<const std::uint8_t> page_tokens) {
     const std::size_t count = extent_.basis_rows.at(static_cast<std::size_t>(side));
     if (count == 0) return nullptr;
     const std::string name = name_in(index_, "basis", side);
-    core::Basis basis{nullptr, read_all<core::Basis::Row>(name + ".origins", count)};
+    core::Basis basis{nullptr, read_all<core::Basis::Row>(name + ".origins", count), {}};
     reader_.expect(std::ranges::is_sorted(basis.rows, {}, &core::Basis::Row::born) &&
                        basis.rows.back().born < extent_.hot_position(),
                    "the rows of ", name, " are out of order");
+    basis.learned_until = find_learned_until(basis.rows, page_tokens);
     const auto elements = read_all<std::byte>(name, reader_.types().at(name).bytes());
     reader_.expect(all_within(elements, DType::kBF16, kLargestFloat), name, " is not finite");
     basis.buffer = layer_.cold->take_bytes(elements.size());
     layer_.cold->backend().upload(elements, {basis.buffer.get()});
     return std::make_shared<const core::Basis>(std::move(basis));
+  }
+
+  /// A file does not tell where the block of pages ended that a row was learned from, so this is the furthest it can
+  /// be.
+  std::vector<std::int64_t> find_learned_until(std::span<const core::Basis::Row> rows,
+                                               std::span<const std::uint8_t> page_tokens) const {
+    std::vector<std::int64_t> cuts;  // That have left their traces.
+    std::int64_t position = extent_.first_position + extent_.prefix;
+    for (const int count : page_tokens) {
+      position += count;
+      if (count < kPageTokens && !is_recentred(reader_)) cuts.push_back(position);
+    }
+    std::vector<std::int64_t> ends;
+    for (const auto& [born, token_id] : rows) {
+      const auto next = std::ranges::upper_bound(rows, born, {}, &core::Basis::Row::born);
+      const std::int64_t end =
+          std::min(next == rows.end() ? extent_.hot_position() : next->born,
+                   std::max(born, extent_.first_position) + std::int64_t{core::BasisCall::kMaxPages} * kPageTokens);
+      const auto cut = std::ranges::upper_bound(cuts, born);
+      ends.push_back(cut != cuts.end() && *cut <= end ? core::Basis::kCutAway : end);
+    }
+    ends[0] = rows[0].born;  // That row is zeros.
+    return ends;
   }
 
   std::vector<core::Span> read_tier(std::string_view tier, core::PagePool& pool,
@@ -116,7 +137,7 @@ class LayerLoader {
     reader_.read_next(name, pages.rows);
     if (!pages.tails.empty()) reader_.read_next(name + tail_suffix(format), pages.tails);
     if (format.is_quantized()) {
-      reader_.expect(codes_are_finite(format, pages), name, " holds a number that is out of range");
+      reader_.expect(codes_are_finite(pages), name, " holds a number that is out of range");
     } else {
       take_exact(name, layer_.cold->format().side(side), pages.rows);
     }

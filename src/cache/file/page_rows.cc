@@ -1,7 +1,11 @@
 #include "cache/file/page_rows.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
+
+#include "ops/strided.h"
 
 namespace longfold::file {
 
@@ -11,25 +15,43 @@ PageRows::PageRows(const core::PagePool& pool, core::Side side, std::span<const 
       layout_(format_),
       heads_(pool.heads()),
       spans_(spans) {
-  const std::size_t tokens = spans.back().end() - spans.front().position;
+  const std::size_t tokens = spans.empty() ? 0 : spans.back().end() - spans.front().position;
   rows.resize(tokens * heads_ * layout_.row_bytes());
   tails.resize(heads_ * (format_.basis ? tokens : spans.size() * format_.tail_bytes()));
 }
 
 template <typename Copy>
 void PageRows::for_each_piece(std::size_t page, std::size_t head, std::byte* plain, const Copy& copy) {
-  const std::size_t token = spans_[page].position - spans_[0].position;
   const std::size_t row_bytes = layout_.row_bytes();
   std::byte* tail = plain + layout_.tail_offset();
   for (int slot = 0; slot < spans_[page].count; ++slot) {
-    const std::size_t row = (token + slot) * heads_ + head;
-    copy(&rows[row * row_bytes], plain + slot * row_bytes, row_bytes);
-    if (format_.basis) copy(&tails[row], tail + slot, 1);
+    const std::int64_t position = spans_[page].position + slot;
+    copy(row(position, head), plain + slot * row_bytes, row_bytes);
+    if (format_.basis) copy(basis_row(position, head), tail + slot, 1);
   }
-  if (format_.is_centred()) copy(&tails[(page * heads_ + head) * format_.tail_bytes()], tail, format_.tail_bytes());
+  if (format_.is_centred()) copy(mean(page, head), tail, format_.tail_bytes());
+}
+
+std::optional<std::int64_t> PageRows::find_non_finite() const {
+  const std::size_t count = rows.size() / layout_.row_bytes();
+  const auto position_of = [&](std::size_t row) {
+    return spans_[0].position + static_cast<std::int64_t>(row / heads_);
+  };
+  if (!format_.is_quantized()) {
+    const Tensor elements = Tensor::view(rows.data(), format_.dtype, {static_cast<std::int64_t>(count) * format_.dim});
+    const auto found = core::find_out_of_range(elements, std::numeric_limits<float>::max());
+    return found ? std::optional(position_of(found->index[0] / format_.dim)) : std::nullopt;
+  }
+  for (std::size_t row = 0; row < count; ++row) {
+    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
+      if (!std::isfinite(layout_.scale(&rows[row * layout_.row_bytes()], stage))) return position_of(row);
+    }
+  }
+  return std::nullopt;
 }
 
 void PageRows::download() {
+  if (spans_.empty()) return;
   const std::size_t head_bytes = backend_.head_bytes(format_);
   std::vector<core::Location> sources;
   for (const core::Span& span : spans_) sources.push_back(span.side(format_.side));

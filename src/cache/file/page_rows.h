@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -19,10 +21,26 @@ class PageRows {
   /// Writes this side of one page in the back end's order. The slots that no token fills become zeros.
   void pack(std::size_t page, std::byte* target);
 
+  /// The position of the first token that holds NaN or inf.
+  std::optional<std::int64_t> find_non_finite() const;
+
+  const core::SideFormat& format() const { return format_; }
+  std::size_t heads() const { return heads_; }
+  std::span<const core::Span> spans() const { return spans_; }
+  std::byte* row(std::int64_t position, std::size_t head) {
+    return &rows[index_of(position, head) * layout_.row_bytes()];
+  }
+  /// The byte that names a token's row of the basis.
+  std::byte* basis_row(std::int64_t position, std::size_t head) { return &tails[index_of(position, head)]; }
+  std::byte* mean(std::size_t page, std::size_t head) { return &tails[(page * heads_ + head) * format_.tail_bytes()]; }
+
   std::vector<std::byte> rows;   ///< [tokens, heads, row]
   std::vector<std::byte> tails;  ///< Means as [pages, heads, dim], or rows of a basis as [tokens, heads].
 
  private:
+  std::size_t index_of(std::int64_t position, std::size_t head) const {
+    return (position - spans_[0].position) * heads_ + head;
+  }
   /// Calls `copy(in_file, in_plain, bytes)` for each piece of one head of one page.
   template <typename Copy>
   void for_each_piece(std::size_t page, std::size_t head, std::byte* plain, const Copy& copy);

@@ -1,10 +1,12 @@
 // Writes a sequence to a file.
 #include <algorithm>
-#include <array>
+#include <optional>
+#include <span>
 #include <vector>
 
 #include "cache/file/description.h"
 #include "cache/file/page_rows.h"
+#include "cache/file/recentre.h"
 #include "cache/page_table.h"
 #include "longfold/cache.h"
 
@@ -30,34 +32,67 @@ Extent extent_of(const core::PageTable& table) {
   return extent;
 }
 
-void write_tier(Writer& writer, int layer, std::string_view tier, const core::PagePool& pool,
-                const std::vector<core::Span>& spans) {
-  for (const core::Side side : kSides) {
-    const std::string name = name_in(layer, tier, side);
-    for (const auto batch : in_batches(pool, spans)) {
-      PageRows pages(pool, side, batch);
-      pages.download();
-      writer.write(name, pages.rows);
-      if (!pages.tails.empty()) writer.write(name + tail_suffix(pool.format().side(side)), pages.tails);
-    }
+PageRows download(int layer, const core::PagePool& pool, core::Side side, std::span<const core::Span> spans) {
+  PageRows pages(pool, side, spans);
+  pages.download();
+  const std::optional<std::int64_t> bad = pages.find_non_finite();
+  core::require(!bad, "save: token ", bad.value_or(0), " of layer ", layer,
+                " came with NaN, inf or a value beyond its format's range; truncate the sequence before it");
+  return pages;
+}
+
+void write_pages(Writer& writer, const std::string& name, const PageRows& pages) {
+  if (!pages.rows.empty()) writer.write(name, pages.rows);
+  if (!pages.tails.empty()) writer.write(name + tail_suffix(pages.format()), pages.tails);
+}
+
+void write_side(Writer& writer, int layer, std::string_view tier, const core::PagePool& pool, core::Side side,
+                std::span<const core::Span> spans) {
+  for (const auto batch : in_batches(pool, spans)) {
+    PageRows pages = download(layer, pool, side, batch);
+    if (pages.format().is_centred()) recentre_cut_pages(pages);
+    write_pages(writer, name_in(layer, tier, side), pages);
   }
 }
 
-void write_basis(Writer& writer, const std::string& name, const core::PagePool& pool, int dim, const core::Basis& basis,
-                 std::int64_t rows) {
+/// The cold tokens of one side, and their basis as far as the sequence still has it.
+void write_with_basis(Writer& writer, int layer, const core::PagePool& pool, core::Side side,
+                      std::span<const core::Span> spans, const core::Basis& basis, std::int64_t end) {
+  std::vector<core::Basis::Row> rows;
+  std::vector<bool> is_stale;  // Learned from tokens that were truncated since.
+  std::int64_t first_stale = end;
+  for (const auto& [born, token_id] : basis.rows_before(end)) {
+    is_stale.push_back(basis.learned_until.at(rows.size()) > end);
+    rows.push_back({born, is_stale.back() ? core::kNoTokenId : token_id});
+    if (is_stale.back()) first_stale = std::min(first_stale, born);
+  }
+  const int dim = pool.format().side(side).dim;
   std::vector<core::Location> heads(pool.heads());
   for (int head = 0; head < pool.heads(); ++head) heads[head] = basis.view().head(head, dim);
-  const std::size_t head_bytes = rows * dim * size_of(DType::kBF16);
+  const std::size_t head_bytes = rows.size() * dim * size_of(DType::kBF16);
   std::vector<std::byte> elements(heads.size() * head_bytes);
   pool.backend().download(heads, head_bytes, elements.data());
-  writer.write(name, elements);
-  writer.write(name + ".origins", std::as_bytes(std::span(basis.rows).first(rows)));
+
+  const auto split = std::ranges::lower_bound(spans, first_stale, {}, &core::Span::position);
+  write_side(writer, layer, "cold", pool, side, {spans.begin(), split});
+  PageRows later = download(layer, pool, side, {split, spans.end()});
+  recentre_stale_rows(later, is_stale, elements);
+  write_pages(writer, name_in(layer, "cold", side), later);
+  writer.write(name_in(layer, "basis", side), elements);
+  writer.write(name_in(layer, "basis", side) + ".origins", std::as_bytes(std::span(rows)));
 }
 
 void write_layer(Writer& writer, int index, const core::Layer& layer, const Contents& contents, const Extent& extent) {
-  write_tier(writer, index, "prefix", *layer.exact, contents.prefix);
-  write_tier(writer, index, "cold", *layer.cold, contents.cold);
-  write_tier(writer, index, "hot", *layer.exact, contents.hot);
+  for (const core::Side side : kSides) {
+    const auto at = static_cast<std::size_t>(side);
+    write_side(writer, index, "prefix", *layer.exact, side, contents.prefix);
+    if (extent.basis_rows.at(at) > 0) {
+      write_with_basis(writer, index, *layer.cold, side, contents.cold, *contents.bases.at(at), extent.hot_position());
+    } else {
+      write_side(writer, index, "cold", *layer.cold, side, contents.cold);
+    }
+    write_side(writer, index, "hot", *layer.exact, side, contents.hot);
+  }
 
   std::vector<std::byte> page_tokens(contents.cold.size());
   std::ranges::transform(contents.cold, page_tokens.begin(),
@@ -65,12 +100,6 @@ void write_layer(Writer& writer, int index, const core::Layer& layer, const Cont
   if (!page_tokens.empty()) writer.write(name_in(index, "cold.page_tokens"), page_tokens);
   if (layer.basis_rows > 0 && extent.hot > 0) {
     writer.write(name_in(index, "hot.token_ids"), std::as_bytes(std::span(contents.hot_token_ids).last(extent.hot)));
-  }
-  for (const core::Side side : kSides) {
-    const auto at = static_cast<std::size_t>(side);
-    if (extent.basis_rows.at(at) == 0) continue;
-    write_basis(writer, name_in(index, "basis", side), *layer.cold, layer.cold->format().side(side).dim,
-                *contents.bases.at(at), extent.basis_rows.at(at));
   }
 }
 
@@ -85,7 +114,6 @@ std::string extra_name(const std::string& name) {
 
 void Sequence::save(const std::string& path, const Extras& extras) const {
   catch_up();
-  cache_->check();
   const core::DtypeGuard guard(*cache_, std::nullopt);
   std::vector<file::Extent> extents(tables_.size());
   std::ranges::transform(tables_, extents.begin(), file::extent_of);
