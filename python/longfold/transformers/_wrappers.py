@@ -11,7 +11,8 @@ class MethodWrapper:
     def __init__(self, owner: Any) -> None:
         self.replaced = vars(owner).get(self.method)  # Another library's wrapper, if there is one.
         self.__name__, self.__doc__ = self.method, getattr(owner, self.method).__doc__
-        self.__wrapped__ = self.replaced or functools.partial(getattr(type(owner), self.method), owner)
+        bound = () if isinstance(inspect.getattr_static(type(owner), self.method), staticmethod) else (owner,)
+        self.__wrapped__ = self.replaced or functools.partial(getattr(type(owner), self.method), *bound)
 
     @classmethod
     def is_outermost(cls, owner: Any) -> bool:
