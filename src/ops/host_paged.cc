@@ -144,7 +144,9 @@ std::string_view HostPaged::kernel(const PagedFormat& /*format*/, int /*heads*/,
 void HostPaged::store(const PagedCall& call, const Tensor& keys, const Tensor& values) {
   Tables tables(backend_, call);
   const std::vector<Row> rows = tables.rows(keys.shape()[0]).value_or(std::vector<Row>());
-  const std::array<Tensor, 2> sources = storable(call.format.cold, keys, values);
+  if (rows.empty()) return;
+  const std::int64_t used = number_at(call.batch.query_starts, call.rows());
+  const std::array<Tensor, 2> sources = storable(call.format.cold, slice(keys, 0, used), slice(values, 0, used));
   const bool is_quantized = call.format.cold.is_quantized();
   for (const Side side : kSides) {
     std::vector<WriteJob> to_exact;

@@ -8,6 +8,7 @@
 #include "delta_problem.h"
 #include "longfold/basis_attention.h"
 #include "longfold/cache.h"
+#include "longfold/paged.h"
 #include "support.h"
 
 namespace longfold::browser {
@@ -126,6 +127,43 @@ std::vector<Tensor> over_own_basis(const Device& device) {
   return {result.out, result.lse};
 }
 
+/// A prompt with a whole page that has no slot, and then drafts beside a row that decodes, with a window and sinks.
+std::vector<Tensor> over_own_pages(const Device& device) {
+  constexpr int kDim = 128;
+  constexpr int kHeads = kKvHeads * kGroup;
+  const PagedKernels kernels(
+      {.kv_heads = kKvHeads, .head_dim = kDim, .keys = Format::kTq4, .values = Format::kTq4, .device = device});
+  const auto bytes = [&](const Shape& shape) { return Tensor::empty(DType::kU8, shape, device); };
+  const auto table = [&](const std::vector<std::int32_t>& numbers, const Shape& shape) {
+    return Tensor::view(numbers.data(), DType::kI32, shape).to(device);
+  };
+  unsigned seed = 0;
+  const auto random = [&](int tokens, int heads) {
+    return Array::normal(tokens, heads, kDim, ++seed).tensor().to(device);
+  };
+  const auto store = [&](const PagedBatch& batch, int tokens) {
+    const Tensor keys = random(tokens, kKvHeads);
+    kernels.store(batch, keys, random(tokens, kKvHeads));
+    kernels.encode(batch);
+  };
+  PagedBatch batch{bytes({4, kKvHeads, static_cast<std::int64_t>(kernels.head_bytes())}),
+                   table({2, 0, 3, 1, -1, -1}, {2, 3}),
+                   table({130, 9}, {2}),
+                   table({0, 130, 139}, {3}),
+                   bytes({3, kKvHeads, static_cast<std::int64_t>(kernels.exact_head_bytes())}),
+                   table({1, 2, -1, 0}, {4})};
+  store(batch, 139);
+  batch.lengths = table({131, 29}, {2});
+  batch.query_starts = table({0, 1, 21}, {3});
+  batch.exact_slots = table({-1, 2, -1, 0}, {4});
+  store(batch, 21);
+  const Tensor out = Tensor::empty(DType::kF32, {22, kHeads, kDim}, device);
+  const Tensor sinks = Array::normal(kHeads, 1, 1, 9).tensor().as_strided({kHeads}, {1}).to(device);
+  const auto workspace_bytes = static_cast<std::int64_t>(kernels.workspace_bytes({kHeads, 2, 3, 22}));
+  kernels.attend(batch, random(22, kHeads), out, bytes({workspace_bytes}), {.window = 100, .sinks = sinks});
+  return {out};
+}
+
 std::vector<Tensor> reading_memory(const Device& device) {
   ReadProbe(device, 1).read();
   return {};
@@ -170,6 +208,7 @@ std::vector<Workload> workloads() {
       {"merge_f16", merging(DType::kF16)},
       {"merge_bf16", merging(DType::kBF16)},
       {"basis_attention", over_own_basis, kF32Tolerance},
+      {"paged", over_own_pages, kQuantizedTolerance},
       {"read_probe", reading_memory},
       {"delta_rule", delta_rule({.tokens = 70}), kF32Tolerance},
       {"delta_rule_step", delta_rule({.tokens = 1}), kF32Tolerance},

@@ -347,7 +347,9 @@ std::vector<AttentionCase::ParamType> cases_on_devices() {
 std::vector<AttentionCase::ParamType> paged_cases_on_devices() {
   std::vector<AttentionCase::ParamType> pairs = cases_on_devices();
   std::erase_if(pairs, [](const auto& pair) {
-    return !applies_to_pages(std::get<1>(pair)) || std::get<0>(pair).starts_with("webgpu");
+    const auto& [device, c] = pair;
+    // The paged operations add to a cache's kernels what does not depend on WebGPU's features. The reference is slow.
+    return !applies_to_pages(c) || device == "webgpu_portable" || (device == "reference" && c.tokens > 2000);
   });
   return pairs;
 }

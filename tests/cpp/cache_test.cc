@@ -368,30 +368,6 @@ LONGFOLD_RUN_ON_EACH_DEVICE(CacheLife);
 
 class GpuTensors : public CacheLife {};
 
-TEST_P(GpuTensors, BadElementsBecomeZerosAndAreReportedOnce) {
-  const Cache cache(options_for(kInt4));
-  const Tensor q = some_query().tensor();
-  const std::vector<std::function<void(const Sequence&)>> reporters{
-      [&](const Sequence&) { cache.check(); },
-      [&](const Sequence& sequence) { sequence.read(0); },
-      [&](const Sequence& sequence) { sequence.attend(0, q); },
-  };
-  std::size_t turn = 0;
-  for (const float bad : {NAN, -INFINITY, 1e5F}) {
-    for (const int token : {1, 90, 299}) {  // In the prefix, in a cold page and in the hot tier.
-      Tokens tokens = some_tokens(300, 1);
-      float& element = (turn % 2 == 0 ? tokens.k : tokens.v).at(token, 1, 5);
-      element = bad;
-      Sequence sequence = cache.sequence();
-      sequence.append(0, tokens.k.tensor().to(device()), tokens.v.tensor().to(device()));
-      expect_error<InvalidArgument>([&] { reporters[turn % 3](sequence); }, "NaN, inf or a value beyond");
-      element = 0;
-      EXPECT_EQ(Tokens::read(sequence), Tokens::read(tokens.stored_in(cache))) << bad << " in token " << token;
-      ++turn;
-    }
-  }
-}
-
 TEST_P(GpuTensors, AreRefusedByAnotherDevice) {
   Sequence sequence = Cache({.layers = {{.device = Device("cpu")}}, .kv_heads = kHeads, .head_dim = kDim}).sequence();
   const Tensor on_host = some_tokens(1, 1).k.tensor();

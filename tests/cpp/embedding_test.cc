@@ -1,12 +1,13 @@
 // Longfold on a caller's WebGPU device, buffers and encoders.
 #include <thread>
+#include <utility>
 
 #include "backends/webgpu/runtime/context.h"
 #include "common/numbers.h"
 #include "longfold/delta_rule.h"
 #include "longfold/longfold.h"
 #include "longfold/webgpu.h"
-#include "tokens.h"
+#include "paged_engine.h"
 
 namespace longfold::test {
 namespace {
@@ -116,6 +117,41 @@ TEST_P(Embedding, StatelessCallsAreRecordedToo) {
   EXPECT_EQ(submits(), 0);
   submit(encoder);
   for (const int i : {0, 1}) EXPECT_EQ(relative_error(Array(got.at(i)), Array(want.at(i))), 0) << i;
+}
+
+TEST_P(Embedding, PagedCallsReadTheirTablesOnlyWhenTheyRun) {
+  PagedEngine engine({.dim = 64, .dtype = DType::kF16, .pages = 4, .slots = 4}, adopted_, 2);
+  engine.step({63, 70});
+  engine.commit();
+  const Tokens fresh = engine.random_tokens(2);
+  for (const int row : {0, 1}) engine.extend(row, fresh.slice(row, 1));
+  const Array q = engine.random_queries();
+  const auto moved = [&](const Array& x) { return x.tensor(DType::kF16).to(adopted_); };
+  const std::array arguments{moved(q), moved(fresh.k), moved(fresh.v), moved(q)};
+  const auto bytes = static_cast<std::int64_t>(engine.kernels.workspace_bytes({q.heads, 2, 2, 2}));
+  const Tensor workspace = Tensor::empty(DType::kU8, {bytes}, adopted_);
+  PagedTables tables = engine.tables();
+  const std::vector<std::int32_t> lengths = std::exchange(tables.lengths, {0, 0});
+  const PagedBatch batch = engine.batch(tables);
+
+  const Encoder encoder = new_encoder();
+  const std::int64_t before = submits();
+  webgpu::record(adopted_, encoder.get(), [&] {
+    engine.kernels.store(batch, arguments[1], arguments[2]);
+    engine.kernels.encode(batch);
+    engine.kernels.attend(batch, arguments[0], arguments[3], workspace);
+  });
+  EXPECT_EQ(submits(), before);
+  wgpuQueueWriteBuffer(owner().queue(), webgpu::buffer(batch.lengths), 0, lengths.data(), 4 * lengths.size());
+  submit(encoder);
+  const Array want = engine.in_float64(0, q.slice(0, 1)).out.followed_by(engine.in_float64(1, q.slice(1, 1)).out);
+  EXPECT_LE(relative_error(Array(arguments[3]), want), kernel_bound(DType::kF16, true));
+
+  // Without new tokens `commit` encodes nothing, so the first row now reads the codes of the recorded call.
+  for (PagedRow& row : engine.rows) row.fresh = 0;
+  engine.commit();
+  engine.step({1, 1});
+  engine.expect_right(engine.tables(), engine.random_queries());
 }
 
 TEST_P(Embedding, ACallOutsideARecordingPrecedesTheCallersNextWork) {

@@ -51,6 +51,8 @@ std::vector<PagedVariant> variants(const std::string& device) {
       {"f16", {.keys = kF16, .group = 2, .dim = 64, .layout = kHeadMajor}},
       {"odd", {.keys = kTq3Qjl, .values = kBF16, .kv_heads = 3, .group = 1, .dim = 24, .value_dim = 40}},
   };
+  // A software GPU takes seconds to compile each shader, and the case list has the odd sizes.
+  if (device.starts_with("webgpu")) list.resize(device == "webgpu" ? 2 : 1);
   if (device != "cuda") return list;
   for (const DType dtype : {DType::kF16, DType::kBF16}) {
     const Format exact = dtype == DType::kF16 ? kF16 : kBF16;
@@ -236,7 +238,7 @@ Expected PagedEngine::attend(const PagedTables& tables, const Array& q, const Pa
   const Device& device = kernels.device();
   const auto bytes = static_cast<std::int64_t>(kernels.workspace_bytes(
       {q.heads, std::ssize(rows), std::ssize(tables.block_table[0]), q.tokens, query.prefill_tokens}));
-  std::vector<std::byte> junk(bytes + kGuardBytes);
+  std::vector<std::byte> junk(kGuardBytes + bytes + kGuardBytes);
   for (std::size_t i = 0; i < junk.size(); ++i) junk[i] = i % 64 < 24 ? kJunk : static_cast<std::byte>(i * 167 >> 3);
   const Tensor workspace = byte_tensor(junk).to(device);
 
@@ -251,12 +253,12 @@ Expected PagedEngine::attend(const PagedTables& tables, const Array& q, const Pa
     options.sinks = Tensor::view(query.scores.sink_logits.data(), DType::kF32, {q.heads}).to(device);
   }
   kernels.attend(batch(tables), q.tensor(setup.dtype).to(device),
-                 out.as_strided({q.tokens, q.heads, value_dim}, out.strides()), workspace.as_strided({bytes}, {1}),
-                 options);
+                 out.as_strided({q.tokens, q.heads, value_dim}, out.strides()),
+                 workspace.as_strided({bytes}, {1}, kGuardBytes), options);
 
-  EXPECT_TRUE(
-      std::ranges::equal(bytes_of(workspace.as_strided({kGuardBytes}, {1}, bytes)), std::span(junk).last(kGuardBytes)))
-      << "a write past the workspace";
+  std::vector<std::byte> after = bytes_of(workspace);
+  std::copy_n(&junk[kGuardBytes], bytes, &after[kGuardBytes]);
+  EXPECT_TRUE(after == junk) << "a write outside the workspace";
   const Expected got{Array(out), Array(lse)};
   EXPECT_TRUE(got.out.slice(q.tokens, 1) == Array(1, q.heads, value_dim, kUnwritten)) << "a write past the output";
   EXPECT_TRUE(got.lse.slice(q.tokens, 1) == Array(1, q.heads, 1, kUnwritten)) << "a write past the log-sum-exps";
@@ -331,15 +333,9 @@ bool is_all_nan(const Array& array) {
   return std::ranges::all_of(array.values, [](float x) { return std::isnan(x); });
 }
 
-std::vector<std::string> paged_device_names() {
-  std::vector<std::string> names = device_names();
-  std::erase_if(names, [](const std::string& name) { return name.starts_with("webgpu"); });
-  return names;
-}
-
 std::vector<OnEachPagedVariant::ParamType> paged_variants_on_devices() {
   std::vector<OnEachPagedVariant::ParamType> pairs;
-  for (const std::string& device : paged_device_names()) {
+  for (const std::string& device : device_names()) {
     for (const PagedVariant& variant : variants(device)) pairs.emplace_back(device, variant);
   }
   return pairs;

@@ -124,9 +124,6 @@ class PagedEngine {
 Tensor int32_tensor(const std::vector<std::int32_t>& numbers, const Shape& shape, const Device& device);
 bool is_all_nan(const Array& array);
 
-/// Those that have the paged operations.
-std::vector<std::string> paged_device_names();
-
 struct PagedVariant {
   std::string name;
   PagedSetup setup;

@@ -172,8 +172,7 @@ TEST_P(PagedErrors, KernelNamesWhatServesARow) {
   EXPECT_EQ(engine.kernels.kernel(8, 512, DType::kF16), is_cuda ? "prefill" : backend);
 }
 
-INSTANTIATE_TEST_SUITE_P(, PagedErrors, ::testing::ValuesIn(paged_device_names()),
-                         [](const auto& entry) { return entry.param; });
+LONGFOLD_RUN_ON_EACH_DEVICE(PagedErrors);
 
 }  // namespace
 }  // namespace longfold::test

@@ -1,5 +1,6 @@
 #include "backends/webgpu/backend.h"
 
+#include "backends/webgpu/paged/paged.h"
 #include "backends/webgpu/runtime/context.h"
 #include "common/text.h"
 #include "formats/plain_layout.h"
@@ -96,7 +97,7 @@ class WebGpuBackend final : public core::Backend {
 
   void sum_words(const core::SumCall& call) override { webgpu::sum_words(*context_, call); }
 
-  core::PagedBackend& paged() override { throw DeviceError("webgpu has no paged operations"); }
+  core::PagedBackend& paged() override { return paged_; }
 
   double time(const std::function<void()>& work) override {
     const auto stop = [&] {
@@ -124,6 +125,7 @@ class WebGpuBackend final : public core::Backend {
 
  private:
   std::shared_ptr<Context> context_;
+  PagedOperations paged_{*context_};
 };
 
 }  // namespace

@@ -12,7 +12,7 @@ namespace {
 constexpr int kPagesTimesBlocks = 8;  ///< A workgroup has 16 threads for each.
 constexpr std::size_t kScratchBytes = std::size_t{64} << 20;
 /// These keep a dispatch within 65,535 workgroups a dimension, and its lists within `Tables::kMaxEntries`.
-constexpr std::size_t kMaxTiles = 2000;
+constexpr std::int64_t kMaxTiles = 2000;
 constexpr std::int64_t kMaxSetSpans = 12'288;
 
 std::int64_t begin_of(const TableEntry& span) { return span[2]; }
@@ -147,9 +147,25 @@ std::int64_t AttendPlanner::work_per_span(std::int64_t rows) const {
   return rows * call_.kv_heads * core::kPageTokens * (call_.key_dim() + call_.value_dim());
 }
 
+std::int64_t AttendPlanner::most_slots() const {
+  return std::max<std::int64_t>(static_cast<std::int64_t>(scratch_bytes_ / bytes_per_tile()), 1);
+}
+
+std::size_t AttendPlanner::workgroups(const core::PageFormat& format) const {
+  return limits_.multiprocessors * resident_workgroups(format, tiling_);
+}
+
+int AttendPlanner::pages_per_step(const core::PageFormat& format,
+                                  const std::function<std::size_t(int)>& all_steps) const {
+  // Where there is little to read, the time is that of one step, and fewer pages make it shorter.
+  int pages = tiling_.pages;
+  while (pages > 1 && pages >= tiling_.teams && all_steps(pages / 2) <= workgroups(format)) pages /= 2;
+  return pages;
+}
+
 void AttendPlanner::take_pieces(Batch& batch) {
   const int group = call_.group();
-  const auto most_tiles = static_cast<std::int64_t>(std::min(kMaxTiles, scratch_bytes_ / bytes_per_tile()));
+  const std::int64_t most_tiles = std::min(kMaxTiles, most_slots());
   std::int64_t work_left = limits_.work;
   auto mask_bytes_left = static_cast<std::int64_t>(scratch_bytes_);
   while (!is_done()) {
@@ -225,15 +241,13 @@ void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::
     for (const auto& spans : seen) steps += core::ceil_div(spans.size(), pages);
     return std::max<std::size_t>(steps * call_.kv_heads, 1);
   };
-  const std::size_t workgroups = limits_.multiprocessors * resident_workgroups(*set.format, tiling_);
-  // Where there is little to read, the time is that of one step, and fewer pages make it shorter.
-  int& pages = set.pages_per_step = tiling_.pages;
-  while (pages > 1 && pages >= tiling_.teams && all_steps(pages / 2) <= workgroups) pages /= 2;
+  const std::size_t places = workgroups(*set.format);
+  const int pages = set.pages_per_step = pages_per_step(*set.format, all_steps);
 
   const std::size_t tiles = batch.tiles.size();
   const std::size_t total_steps = all_steps(pages);
-  const std::size_t steps_per_item = core::ceil_div(total_steps, workgroups);
-  const std::size_t most_splits = std::max<std::size_t>(scratch_bytes_ / (tiles * bytes_per_tile()), 1);
+  const std::size_t steps_per_item = core::ceil_div(total_steps, places);
+  const std::size_t most_splits = std::max<std::size_t>(most_slots() / tiles, 1);
   // The last tiles see the most under a causal mask, so they start first.
   for (std::size_t index = tiles; index-- > 0;) {
     Tile& tile = batch.tiles[index];
@@ -241,7 +255,7 @@ void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::
     const std::size_t count = seen[index].size();
     const std::size_t steps = core::ceil_div(count, pages);
     // Long splits fill every place, though they then differ by a step. Among short ones, the longer would run on alone.
-    const std::size_t wanted = steps_per_item > 4 ? std::max<std::size_t>(steps * workgroups / total_steps, 1)
+    const std::size_t wanted = steps_per_item > 4 ? std::max<std::size_t>(steps * places / total_steps, 1)
                                                   : core::ceil_div(steps, steps_per_item);
     const std::size_t splits = std::min({wanted, steps, most_splits});
     for (std::size_t split = 0; split < splits; ++split) {

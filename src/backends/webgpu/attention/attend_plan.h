@@ -3,8 +3,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
+#include "backends/webgpu/runtime/gpu.h"
 #include "backends/webgpu/runtime/slabs.h"
 #include "backends/webgpu/runtime/tables.h"
 #include "ops/backend.h"
@@ -77,6 +79,10 @@ struct PlanLimits {
   std::size_t slabs;
 };
 
+inline PlanLimits limits_of(const Capabilities& device) {
+  return {device.max_buffer_bytes, device.work_per_submit, device.multiprocessors, device.slabs_per_dispatch};
+}
+
 /// The kernels take head sizes in eights.
 constexpr int padded(int dim) { return (dim + 7) / 8 * 8; }
 
@@ -93,13 +99,19 @@ class AttendPlanner {
   /// The sizes in vec4 of a block's query record and of a row's partial result.
   int query_stride() const;
   int partial_stride(bool is_cold) const;
+  /// How many query records, or partial results, of a tile fit the scratch memory.
+  std::int64_t most_slots() const;
+  std::int64_t work_per_span(std::int64_t rows) const;
+  /// How many the device runs at once.
+  std::size_t workgroups(const core::PageFormat& format) const;
+  /// `all_steps` counts those of a dispatch, if a step has so many pages.
+  int pages_per_step(const core::PageFormat& format, const std::function<std::size_t(int)>& all_steps) const;
 
   bool is_done() const { return next_item_ == call_.items.size(); }
   Batch next_batch();
 
  private:
   std::size_t bytes_per_tile() const;
-  std::int64_t work_per_span(std::int64_t rows) const;
   void take_pieces(Batch& batch);
   void plan_items(Batch& batch, PageSet& set, std::span<const std::size_t> first_spans) const;
 

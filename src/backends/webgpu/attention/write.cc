@@ -1,8 +1,8 @@
-// The host side of ops/store.wgsl and ops/encode.wgsl.
+#include "backends/webgpu/attention/write.h"
+
 #include <algorithm>
 #include <bit>
 
-#include "backends/webgpu/runtime/operands.h"
 #include "common/text.h"
 #include "ops/strided.h"
 
@@ -15,16 +15,23 @@ constexpr std::int64_t kWorkPerElement = 200;
 
 struct Params {
   std::array<std::uint32_t, 3> strides;
-  float range;
-  std::uint32_t jobs;
+  std::uint32_t range;
+  std::array<std::uint32_t, 3> value_strides;
+  std::uint32_t value_range, value_dtype, value_dim, head_words, jobs;
   RotationTables rotation;
 };
+
+/// The largest number of `dtype` within `range`, which is at least that of f16.
+std::uint32_t range_bits(DType dtype, float range) {
+  constexpr std::uint32_t kLargestF16 = 0x7BFF;
+  return dtype == DType::kF16 ? kLargestF16 : std::bit_cast<std::uint32_t>(range) >> (dtype == DType::kBF16 ? 16 : 0);
+}
 
 /// The encoder's tokens must fit 16 KiB of workgroup memory, beside its mean and the results of its search.
 int quads_at_once(int dim) { return static_cast<int>(std::min(std::bit_floor(unsigned{core::kMaxDim} / dim), 4U)); }
 
 Shader compose(const core::SideFormat& format, DType source_dtype, bool source_is_pages, std::size_t slabs) {
-  Shader shader(format.is_quantized() ? "ops/encode.wgsl" : "ops/store.wgsl", 0, 1);
+  Shader shader(format.is_quantized() ? "ops/encode.wgsl" : "ops/store.wgsl", 1, 1);
   shader.bind_slabs(slabs, true)
       .include("lib/page_writing.wgsl")
       .include("lib/exact_page.wgsl")
@@ -69,24 +76,44 @@ std::vector<JobSet> divide(std::span<const core::WriteJob> jobs, std::size_t sla
 
 }  // namespace
 
-void write(Context& context, const core::WriteCall& call) {
-  const Capabilities& device = context.gpu.capabilities();
+std::int64_t work_per_token(const core::SideFormat& format, int heads) { return kWorkPerElement * heads * format.dim; }
+
+void dispatch_write(Context& context, const core::WriteCall& call, const WriteJobs& jobs) {
   const core::SideFormat& format = call.format;
   const bool from_pages = call.source == nullptr;
   const DType source_dtype = from_pages ? format.dtype : call.source->dtype();
   const Pipeline& pipeline = context.pipelines.get(ShaderKey("write", format, source_dtype, from_pages), [&] {
-    return compose(format, source_dtype, from_pages, device.slabs_per_dispatch);
+    return compose(format, source_dtype, from_pages, context.gpu.capabilities().slabs_per_dispatch);
   });
+  const Operand values = place_input(context, call.values != nullptr ? Views{*call.values} : Views());
+  const DType value_dtype = call.values != nullptr ? call.values->dtype() : DType::kF32;
+  Params params{jobs.source_strides,
+                range_bits(source_dtype, call.range),
+                values.three_strides(),
+                range_bits(value_dtype, call.value_range),
+                static_cast<std::uint32_t>(value_dtype),
+                word(call.values != nullptr ? call.values->shape()[2] : 0),
+                word(head_stride(format) / 4),
+                jobs.first,
+                jobs.rotation};
+  if (from_pages)
+    params.strides[1] = word(call.source_head_stride.value_or(head_bytes(format.exact())) / size_of(source_dtype));
   WGPUBuffer flag =
       call.fault_flag != nullptr ? handle_of(call.fault_flag) : context.stream.reserve(context.unused_result, 4);
+  context.stream.dispatch(params,
+                          {pipeline, {values.buffer, flag}, {word(call.heads), jobs.count}, jobs.slabs, jobs.tables});
+}
 
-  const std::int64_t token_elements = std::int64_t{call.heads} * format.dim;
-  std::int64_t most_tokens = device.work_per_submit / (kWorkPerElement * token_elements);
+void write(Context& context, const core::WriteCall& call) {
+  const Capabilities& device = context.gpu.capabilities();
+  const core::SideFormat& format = call.format;
+  const bool from_pages = call.source == nullptr;
+  std::int64_t most_tokens = device.work_per_submit / work_per_token(format, call.heads);
   if (!from_pages && !call.source->device()) {
-    const std::size_t token_bytes = token_elements * size_of(source_dtype);
-    core::require(core::kPageTokens * token_bytes <= device.max_buffer_bytes, "a page of ", name_of(source_dtype),
-                  " input takes ", core::kPageTokens * token_bytes, " bytes, but a buffer holds at most ",
-                  device.max_buffer_bytes);
+    const std::size_t token_bytes = size_of(call.source->dtype()) * call.heads * format.dim;
+    core::require(core::kPageTokens * token_bytes <= device.max_buffer_bytes, "a page of ",
+                  name_of(call.source->dtype()), " input takes ", core::kPageTokens * token_bytes,
+                  " bytes, but a buffer holds at most ", device.max_buffer_bytes);
     most_tokens =
         std::min(most_tokens, static_cast<std::int64_t>(std::min(kUploadBytes, device.max_buffer_bytes) / token_bytes));
   }
@@ -95,7 +122,7 @@ void write(Context& context, const core::WriteCall& call) {
     Operand source;
     if (from_pages) {
       for (const core::WriteJob& job : set.jobs)
-        source.starts.push_back(word(job.source_page.offset / size_of(source_dtype)));
+        source.starts.push_back(word(job.source_page.offset / size_of(format.dtype)));
     } else {
       std::vector<Tensor> views;
       views.reserve(set.jobs.size());
@@ -104,21 +131,23 @@ void write(Context& context, const core::WriteCall& call) {
       source = place_input(context, views);
     }
     std::vector<TableEntry> entries;
-    for (const core::WriteJob& job : set.jobs) {
+    for (std::size_t index = 0; index < set.jobs.size(); ++index) {
+      const core::WriteJob& job = set.jobs[index];
+      const std::int64_t values =
+          call.values != nullptr ? call.values->buffer_offset() + job.source_token * call.values->strides()[0] : 0;
       const std::uint32_t slabs = set.targets.take(job.target.buffer) | set.sources.take(job.source_page.buffer) << 8;
-      entries.push_back(
-          to_entry(job.target.offset / 4, source.starts[entries.size()], slabs, job.slot | job.count << 8));
+      entries.push_back(to_entry(job.target.offset / 4, source.starts[index], values, slabs));
+      entries.push_back(to_entry(job.slot, job.count, job.count, 0));
     }
     Tables tables = context.stream.begin_dispatch(entries.size() + RotationTables::kMaxEntries,
-                                                  set.tokens * token_elements * kWorkPerElement);
-    // A residual is the difference of two vectors within the range, either of which RoPE may have turned.
-    const float range = format.range() * (format.basis ? 4.0F : 1.0F);
-    const Params params{source.three_strides(), range, tables.add(entries), {tables, format}};
-    context.stream.dispatch(
-        params, {pipeline,
-                 {flag},
-                 {word(call.heads), entries.size()},
-                 {from_pages ? handles_of(set.sources) : std::vector{source.buffer}, handles_of(set.targets)}});
+                                                  set.tokens * work_per_token(format, call.heads));
+    dispatch_write(context, call,
+                   {nullptr,
+                    tables.add(entries),
+                    set.jobs.size(),
+                    {tables, format},
+                    source.three_strides(),
+                    {from_pages ? handles_of(set.sources) : std::vector{source.buffer}, handles_of(set.targets)}});
   }
 }
 

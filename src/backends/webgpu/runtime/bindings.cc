@@ -20,12 +20,14 @@ WGPUBindGroupEntry entry_of(std::uint32_t binding, WGPUBuffer buffer, std::uint6
 
 }  // namespace
 
-WGPUBindGroup Bindings::of_buffers(const Pipeline& pipeline, const std::vector<WGPUBuffer>& buffers) {
+WGPUBindGroup Bindings::of_buffers(const Pipeline& pipeline, const std::vector<WGPUBuffer>& buffers,
+                                   WGPUBuffer other_tables) {
   if (groups_.size() > kMaxGroups) groups_.clear();  // Here, where a dispatch holds no group yet.
   Key key{pipeline.layout.get(), buffers};
+  if (other_tables != nullptr) key.second.push_back(other_tables);
   if (const auto found = groups_.find(key); found != groups_.end()) return found->second.get();
   std::vector entries{entry_of(0, tables_, kParamsBytes)};
-  if (pipeline.has_tables) entries.push_back(entry_of(1, tables_));
+  if (pipeline.has_tables) entries.push_back(entry_of(1, other_tables != nullptr ? other_tables : tables_));
   for (std::uint32_t i = 0; i < buffers.size(); ++i) entries.push_back(entry_of(2 + i, buffers[i]));
   return create(std::move(key), entries);
 }

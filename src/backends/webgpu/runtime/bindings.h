@@ -16,7 +16,8 @@ class Bindings {
   /// `tables` holds the params and the tables of every dispatch.
   Bindings(Gpu& gpu, WGPUBuffer tables) : gpu_(gpu), tables_(tables) {}
 
-  WGPUBindGroup of_buffers(const Pipeline& pipeline, const std::vector<WGPUBuffer>& buffers);
+  /// `other_tables` may be null.
+  WGPUBindGroup of_buffers(const Pipeline& pipeline, const std::vector<WGPUBuffer>& buffers, WGPUBuffer other_tables);
   WGPUBindGroup of_slabs(const Pipeline& pipeline, const std::array<std::vector<WGPUBuffer>, 2>& slabs);
   /// Drops the groups that hold a buffer, so that it can be freed.
   void forget(WGPUBuffer buffer);

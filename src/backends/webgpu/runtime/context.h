@@ -38,6 +38,7 @@ struct Context : std::enable_shared_from_this<Context> {
   std::array<Scratch, 6> results;
   Scratch delta_workspace;
   Scratch basis_workspace;
+  Scratch paged_jobs;
   std::array<Scratch, 2> carried_states;
   /// These two fill bindings that a dispatch does not need.
   Scratch unused_input;
@@ -64,6 +65,10 @@ std::vector<WGPUBuffer> handles_of(const SlabList& list);
 
 /// A quantized head is in `core::QuadLayout`; an exact one in the order of `exact_index` in lib/exact_page.wgsl.
 std::size_t head_bytes(const core::SideFormat& format);
+/// The bytes from one head of a page to the next.
+inline std::size_t head_stride(const core::SideFormat& format) {
+  return format.head_stride.value_or(head_bytes(format));
+}
 
 void write(Context& context, const core::WriteCall& call);
 void subtract_basis(Context& context, const core::BasisCall& call);

@@ -67,8 +67,7 @@ Shader& Shader::define_quantizer(const std::string& prefix, const core::SideForm
       .define(prefix + "STEPS", steps)
       .define(prefix + "STAGES", stages.size())
       .define(prefix + "CENTRED", format.is_centred())
-      .define(prefix + "TAIL", layout.tail_offset / unit_bytes)
-      .define(prefix + "HEAD", layout.head_bytes / unit_bytes);
+      .define(prefix + "TAIL", layout.tail_offset / unit_bytes);
 }
 
 std::string Shader::source() const {

@@ -136,7 +136,7 @@ void Stream::record(std::span<const std::byte> params, const Dispatch& dispatch)
   std::memcpy(&table_entries_[params_entry], params.data(), params.size());
   const auto params_offset = static_cast<std::uint32_t>(params_entry * sizeof(TableEntry));
 
-  WGPUBindGroup bindings = bindings_.of_buffers(dispatch.pipeline, dispatch.buffers);
+  WGPUBindGroup bindings = bindings_.of_buffers(dispatch.pipeline, dispatch.buffers, dispatch.tables);
   WGPUBindGroup slabs = dispatch.pipeline.slab_layout ? bindings_.of_slabs(dispatch.pipeline, dispatch.slabs) : nullptr;
   if (!pass_) pass_.reset(wgpuCommandEncoderBeginComputePass(encoder(), nullptr));
   wgpuComputePassEncoderSetPipeline(pass_.get(), dispatch.pipeline.handle.get());

@@ -33,6 +33,7 @@ struct Dispatch {
   std::vector<WGPUBuffer> buffers;  ///< From binding 2 on.
   std::array<std::size_t, 2> workgroups;
   std::array<std::vector<WGPUBuffer>, 2> slabs{};
+  WGPUBuffer tables = nullptr;  ///< Lists that a shader has made, in place of those of `begin_dispatch`.
 };
 
 /// Not thread-safe.

@@ -42,6 +42,7 @@ class Tables {
 struct RotationTables {
   static constexpr std::size_t kMaxEntries = core::kMaxDim / 8 + core::kMaxDim / 32 + 1;
 
+  RotationTables() = default;
   RotationTables(Tables& tables, const core::SideFormat& format);
 
   std::uint32_t flips = 0;
@@ -52,6 +53,7 @@ struct RotationTables {
 struct RotaryTable {
   static constexpr std::size_t kMaxEntries = core::kMaxDim / 2;
 
+  RotaryTable() = default;
   /// Adds nothing if `rotary` is null.
   RotaryTable(Tables& tables, const core::Rotary* rotary);
 

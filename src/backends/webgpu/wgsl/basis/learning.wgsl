@@ -23,7 +23,7 @@ struct Params {
 // For each page and head: [quad][token] before RoPE, and then a `Match` for each token.
 @group(0) @binding(3) var<storage, read_write> workspace: array<vec4f>;
 @group(0) @binding(4) var<storage, read_write> basis: array<vec2u>;
-@group(0) @binding(5) var<storage, read_write> residuals: array<f32>;
+@group(0) @binding(5) var<storage, read_write> residuals: array<u32>;
 @group(0) @binding(6) var<storage, read_write> cold_pages: array<u32>;
 
 // (row, squared distance) of the nearest of the rows that no longer move, and of the nearest of all.
@@ -52,6 +52,14 @@ fn pair_indices(dtype: u32, head: u32, token: u32, pair: u32) -> vec2u {
     let page = ExactPage(dtype, params.is_keys != 0u, params.dim);
     let start = (token / PAGE_TOKENS * params.heads + head) * PAGE_TOKENS * params.dim;
     return start + vec2(exact_index(page, token % PAGE_TOKENS, j.x), exact_index(page, token % PAGE_TOKENS, j.y));
+}
+
+// Such a key is all NaN. It counts as zeros, and its residual is NaN.
+fn is_bad_key(head: u32, token: u32) -> bool {
+    // The first element of a key begins a word.
+    let word = exact_pages[pair_indices(params.dtype, head, token, 0u).x / elements_per_word(params.dtype)];
+    let exponent = select(select(0x7f80u, 0x7c00u, params.dtype == F16), 0x7f800000u, params.dtype == F32);
+    return params.is_keys != 0u && (word & exponent) == exponent;
 }
 
 fn direction_of(token: u32, pair: u32) -> vec2f {

@@ -15,8 +15,9 @@ fn unturned_pair(head: u32, token: u32, pair: u32) -> vec2f {
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
     let head = workgroup.x;
     let token = workgroup.y * PAGE_TOKENS + thread % PAGE_TOKENS;
+    let is_bad = is_bad_key(head, token);
     for (var quad = thread / PAGE_TOKENS; quad < params.dim / 4u; quad += TEAMS) {
         let pairs = vec4(unturned_pair(head, token, 2u * quad), unturned_pair(head, token, 2u * quad + 1u));
-        workspace[quad_index(head, token, quad)] = pairs;
+        workspace[quad_index(head, token, quad)] = select(pairs, vec4f(), is_bad);
     }
 }

@@ -1,6 +1,6 @@
 // The values of an f32, f16 or bf16 page. A vec4 of the page holds four dimensions of one token, or of two.
 
-// Unused slots hold zeros or old values, so a weight of zero hides them.
+// Unused slots hold zeros or old values, in the caller's pools too, so a weight of zero hides them.
 const VALUES_ARE_FINITE = true;
 // The quads whose loads are in flight together.
 const VALUE_QUADS = 4u;

@@ -5,8 +5,14 @@ const LOG2_E = 1.4426950409;
 // Stands for -inf, which WGSL lets a compiler assume away.
 const LOWEST = -1e30;
 const NEGATIVE_INFINITY = 0xff800000u;
+// NaN in f32, and twice in f16 or bf16.
+const NAN_WORD = 0x7fc07fc0u;
 // In place of a table or a stride that is not there.
 const NONE = 0xffffffffu;
+
+// What a tile of attention may get in place of a result.
+const BLANK_ZEROS = 1u;
+const BLANK_NAN = 2u;
 
 // As `longfold::DType`.
 const F32 = 0u;
@@ -16,7 +22,7 @@ const I8 = 3u;
 const BOOL = 4u;
 
 @group(0) @binding(0) var<uniform> params: Params;
-// Lists that the host made for this dispatch; `params` says where each begins.
+// Lists that the host or an earlier shader made for this dispatch; `params` says where each begins.
 @group(0) @binding(1) var<storage, read> tables: array<vec4u>;
 
 // Indexing a vector by a variable would branch.

@@ -1,7 +1,8 @@
 // The last step of attention, for four dimensions of one row: sink logit, bias and scale, division and rounding.
 
 struct Output {
-    // A tile is two entries, of which the second is (output of its first query, its log-sum-exp, 0, 0).
+    // A tile is two entries, of which the second is (output of its first query, its log-sum-exp, its first slots
+    // for ops/merge.wgsl, zero or a BLANK).
     tiles: u32,
     // Tables of words: for each query head in base 2, and for each KV head and dimension. Each may be NONE.
     sink_logits: u32,
@@ -53,14 +54,15 @@ fn write_output(tile_index: u32, kv_head: u32, row: u32, column: u32, sum: RowSu
 
     let n = elements_per_word(OUTPUT_DTYPE);
     let at = (places.x + dot(query_and_head, o.strides) + 4u * column) / n;
-    let words = pack_four(OUTPUT_DTYPE, result);
+    let is_blank = places.w != 0u;
+    let words = select(pack_four(OUTPUT_DTYPE, result), vec4(select(0u, NAN_WORD, places.w == BLANK_NAN)), is_blank);
     for (var i = 0u; i < 4u / n; i++) {
         if 4u * column + i * n < o.dim {
             output[at + i] = pick(words, i);
         }
     }
     if column == 0u && o.lse_strides.x != NONE {
-        let value = bitcast<u32>((top + log2(total)) / LOG2_E);
-        lse[places.y + dot(query_and_head, o.lse_strides)] = select(value, NEGATIVE_INFINITY, sees_nothing);
+        let value = select(bitcast<u32>((top + log2(total)) / LOG2_E), NEGATIVE_INFINITY, sees_nothing || is_blank);
+        lse[places.y + dot(query_and_head, o.lse_strides)] = select(value, NAN_WORD, places.w == BLANK_NAN);
     }
 }

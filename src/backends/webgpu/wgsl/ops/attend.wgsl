@@ -206,6 +206,9 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let head = workgroup.id.x;
     let item = Item(assigned.z, assigned.w, head, (details.w >> 24u) != 0u);
     let span_count = assigned.y;
+    if span_count == 0u {
+        return;
+    }
     let block = thread / BLOCK_THREADS;
     let pages = select(params.pages, 1u, PAGES == 1u);
     let page_index = (thread % BLOCK_THREADS / 16u) & (pages - 1u);

@@ -50,45 +50,80 @@ fn divide_or_zero(a: vec4f, b: vec4f) -> vec4f {
     return select(vec4f(), a / b, b > vec4f());
 }
 
+// The only bad number in an exact page is a key that is all NaN.
+fn find_bad_tokens(thread: u32, job: Job) {
+    if SOURCE_IS_PAGES && IS_KEYS && thread < PAGE_TOKENS {
+        mark(thread, source_magnitude(job, thread, 0u) > params.range);
+    }
+    for (var i = 8u * thread; !SOURCE_IS_PAGES && i < job.tokens * DIM; i += 8u * THREADS) {
+        var largest = 0u;
+        for (var k = 0u; k < 8u; k++) {
+            largest = max(largest, source_magnitude(job, i / DIM, i % DIM + k));
+        }
+        mark(i / DIM, largest > params.range);
+    }
+    if IS_KEYS || !SOURCE_IS_PAGES {
+        share_bad_tokens(thread, job);
+    }
+}
+
+// A bad token reads as zeros. A job has all 64 tokens or none, and then its source has at least one.
+fn source_element(job: Job, token: u32, j: u32) -> f32 {
+    let bits = source_bits(job, select(token, 0u, !SOURCE_IS_PAGES && job.tokens == 0u), j);
+    let x = unpack_element(SOURCE_DTYPE, select(bits, 0u, is_bad_token(job, token)), 0u);
+    if SOURCE_DTYPE == DTYPE {
+        return x;
+    }
+    return round_to(DTYPE, x);
+}
+
+// The word of two tokens' scales. That of a bad key is NaN.
+fn scale_word(job: Job, token: u32, scales: vec2f) -> u32 {
+    let bad = select(0u, 0xffffu, is_bad_token(job, token)) | select(0u, 0xffff0000u, is_bad_token(job, token + 1u));
+    return (pack_pair(BF16, scales) & ~bad) | select(0u, NAN_WORD & bad, IS_KEYS);
+}
+
 // `pairs[token][1].x` is the token's weight.
-fn average_tokens(thread: u32, job: Job, head: u32) {
+fn average_tokens(thread: u32, job: Job) {
     workgroupBarrier();
     for (var j = thread; j < DIM; j += THREADS) {
         var sum = 0.0;
         var count = 0.0;
         // A job is always a whole page; unrolled that far, this loop would take half of the registers.
-        for (var token = 0u; token < job.tokens; token++) {
-            sum += pairs[token][1].x * source_element(job, head, token, j);
+        for (var token = 0u; token < job.slots; token++) {
+            sum += pairs[token][1].x * source_element(job, token, j);
             count += pairs[token][1].x;
         }
-        set_work(j, vec4(sum / count));
+        set_work(j, vec4(sum / max(count, 1.0)));
     }
     workgroupBarrier();
 }
 
-// Leaves the rotated mean of the keys that are not outliers in `mean` and in the page.
-fn find_mean(thread: u32, job: Job, head: u32, page: u32) {
-    pairs[thread][1] = vec4(1.0);
-    average_tokens(thread, job, head);
+// Leaves the rotated mean of the keys that are neither bad nor outliers in `mean` and in the page.
+fn find_mean(thread: u32, job: Job) {
+    let is_good = !is_bad_token(job, thread % PAGE_TOKENS);
+    pairs[thread][1] = vec4(f32(is_good));
+    average_tokens(thread, job);
     var distance = 0.0;
     for (var j = thread % 2u; j < DIM; j += 2u) {
-        let difference = source_element(job, head, thread / 2u, j) - work(j).x;
+        let difference = source_element(job, thread / 2u, j) - work(j).x;
         distance += difference * difference;
     }
-    pairs[thread][0] = vec4(distance);
+    pairs[thread][0] = vec4(select(distance, 0.0, is_bad_token(job, thread / 2u)));
     workgroupBarrier();
     if thread < PAGE_TOKENS {
+        let good_keys = max(PAGE_TOKENS - countOneBits(bad_tokens.x) - countOneBits(bad_tokens.y), 1u);
         var limit = 0.0;
         for (var i = 0u; i < THREADS; i++) {
-            limit += pairs[i][0].x * (OUTLIER_DISTANCE / f32(PAGE_TOKENS));
+            limit += pairs[i][0].x * (OUTLIER_DISTANCE / f32(good_keys));
         }
-        pairs[thread][1] = vec4(f32(pairs[2u * thread][0].x + pairs[2u * thread + 1u][0].x <= limit));
+        pairs[thread][1] = vec4(f32(is_good && pairs[2u * thread][0].x + pairs[2u * thread + 1u][0].x <= limit));
     }
-    average_tokens(thread, job, head);
+    average_tokens(thread, job);
     rotate(thread, 1u, 0u);
     for (var i = thread; i < DIM / 2u; i += THREADS) {
         let word = pack_pair(BF16, vec2(work(2u * i).x, work(2u * i + 1u).x));
-        set_page_word(job.page_slab, page + TAIL + i, word);
+        set_page_word(job.page_slab, job.page + TAIL + i, word);
         mean[2u * i] = unpack_pair(BF16, word).x;
         mean[2u * i + 1u] = unpack_pair(BF16, word).y;
     }
@@ -226,7 +261,9 @@ fn write_plane(thread: u32, stage: u32, plane: Plane, first_quad: u32) {
 }
 
 // Leaves the residual in `work` if a stage follows.
-fn encode_stage(thread: u32, stage: u32, slab: u32, page: u32, first_quad: u32) {
+fn encode_stage(thread: u32, stage: u32, job: Job, first_quad: u32) {
+    let slab = job.page_slab;
+    let page = job.page;
     rotate(thread, QUADS, stage);
     search(thread, stage);
     let bits = BITS[stage];
@@ -236,8 +273,8 @@ fn encode_stage(thread: u32, stage: u32, slab: u32, page: u32, first_quad: u32) 
     }
     if thread < QUADS {
         let at = page + SCALES[stage] + 2u * (first_quad + thread);
-        set_page_word(slab, at, pack_pair(BF16, choices[thread][1].xy));
-        set_page_word(slab, at + 1u, pack_pair(BF16, choices[thread][1].zw));
+        set_page_word(slab, at, scale_word(job, 4u * (first_quad + thread), choices[thread][1].xy));
+        set_page_word(slab, at + 1u, scale_word(job, 4u * (first_quad + thread) + 2u, choices[thread][1].zw));
     }
     workgroupBarrier();
     for (var i = thread; i < QUADS * DIM && stage + 1u < STAGES; i += THREADS) {
@@ -248,12 +285,14 @@ fn encode_stage(thread: u32, stage: u32, slab: u32, page: u32, first_quad: u32) 
 
 @compute @workgroup_size(THREADS)
 fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index) thread: u32) {
-    let head = workgroup.x;
-    let job = read_job(workgroup.y);
-    let page = job.page + head * HEAD;
+    let job = read_job(workgroup.y, workgroup.x);
+    if job.slots == 0u {
+        return;
+    }
     load_flips(thread);
+    find_bad_tokens(thread, job);
     if CENTRED {
-        find_mean(thread, job, head, page);
+        find_mean(thread, job);
     }
     for (var first_quad = 0u; first_quad < PAGE_TOKENS / 4u; first_quad += QUADS) {
         // With a constant count, the loop unrolls and its loads are in flight together.
@@ -264,13 +303,12 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
             }
             let token = 4u * (first_quad + i / DIM);
             let j = i % DIM;
-            set_work(i, vec4(source_element(job, head, token, j), source_element(job, head, token + 1u, j),
-                           source_element(job, head, token + 2u, j), source_element(job, head, token + 3u, j)));
+            set_work(i, vec4(source_element(job, token, j), source_element(job, token + 1u, j),
+                           source_element(job, token + 2u, j), source_element(job, token + 3u, j)));
         }
-        encode_stage(thread, 0u, job.page_slab, page, first_quad);
+        encode_stage(thread, 0u, job, first_quad);
         if STAGES == 2u {
-            encode_stage(thread, 1u, job.page_slab, page, first_quad);
+            encode_stage(thread, 1u, job, first_quad);
         }
     }
-    report_fault();
 }

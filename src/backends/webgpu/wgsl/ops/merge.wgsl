@@ -3,16 +3,17 @@
 // a basis are not rotated.
 
 struct Params {
-    // The first entry of a tile ends in its cold slots + 2^16 * its exact slots.
+    // The first entry of a tile ends in its cold slots + 2^16 * its exact slots. Its first slots are packed likewise.
     output: Output,
-    tile_count: u32,
+    // From one slot of a tile to its next.
+    slot_stride: u32,
     tile_rows: u32,
     kv_heads: u32,
     flips: u32,
     hartley: u32,
 }
 
-// As `attend` writes them: from quantized pages, and from exact ones. Slot s of tile t is at s * tile_count + t.
+// As `attend` writes them: from quantized pages, and from exact ones.
 @group(0) @binding(2) var<storage, read> cold_partials: array<vec4f>;
 @group(0) @binding(3) var<storage, read> exact_partials: array<vec4f>;
 
@@ -79,16 +80,20 @@ fn main(@builtin(workgroup_id) workgroup: vec3u, @builtin(local_invocation_index
     let tile_index = workgroup.y / params.tile_rows;
     let row = workgroup.y % params.tile_rows;
     let tile = tables[params.output.tiles + 2u * tile_index];
+    if row >= tile.z {
+        return;
+    }
     let team = thread / COLUMNS;
     let column = thread % COLUMNS;
     if STAGES > 0u {
         load_flips(thread);
     }
 
-    let first = (tile_index * params.kv_heads + kv_head) * params.tile_rows + row;
-    let stride = params.tile_count * params.kv_heads * params.tile_rows;
-    let cold_slots = Slots(true, tile.w & 0xffffu, first, stride);
-    let exact = gather(Slots(false, tile.w >> 16u, first, stride), team, column);
+    let first_slots = tables[params.output.tiles + 2u * tile_index + 1u].z;
+    let first = (vec2(first_slots & 0xffffu, first_slots >> 16u) * params.kv_heads + kv_head) * params.tile_rows + row;
+    let stride = params.slot_stride * params.kv_heads * params.tile_rows;
+    let cold_slots = Slots(true, tile.w & 0xffffu, first.x, stride);
+    let exact = gather(Slots(false, tile.w >> 16u, first.y, stride), team, column);
     let cold = gather(cold_slots, team, column);
     let own_top = max(exact.top, cold.top);
     if column == 0u {

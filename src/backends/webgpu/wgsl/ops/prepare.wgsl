@@ -49,6 +49,9 @@ fn query_element(tile: vec4u, kv_head: u32, row: u32, j: u32) -> f32 {
 fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let kv_head = workgroup.id.x;
     let tile = tables[params.tiles + workgroup.id.y / params.row_blocks * 2u];
+    if tile.z == 0u {
+        return;
+    }
     let row = workgroup.id.y % params.row_blocks * 4u;
     let record = (workgroup.id.y * params.kv_heads + kv_head) * params.query_stride;
     if QUERY_STAGES > 0u {
