@@ -34,7 +34,7 @@ enum {
 /* Of this thread's latest failure. It is valid until the next. */
 const char* longfold_error_message(void);
 
-/* Devices. A NULL device is "auto" for a cache, and elsewhere wherever the tensors lie. */
+/* Devices. A NULL device is "auto" for a cache or paged kernels, and elsewhere wherever the tensors lie. */
 
 typedef struct longfold_device longfold_device;
 
@@ -54,6 +54,9 @@ enum { LONGFOLD_F32, LONGFOLD_F16, LONGFOLD_BF16, LONGFOLD_I8, LONGFOLD_BOOL, LO
  */
 longfold_status longfold_tensor_view(const longfold_device* device, const void* data, longfold_dtype dtype, size_t rank,
                                      const int64_t* shape, const int64_t* strides, longfold_tensor** tensor);
+/* A row-major tensor with unset elements, on the device, or with NULL on the host. */
+longfold_status longfold_tensor_empty(const longfold_device* device, longfold_dtype dtype, size_t rank,
+                                      const int64_t* shape, longfold_tensor** tensor);
 /* A copy on the device. Calls that get only such tensors do not wait for it. */
 longfold_status longfold_tensor_upload(const longfold_tensor* tensor, const longfold_device* device,
                                        longfold_tensor** copy);
@@ -186,6 +189,72 @@ longfold_status longfold_attention(const longfold_tensor* queries, const longfol
                                    longfold_tensor** out, longfold_tensor** lse);
 longfold_status longfold_merge(size_t count, longfold_tensor* const* outs, longfold_tensor* const* lses,
                                longfold_tensor** out, longfold_tensor** lse);
+
+/* Attention over the caller's own pools and block tables, as in longfold/paged.h. */
+
+typedef struct longfold_paged_kernels longfold_paged_kernels;
+
+typedef struct {
+  size_t size;
+  const char* keys;
+  const char* values;
+  const longfold_device* device;
+  int32_t kv_heads;
+  int32_t head_dim;
+  int32_t value_dim; /* Zero for `head_dim`. */
+  longfold_dtype dtype;
+  uint64_t seed;
+} longfold_paged_options;
+#define LONGFOLD_PAGED_OPTIONS_INIT {sizeof(longfold_paged_options), "int4", "int4", NULL, 0, 0, 0, LONGFOLD_F16, 0}
+
+/* The calls write to the elements of the pools, `out`, `lse` and the workspace. Only their handles are const. */
+typedef struct {
+  size_t size;
+  const longfold_tensor* pages;
+  const longfold_tensor* block_table;
+  const longfold_tensor* lengths;
+  const longfold_tensor* query_starts;
+  const longfold_tensor* exact_pages; /* These two may both be NULL. */
+  const longfold_tensor* exact_slots;
+} longfold_paged_batch;
+#define LONGFOLD_PAGED_BATCH_INIT {sizeof(longfold_paged_batch), NULL, NULL, NULL, NULL, NULL, NULL}
+
+typedef struct {
+  size_t size;
+  int32_t heads;
+  int64_t rows;
+  int64_t row_pages;
+  int64_t queries;
+  int64_t prefill_tokens; /* -1 for a full row's. */
+} longfold_paged_capacity;
+#define LONGFOLD_PAGED_CAPACITY_INIT {sizeof(longfold_paged_capacity), 0, 0, 0, 0, -1}
+
+typedef struct {
+  size_t size;
+  float scale;    /* Zero for 1 / sqrt(head_dim). */
+  float softcap;  /* Zero for none. */
+  int64_t window; /* Zero for none. */
+  const longfold_tensor* sinks;
+  const longfold_tensor* lse;
+  int64_t max_queries; /* Zero for the default. */
+} longfold_paged_attend_options;
+#define LONGFOLD_PAGED_ATTEND_OPTIONS_INIT {sizeof(longfold_paged_attend_options), 0, 0, 0, NULL, NULL, 0}
+
+longfold_status longfold_paged_create(const longfold_paged_options* options, longfold_paged_kernels** kernels);
+/* Of one KV head of a page, and of an exact page. Either may be NULL. */
+longfold_status longfold_paged_head_bytes(const longfold_paged_kernels* kernels, size_t* bytes, size_t* exact_bytes);
+longfold_status longfold_paged_workspace_bytes(const longfold_paged_kernels* kernels,
+                                               const longfold_paged_capacity* capacity, size_t* bytes);
+/* Writes the name of the kernel that serves such a row, as a string of at most `size` bytes. 32 are enough. */
+longfold_status longfold_paged_kernel(const longfold_paged_kernels* kernels, int32_t heads, int64_t queries,
+                                      longfold_dtype dtype, char* name, size_t size);
+longfold_status longfold_paged_store(const longfold_paged_kernels* kernels, const longfold_paged_batch* batch,
+                                     const longfold_tensor* keys, const longfold_tensor* values);
+longfold_status longfold_paged_encode(const longfold_paged_kernels* kernels, const longfold_paged_batch* batch);
+longfold_status longfold_paged_attend(const longfold_paged_kernels* kernels, const longfold_paged_batch* batch,
+                                      const longfold_tensor* queries, const longfold_tensor* out,
+                                      const longfold_tensor* workspace, const longfold_paged_attend_options* options);
+void longfold_paged_free(longfold_paged_kernels* kernels);
 
 /* The gated delta rule. */
 

@@ -110,6 +110,70 @@ static void attend_in_two_parts(const longfold_device* device) {
   longfold_tensor_free(on_host), longfold_tensor_free(query);
 }
 
+static longfold_tensor* upload(const longfold_device* device, const void* data, longfold_dtype dtype, size_t rank,
+                               const int64_t* shape) {
+  longfold_tensor *on_host = NULL, *copy = NULL;
+  CALL(longfold_tensor_view(NULL, data, dtype, rank, shape, NULL, &on_host));
+  CALL(longfold_tensor_upload(on_host, device, &copy));
+  longfold_tensor_free(on_host);
+  return copy;
+}
+
+static longfold_tensor* empty(const longfold_device* device, longfold_dtype dtype, size_t rank, const int64_t* shape) {
+  longfold_tensor* tensor = NULL;
+  CALL(longfold_tensor_empty(device, dtype, rank, shape, &tensor));
+  return tensor;
+}
+
+/* One row of 100 tokens. Its first page is encoded and then gives up its slot, and its last query sees 60 keys. */
+static void attend_over_pages(const longfold_device* device) {
+  longfold_paged_options options = LONGFOLD_PAGED_OPTIONS_INIT;
+  options.keys = options.values = "int8";
+  options.device = device;
+  options.head_dim = DIM;
+  longfold_paged_kernels* kernels = NULL;
+  REFUSED(longfold_paged_create(&options, &kernels), LONGFOLD_INVALID_ARGUMENT, "kv_heads");
+  options.kv_heads = 1;
+  CALL(longfold_paged_create(&options, &kernels));
+  size_t bytes = 0, exact_bytes = 0, workspace_bytes = 0;
+  longfold_paged_capacity capacity = LONGFOLD_PAGED_CAPACITY_INIT;
+  capacity.heads = 1, capacity.rows = 1, capacity.row_pages = 2, capacity.queries = 100;
+  CALL(longfold_paged_head_bytes(kernels, &bytes, &exact_bytes));
+  CALL(longfold_paged_workspace_bytes(kernels, &capacity, &workspace_bytes));
+  char name[32];
+  REFUSED(longfold_paged_kernel(kernels, 1, 1, LONGFOLD_F16, name, 3), LONGFOLD_INVALID_ARGUMENT, "the name takes");
+  CALL(longfold_paged_kernel(kernels, 1, 1, LONGFOLD_F16, name, sizeof name));
+  EXPECT(strlen(name) >= 3 && bytes < exact_bytes);
+
+  const int64_t tokens[] = {100, 1, DIM};
+  longfold_tensor *own[12], **next = own;
+  longfold_paged_batch batch = LONGFOLD_PAGED_BATCH_INIT;
+  REFUSED(longfold_paged_encode(kernels, &batch), LONGFOLD_INVALID_ARGUMENT, "pages is NULL");
+  batch.pages = *next++ = empty(device, LONGFOLD_U8, 3, (int64_t[]){3, 1, (int64_t)bytes});
+  batch.exact_pages = *next++ = empty(device, LONGFOLD_U8, 3, (int64_t[]){2, 1, (int64_t)exact_bytes});
+  batch.block_table = *next++ = upload(device, (int32_t[]){2, 0}, LONGFOLD_I32, 2, (int64_t[]){1, 2});
+  batch.lengths = *next++ = upload(device, (int32_t[]){100}, LONGFOLD_I32, 1, (int64_t[]){1});
+  batch.query_starts = *next++ = upload(device, (int32_t[]){0, 100}, LONGFOLD_I32, 1, (int64_t[]){2});
+  batch.exact_slots = *next++ = upload(device, (int32_t[]){1, -1, 0}, LONGFOLD_I32, 1, (int64_t[]){3});
+  const longfold_tensor* keys = *next++ = upload(device, zeros, LONGFOLD_F32, 3, tokens);
+  const longfold_tensor* values = *next++ = upload(device, ramp, LONGFOLD_F32, 3, tokens);
+  const longfold_tensor* workspace = *next++ = empty(device, LONGFOLD_U8, 1, (int64_t[]){(int64_t)workspace_bytes});
+  CALL(longfold_paged_store(kernels, &batch, keys, values));
+  CALL(longfold_paged_encode(kernels, &batch));
+  batch.exact_slots = *next++ = upload(device, (int32_t[]){1, -1, -1}, LONGFOLD_I32, 1, (int64_t[]){3});
+
+  longfold_tensor *out = empty(device, LONGFOLD_F32, 3, tokens), *lse = empty(device, LONGFOLD_F32, 2, tokens);
+  longfold_paged_attend_options scores = LONGFOLD_PAGED_ATTEND_OPTIONS_INIT;
+  scores.window = 60;
+  scores.sinks = *next++ = upload(device, (float[]){logf(60)}, LONGFOLD_F32, 1, (int64_t[]){1});
+  scores.lse = lse;
+  REFUSED(longfold_paged_attend(kernels, &batch, keys, lse, workspace, NULL), LONGFOLD_INVALID_ARGUMENT, "out has");
+  CALL(longfold_paged_attend(kernels, &batch, keys, out, workspace, &scores));
+  EXPECT(is_near(last_element(out), 69.5F / 2) && is_near(last_element(lse), logf(120)));
+  while (next != own) longfold_tensor_free(*--next);
+  longfold_paged_free(kernels);
+}
+
 /* For one token of size one and no state, out = q * k * beta * v. */
 static void run_the_delta_rule(void) {
   const int64_t ones[] = {1, 1, 1, 1};
@@ -139,6 +203,7 @@ int main(int count, char** arguments) {
   CALL(longfold_device_self_test(device));
   use_a_cache(device, arguments[2], arguments[0]);
   attend_in_two_parts(device);
+  attend_over_pages(device);
   run_the_delta_rule();
   longfold_device_free(device);
   return 0;

@@ -14,6 +14,11 @@ static_assert(offsetof(longfold_layer_options, rope_frequency_count) + sizeof(si
 static_assert(offsetof(longfold_cache_options, max_sequences) + sizeof(int64_t) == sizeof(longfold_cache_options));
 static_assert(offsetof(longfold_score_options, sink_logit_count) + sizeof(size_t) == sizeof(longfold_score_options));
 static_assert(offsetof(longfold_attention_options, window) + sizeof(int64_t) == sizeof(longfold_attention_options));
+static_assert(offsetof(longfold_paged_options, seed) + sizeof(uint64_t) == sizeof(longfold_paged_options));
+static_assert(offsetof(longfold_paged_batch, exact_slots) + sizeof(void*) == sizeof(longfold_paged_batch));
+static_assert(offsetof(longfold_paged_capacity, prefill_tokens) + sizeof(int64_t) == sizeof(longfold_paged_capacity));
+static_assert(offsetof(longfold_paged_attend_options, max_queries) + sizeof(int64_t) ==
+              sizeof(longfold_paged_attend_options));
 static_assert(offsetof(longfold_delta_options, cu_seqlen_count) + sizeof(size_t) == sizeof(longfold_delta_options));
 
 thread_local std::array<char, 4096> message{};  ///< Of a fixed size, so that it can tell of an exhausted heap.

@@ -34,6 +34,14 @@ longfold_status longfold_tensor_view(const longfold_device* device, const void* 
   });
 }
 
+longfold_status longfold_tensor_empty(const longfold_device* device, longfold_dtype dtype, size_t rank,
+                                      const int64_t* shape, longfold_tensor** tensor) {
+  return guarded([&] {
+    Result(given(tensor, "tensor"))
+        .give(Tensor::empty(dtype_of(dtype), vector_of(shape, rank, "shape"), value_if_given(device)));
+  });
+}
+
 longfold_status longfold_tensor_upload(const longfold_tensor* tensor, const longfold_device* device,
                                        longfold_tensor** copy) {
   return guarded(
