@@ -94,3 +94,11 @@ def test_a_ruinous_format_gets_one_line_of_warning(ask, tmp_path):
     result, remarks = ask("--format", "basis-tq1", model=sharp)
     assert max(result["layer_errors"]) > 0.4
     assert [line for line in remarks.splitlines() if line.startswith("longfold: warning: basis-tq1 changes")]
+
+
+def test_the_advice_for_values_beyond_f16_can_be_followed(ask, longfold, document, tmp_path):
+    model = tiny_model()
+    model.model.layers[0].self_attn.v_proj.weight.data *= 1e5
+    folder = save_checkpoint(model, tmp_path / "model")
+    assert_refused(longfold("ask", document, "Who?", "--model", folder, "--device", "cpu"), "use dtype bf16")
+    assert ask("--dtype", "bf16", model=folder)[0]["answer_tokens"] == 5

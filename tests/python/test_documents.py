@@ -40,11 +40,27 @@ def test_every_way_of_saving_reads_the_same(read, mark, encoding, newline):
     assert read(mark + TEXT.replace("\n", newline).encode(encoding)) == TEXT
 
 
-def test_a_legacy_encoding_is_named_not_guessed(read):
-    data = "Zoë paid 5 €.".encode("cp1252")
-    with pytest.raises(CommandError, match=r"not utf-8 text \(at byte 2\).*--encoding"):
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize(
+    "text", ["一个人在一天之内看了一本书。" * 20, "今日は天気がいいですね。" * 3], ids=["chinese", "japanese"]
+)
+def test_text_without_a_mark_or_any_ascii(read, text, encoding):
+    assert read(text.encode(encoding)) == text
+
+
+def test_cp1252_is_read_with_a_remark(read, capsys):
+    assert read("Zoë paid 5 €.".encode("cp1252")) == "Zoë paid 5 €."
+    assert "as cp1252" in capsys.readouterr().err
+
+
+def test_another_encoding_must_be_named(read):
+    text = "Съешь же ещё этих мягких французских булок."  # noqa: RUF001
+    data = text.encode("cp1251")
+    with pytest.raises(CommandError, match="--encoding"):
         read(data)
-    assert read(data, "cp1252") == "Zoë paid 5 €."
+    assert read(data, "cp1251") == text
+    with pytest.raises(CommandError, match=r"not utf-8 text \(at byte 0\)"):
+        read(data, "utf-8")
     with pytest.raises(CommandError, match="unknown text encoding 'klingon'"):
         read(data, "klingon")
 

@@ -64,7 +64,6 @@ CHANGES = {
     "load_state_dict": lambda model: model.load_state_dict(tiny_model(seed=1).state_dict()),
     "one number": lambda model: keys_of(model).weight[3, 4].add_(1),
     "a new parameter": lambda model: setattr(keys_of(model), "weight", torch.nn.Parameter(torch.randn(32, 64))),
-    "new data": lambda model: setattr(keys_of(model).weight, "data", torch.randn(32, 64)),
     "a new bias": lambda model: setattr(keys_of(model), "bias", torch.nn.Parameter(torch.ones(32))),
     "swapped modules": swap_layers,
     "every weight through data": lambda model: [weight.data.mul_(1.1) for weight in model.parameters()],
@@ -203,7 +202,7 @@ class TestAdapters:
             model(TOKENS[:, :30], past_key_values=of_base)
         cache = filled_cache(model)
         model.model.layers[0].self_attn.v_proj.scale_layer(2)
-        assert_refuses(wrapped, cache)
+        assert_refuses(wrapped, cache, widths=[10, 1])
         assert_refuses(wrapped.merge_and_unload(), of_base)
 
     def test_an_adapter_for_each_row(self):

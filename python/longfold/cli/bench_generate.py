@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import longfold as lf
 from longfold.cli.documents import python_reference
 from longfold.cli.models import Checkpoint
-from longfold.cli.options import DEFAULT_MODEL
+from longfold.cli.options import DEFAULT_MODEL, WEIGHT_TYPES
 from longfold.cli.output import CommandError, print_table, progress, report
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 FORMATS = ["f16", "int4"]
 
 _TOKENS = (256, 8192)
-_WEIGHT_TYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
     lengths = _prompt_lengths(args.tokens, checkpoint, NEW_TOKENS)
     dtype = args.dtype or "f32"
-    model = checkpoint.load(_WEIGHT_TYPES[dtype])
+    model = checkpoint.load(WEIGHT_TYPES[dtype])
     text = checkpoint.start_of_text() + checkpoint.encode(python_reference())
 
     runs = []

@@ -9,6 +9,7 @@ from longfold._formats import Tiers
 from longfold._sizes import parse_bytes
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+WEIGHT_TYPES = {"f32": "float32", "bf16": "bfloat16", "f16": "float16"}  # PyTorch's names for Longfold's.
 
 _T = TypeVar("_T")
 
@@ -36,13 +37,14 @@ def at_least(minimum: int) -> Callable[[str], int]:
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     """The arguments of a command that runs a model over a text file."""
-    parser.add_argument("--encoding", help="of FILE (default: UTF-8, UTF-16 or UTF-32, told from its bytes)")
+    parser.add_argument("--encoding", help="of FILE (default: UTF-8, UTF-16, UTF-32 or cp1252, told from its bytes)")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     parser.add_argument(
         "--dtype",
-        choices=("float32", "bfloat16", "float16"),
+        type=lambda name: WEIGHT_TYPES.get(name, name),
+        choices=list(WEIGHT_TYPES.values()),
         default="float32",
-        help="of the model's weights (default: %(default)s)",
+        help="of the model's weights; also as f32, bf16 and f16 (default: %(default)s)",
     )
     add_device_argument(parser)
     parser.add_argument(

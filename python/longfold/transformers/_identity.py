@@ -19,115 +19,30 @@ import torch
 
 from longfold.transformers._checksums import tensor_digest
 from longfold.transformers._fingerprint import settings
+from longfold.transformers._survey import Survey
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_WRAPPED = ("base_layer", "original_module", "_orig_mod")  # Where PEFT and torch.compile keep the module they wrap.
-_SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling", "_forward_pre_hooks")
-_VERSION = operator.attrgetter("_version")
+_GLANCED_NUMBERS = 8
 
 
 class Look(enum.Enum):
-    """How far to read the numbers of weights that PyTorch takes to be unchanged."""
+    """How closely to examine a model. Each look checks what PyTorch knows of every weight of the base model."""
 
-    GLANCE = enum.auto()  # The sample of one weight, another each time.
-    SAMPLE = enum.auto()  # Of every weight, a number from each row and each column.
+    GLANCE = enum.auto()  # Also one layer of adapters and a few numbers of one weight, others each time.
+    SAMPLE = enum.auto()  # Also all adapters, and of every weight a number from each row and each column.
     WHOLE = enum.auto()
-
-
-class _Survey:
-    """Where a module's weights and adapters are, in lists that are quick to compare with the module later."""
-
-    def __init__(self, root: torch.nn.Module) -> None:
-        self.names: list[str] = []
-        self.adapter_settings: dict[str, object] = {}
-        # A place is a module's dictionary and a name in it. Holding the weights themselves would keep replaced ones.
-        self._tables: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._is_weight: list[bool] = []
-        self._owners: list[torch.nn.Module] = []
-        self._switches: list[str] = []
-        self._visit(root, "")
-        members = self._members()
-        self._ids = list(map(id, members))
-        weights = list(itertools.compress(members, self._is_weight))
-        self._is_counted = [not weight.is_inference() for weight in weights]
-        self._is_plain = [not hasattr(weight, "__tensor_flatten__") for weight in weights]
-        self._stamps = self._stamp(weights)
-        self._positions = [x.copy() if isinstance(x, list | dict) else x for x in self._switch_positions()]
-
-    def weights(self) -> list[torch.Tensor]:
-        return list(itertools.compress(self._members(), self._is_weight))
-
-    def unchanged_weights(self) -> list[torch.Tensor] | None:
-        """None if anything was replaced, moved, written to or switched since the survey."""
-        members = self._members()
-        if list(map(id, members)) != self._ids or self._switch_positions() != self._positions:
-            return None
-        weights = list(itertools.compress(members, self._is_weight))
-        return weights if self._stamp(weights) == self._stamps else None
-
-    def _members(self) -> list[Any]:
-        return list(map(dict.get, self._tables, self._keys))
-
-    def _stamp(self, weights: list[torch.Tensor]) -> list[int]:
-        return [
-            *map(_VERSION, itertools.compress(weights, self._is_counted)),
-            *map(torch.Tensor.data_ptr, itertools.compress(weights, self._is_plain)),
-        ]
-
-    def _switch_positions(self) -> list[Any]:
-        return list(map(getattr, self._owners, self._switches))
-
-    def _visit(self, module: Any, path: str) -> None:
-        by_adapter = self._visit_adapters(module, path) if hasattr(module, "adapter_layer_names") else ()
-        for table in (module._parameters, module._buffers, module._modules):
-            for key in table:
-                if key not in by_adapter and key not in module._non_persistent_buffers_set:
-                    self._add(table, key, path if key in _WRAPPED else f"{path}.{key}")
-
-    def _add(self, table: dict[str, Any], key: str, path: str) -> None:
-        member = table[key]
-        is_weight = isinstance(member, torch.Tensor) and not member.is_meta and member.numel() > 0
-        self._tables.append(table)
-        self._keys.append(key)
-        self._is_weight.append(is_weight)
-        if is_weight:
-            self.names.append(path)
-        elif isinstance(member, torch.nn.Module):
-            self._visit(member, path)
-
-    def _visit_adapters(self, layer: Any, path: str) -> tuple[str, ...]:
-        """Of a layer of PEFT, only the adapters in use count, whatever their names. Returns its members by adapter."""
-        if layer.disable_adapters and getattr(layer, "merged", False):
-            layer.unmerge()  # As its forward pass is about to.
-        switches = [name for name in _SWITCHES if hasattr(layer, name)]
-        self._owners += [layer] * len(switches)
-        self._switches += switches
-        in_use = [] if layer.disable_adapters or getattr(layer, "merged", False) else layer.active_adapters
-        for hook in layer._forward_pre_hooks.values():  # They carry `adapter_names=`, an adapter for each row.
-            if by_row := getattr(hook, "keywords", {}).get("adapter_names"):
-                in_use = list(by_row)
-        kinds = (*layer.adapter_layer_names, *layer.other_param_names)
-        for kind, (index, adapter) in itertools.product(kinds, enumerate(in_use)):
-            members, name = getattr(layer, kind, {}), f"{path}.{kind}.{index}"
-            if adapter not in members:
-                continue
-            if isinstance(members, torch.nn.Module):
-                tables = members._modules, members._parameters, members._buffers
-                self._add(next(table for table in tables if adapter in table), adapter, name)
-            elif isinstance(members[adapter], int | float):
-                self.adapter_settings[name] = float(members[adapter])
-        return kinds
 
 
 class _Reading:
     """A module's digest, and what is needed to notice that it no longer holds."""
 
-    def __init__(self, module: Any, survey: _Survey, earlier: "_Reading | None") -> None:
-        self.survey, weights = survey, survey.weights()
+    def __init__(self, module: Any, earlier: "_Reading | None") -> None:
+        self._survey = survey = Survey(module)
+        self._places = [place for places in survey.everything for place in places.weight_places()]
         self._indices: dict[object, torch.Tensor] = earlier._indices if earlier else {}
-        self._samples = self._sample(weights)
-        self._turns = itertools.cycle(range(len(weights)))
+        weights = [table[key] for table, key in self._places]
+        self._samples, self._glances = self._sample(weights), list(map(self._glance, weights))
+        self._turns = itertools.count()
         signs = [
             (id(weight), weight.is_inference() or weight._version, weight.dtype, sample)
             for weight, sample in zip(weights, self._samples, strict=True)
@@ -137,17 +52,29 @@ class _Reading:
             sign: known.get(sign) or b"".join(map(tensor_digest, _parts(weight)))
             for sign, weight in zip(signs, weights, strict=True)
         }
+        names = [name for places in survey.everything for name in places.names]
         digest = hashlib.sha256(json.dumps(settings(module) | survey.adapter_settings, sort_keys=True).encode())
-        for name, sign in sorted(zip(survey.names, signs, strict=True), key=operator.itemgetter(0)):
+        for name, sign in sorted(zip(names, signs, strict=True), key=operator.itemgetter(0)):
             digest.update(name.encode() + self._digests[sign])
         self.digest = digest.hexdigest()
 
     def holds(self, look: Look) -> bool:
-        weights = self.survey.unchanged_weights()
-        if weights is None:
+        survey = self._survey
+        if look is Look.SAMPLE:
+            is_in_place = all(places.are_unchanged() for places in survey.everything)
+            return is_in_place and self._sample([table[key] for table, key in self._places]) == self._samples
+        # PEFT switches and trains all its layers together, so that any one of them shows it.
+        turn = next(self._turns)
+        if survey.adapters and not survey.adapters[turn % len(survey.adapters)].are_unchanged():
             return False
-        chosen = slice(turn := next(self._turns), turn + 1) if look is Look.GLANCE else slice(None)
-        return self._sample(weights[chosen]) == self._samples[chosen]
+        table, key = self._places[turn := turn % len(self._places)]
+        if not survey.base.are_unchanged() or (weight := table.get(key)) is None:
+            return False
+        return self._glance(weight) == self._glances[turn]
+
+    def _glance(self, weight: torch.Tensor) -> list[float]:
+        part = next(_parts(weight))
+        return part.take(self._diagonal(part, _GLANCED_NUMBERS)).tolist()
 
     @torch.no_grad()
     def _sample(self, weights: list[torch.Tensor]) -> list[int]:
@@ -164,11 +91,11 @@ class _Reading:
                 start += sample.nbytes
         return hashes
 
-    def _diagonal(self, tensor: torch.Tensor) -> torch.Tensor:
-        """The flat indices of a diagonal that wraps around until it has met every index of every axis."""
-        key = tensor.shape, tensor.device
+    def _diagonal(self, tensor: torch.Tensor, length: int | None = None) -> torch.Tensor:
+        """The flat indices of a diagonal that wraps around, by default until it has met every index of every axis."""
+        key = tensor.shape, tensor.device, length
         if key not in self._indices:
-            steps = torch.arange(max(tensor.shape, default=1), device=tensor.device)
+            steps = torch.arange(length or max(tensor.shape, default=1), device=tensor.device)
             flat = torch.zeros_like(steps)
             for size in tensor.shape:
                 flat = flat * size + steps % size
@@ -196,5 +123,5 @@ def model_digest(module: torch.nn.Module, look: Look) -> str:
     """The same for the same model in any process and on any device."""
     reading = None if look is Look.WHOLE else _readings.get(module)
     if reading is None or not reading.holds(look):
-        reading = _readings[module] = _Reading(module, _Survey(module), reading)
+        reading = _readings[module] = _Reading(module, reading)
     return reading.digest

@@ -7,7 +7,7 @@ namespace longfold::cuda {
 namespace {
 
 [[noreturn]] void refuse() {
-  throw DeviceError("device 'cuda': this build has no CUDA back end, which needs nvcc; 'webgpu' runs on NVIDIA GPUs");
+  throw DeviceError("device 'cuda': this build has no CUDA back end; install Longfold again with nvcc on the PATH");
 }
 
 }  // namespace

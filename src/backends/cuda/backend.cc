@@ -245,7 +245,7 @@ std::shared_ptr<core::Backend> open(std::size_t ordinal, const DeviceOptions& op
   auto context = std::make_shared<Context>(static_cast<int>(ordinal));
   if (context->properties.major < kOldestMajor) {
     throw DeviceError(core::text(name, static_cast<const char*>(context->properties.name),
-                                 " is older than Ampere; 'webgpu' runs on it"));
+                                 " is older than Ampere; 'webgpu' serves host arrays on it"));
   }
   return std::make_shared<CudaBackend>(std::move(context), options);
 }

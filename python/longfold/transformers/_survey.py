@@ -1,0 +1,106 @@
+"""Where a module's weights and adapters are, in lists that are quick to compare with the module later."""
+
+import itertools
+import operator
+from typing import Any
+
+import torch
+
+_WRAPPED = ("base_layer", "original_module", "_orig_mod")  # Where PEFT and torch.compile keep the module they wrap.
+_SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling", "_forward_pre_hooks")
+_VERSION = operator.attrgetter("_version")
+
+
+class Places:
+    """Entries in modules' dictionaries. Holding the weights themselves would keep replaced ones alive."""
+
+    def __init__(self, adapter_layer: torch.nn.Module | None = None) -> None:
+        self.names: list[str] = []  # Of the weights.
+        self._adapter_layer = adapter_layer
+        self._switches = [_copy(x) for x in self._read_switches()]
+        self._tables: list[dict[str, Any]] = []
+        self._keys: list[str] = []
+        self._is_weight: list[bool] = []
+        self._has_version: list[bool] = []
+        self._stamp = 0
+
+    def add(self, table: dict[str, Any], key: str, name: str) -> None:
+        member = table[key]
+        is_weight = isinstance(member, torch.Tensor) and not member.is_meta and member.numel() > 0
+        self._tables.append(table)
+        self._keys.append(key)
+        self._is_weight.append(is_weight)
+        self._has_version.append(is_weight and not member.is_inference())
+        if is_weight:
+            self.names.append(name)
+
+    def close(self) -> None:
+        """After the last `add`."""
+        self._stamp = self._read_stamp()
+
+    def are_unchanged(self) -> bool:
+        """Whether nothing was replaced, written to or switched, as far as PyTorch and PEFT can tell."""
+        try:
+            return self._read_stamp() == self._stamp and self._read_switches() == self._switches
+        except (AttributeError, RuntimeError):  # A weight has given way to something else.
+            return False
+
+    def weight_places(self) -> list[tuple[dict[str, Any], str]]:
+        return list(itertools.compress(zip(self._tables, self._keys, strict=True), self._is_weight))
+
+    def _read_stamp(self) -> int:
+        """A decoding step waits for this, so its loops run in C."""
+        members = list(map(dict.get, self._tables, self._keys))
+        versions = map(_VERSION, itertools.compress(members, self._has_version))
+        return hash((*map(id, members), *versions))
+
+    def _read_switches(self) -> list[Any]:
+        return [] if self._adapter_layer is None else [getattr(self._adapter_layer, name, None) for name in _SWITCHES]
+
+
+class Survey:
+    def __init__(self, root: torch.nn.Module) -> None:
+        self.base = Places()
+        self.adapters: list[Places] = []  # Of each layer of PEFT.
+        self.adapter_settings: dict[str, float] = {}
+        self._visit(root, "", self.base)
+        self.everything = [self.base, *self.adapters]
+        for places in self.everything:
+            places.close()
+
+    def _visit(self, module: Any, path: str, places: Places) -> None:
+        by_adapter = self._visit_adapters(module, path) if hasattr(module, "adapter_layer_names") else ()
+        for table in (module._parameters, module._buffers, module._modules):
+            for key in table:
+                if key not in by_adapter and key not in module._non_persistent_buffers_set:
+                    self._add(table, key, path if key in _WRAPPED else f"{path}.{key}", places)
+
+    def _add(self, table: dict[str, Any], key: str, path: str, places: Places) -> None:
+        places.add(table, key, path)
+        if isinstance(table[key], torch.nn.Module):
+            self._visit(table[key], path, places)
+
+    def _visit_adapters(self, layer: Any, path: str) -> tuple[str, ...]:
+        """Only the adapters in use count, whatever their names. Returns the layer's members that go by adapter."""
+        if layer.disable_adapters and getattr(layer, "merged", False):
+            layer.unmerge()  # As its forward pass is about to.
+        self.adapters.append(places := Places(layer))
+        in_use = [] if layer.disable_adapters or getattr(layer, "merged", False) else layer.active_adapters
+        for hook in layer._forward_pre_hooks.values():  # They carry `adapter_names=`, an adapter for each row.
+            if by_row := getattr(hook, "keywords", {}).get("adapter_names"):
+                in_use = list(by_row)
+        kinds = (*layer.adapter_layer_names, *layer.other_param_names)
+        for kind, (index, adapter) in itertools.product(kinds, enumerate(in_use)):
+            members, name = getattr(layer, kind, {}), f"{path}.{kind}.{index}"
+            if adapter not in members:
+                continue
+            if isinstance(members, torch.nn.Module):
+                tables = members._modules, members._parameters, members._buffers
+                self._add(next(table for table in tables if adapter in table), adapter, name, places)
+            elif isinstance(members[adapter], int | float):
+                self.adapter_settings[name] = float(members[adapter])
+        return kinds
+
+
+def _copy(value: Any) -> Any:
+    return value.copy() if isinstance(value, list | dict) else value
