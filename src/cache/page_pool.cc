@@ -15,6 +15,9 @@ namespace {
 constexpr std::size_t kCudaSlabBytes = std::size_t{256} << 10;
 /// A long append may take larger slabs, so that it needs only so many allocations for each sequence.
 constexpr std::size_t kCudaSlabsPerAppend = 16;
+/// A slab may have so many bytes, or so many times those of the pool so far.
+constexpr std::size_t kWebGpuSlabBytes = std::size_t{8} << 20;
+constexpr std::size_t kWebGpuGrowth = 3;
 /// Free pages keep their memory while they are no more than these and half of those in use.
 constexpr std::size_t kSparePages = 8;
 
@@ -60,15 +63,9 @@ PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int head
 }
 
 std::vector<Span> PagePool::take(std::size_t count, std::size_t sequences) {
-  if (count == 0) return {};
-  std::size_t most = std::min(options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_);
-  if (backend_->info().backend == "cuda" && !options_.keeps_spare) {
-    most = std::min(most,
-                    std::max({std::size_t{1}, kCudaSlabBytes / page_bytes_, count / sequences / kCudaSlabsPerAppend}));
-  }
   std::vector<Span> spans;
   spans.reserve(count);
-  while (spans.size() < count) spans.push_back(take_one(count - spans.size(), most));
+  while (spans.size() < count) spans.push_back(take_one(count - spans.size(), count / sequences));
   return spans;
 }
 
@@ -86,10 +83,10 @@ std::shared_ptr<Buffer> PagePool::take_bytes(std::size_t bytes) {
   return {buffer.get(), [pool = shared_from_this(), buffer, bytes](Buffer*) { pool->other_bytes_ -= bytes; }};
 }
 
-Span PagePool::take_one(std::size_t still_needed, std::size_t most_slab_pages) {
+Span PagePool::take_one(std::size_t still_needed, std::size_t for_each_sequence) {
   auto lease = std::allocate_shared<Lease>(std::pmr::polymorphic_allocator<>(lease_memory()));
   const std::scoped_lock lock(mutex_);
-  if (open_.empty()) add_slab(still_needed, most_slab_pages);
+  if (open_.empty()) add_slab(still_needed, largest_slab(for_each_sequence));
   lease->slab = &*open_.begin();
   Slab& slab = lease->slab->second;
   if (slab.free.size() == slab.discarded) {
@@ -105,6 +102,15 @@ Span PagePool::take_one(std::size_t still_needed, std::size_t most_slab_pages) {
   ++used_pages_;
   const Location start = Location{slab.buffer.get()} + lease->page * page_bytes_;
   return {.keys = start, .values = start + key_bytes_, .page = std::move(lease)};
+}
+
+std::size_t PagePool::largest_slab(std::size_t for_each_sequence) const {
+  const std::size_t most = std::min(options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_);
+  if (backend_->uses_host_memory() || options_.keeps_spare) return most;
+  const std::size_t pages = backend_->info().backend == "cuda"
+                                ? std::max(kCudaSlabBytes / page_bytes_, for_each_sequence / kCudaSlabsPerAppend)
+                                : std::max(kWebGpuSlabBytes / page_bytes_, kWebGpuGrowth * slab_pages_);
+  return std::clamp<std::size_t>(pages, 1, most);
 }
 
 void PagePool::add_slab(std::size_t needed, std::size_t most) {

@@ -20,7 +20,8 @@ class MappedBuffer;
 ///
 /// - On the host, slabs are large for the sake of huge pages, and the memory behind free pages is discarded.
 /// - On CUDA, whose kernels find each page by its address, slabs are small.
-/// - WebGPU allows neither: a dispatch binds few buffers, and a buffer is freed only whole.
+/// - On WebGPU a dispatch binds few buffers, so slabs are large. A long append takes a few of growing sizes, and a deep
+///   truncation frees the later ones.
 class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
   struct Options {
@@ -71,7 +72,9 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   using Slabs = std::map<std::size_t, Slab>;
   class Lease;
 
-  Span take_one(std::size_t still_needed, std::size_t most_slab_pages);
+  Span take_one(std::size_t still_needed, std::size_t for_each_sequence);
+  /// In pages, for a call that takes so many for each sequence.
+  std::size_t largest_slab(std::size_t for_each_sequence) const;
   void add_slab(std::size_t needed, std::size_t most);
   void give_back(Slabs::value_type& entry, std::size_t page) noexcept;
   void discard_free_pages() noexcept;

@@ -45,11 +45,14 @@ class MemoryGoesBack : public OnEachDevice {
   }
 };
 
-TEST_P(MemoryGoesBack, AfterABurstOfSequencesWhosePagesAreInterleaved) {
+using BurstGoesBack = MemoryGoesBack;
+
+TEST_P(BurstGoesBack, ThoughThePagesOfItsSequencesAreInterleaved) {
   const Cache cache(one_layer(Format::kInt4, kHeads, kDim));
   constexpr int kSequences = 200;
   std::list<Sequence> sequences;
   std::vector<BatchEntry> batch;
+  batch.reserve(kSequences);
   for (int i = 0; i < kSequences; ++i) batch.push_back({sequences.emplace_back(cache.sequence()), 64});
   for (unsigned round = 0; round < 6; ++round) {
     const auto [keys, values] = repeated(Tokens::normal(1, kHeads, kDim, round), kSequences * 64);
@@ -70,21 +73,26 @@ TEST_P(MemoryGoesBack, AfterABurstOfSequencesWhosePagesAreInterleaved) {
   EXPECT_EQ(cache.reserved_bytes(), 0U);
 }
 
+// A WebGPU buffer is freed only whole, and a dispatch binds too few for them to be small.
+INSTANTIATE_TEST_SUITE_P(, BurstGoesBack, ::testing::Values("cpu", "cuda"),
+                         [](const auto& entry) { return entry.param; });
+
 TEST_P(MemoryGoesBack, AfterADeepTruncationOfOneLongAppend) {
-  const Cache cache(one_layer(Format::kInt4, kHeads, kDim));
+  const Cache cache(one_layer(Format::kF16, kHeads, kDim));
   Sequence sequence = cache.sequence();
   const Tokens start = Tokens::normal(500, kHeads, kDim, 1);
   start.append_to(sequence);
-  const auto [keys, values] = repeated(Tokens::normal(1, kHeads, kDim, 2), 64'000);
+  const Tokens token = Tokens::normal(1, kHeads, kDim, 2);
+  const auto [keys, values] = repeated(token, 30'000);
   sequence.append(0, keys, values);
   const std::size_t reserved = cache.reserved_bytes();
-  expect_release(cache, [&] { sequence.truncate(2000); });
+  expect_release(cache, [&] { sequence.truncate(1000); });
   EXPECT_LE(cache.reserved_bytes(), reserved / 10);
-  EXPECT_LE(worst_token_error(Tokens::read(sequence).v.slice(0, 500), start.v), 0.2);
+  EXPECT_EQ(Tokens::read(sequence).slice(0, 500), start);
+  EXPECT_EQ(Tokens::read(sequence).last(1), token);
 }
 
-// A WebGPU buffer is freed only whole, and a dispatch binds too few for them to be small.
-INSTANTIATE_TEST_SUITE_P(, MemoryGoesBack, ::testing::Values("cpu", "cuda"),
+INSTANTIATE_TEST_SUITE_P(, MemoryGoesBack, ::testing::Values("cpu", "cuda", "webgpu"),
                          [](const auto& entry) { return entry.param; });
 
 }  // namespace
