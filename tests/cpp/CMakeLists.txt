@@ -37,8 +37,8 @@ set(portable_cases "*/webgpu_portable*")
 if(LONGFOLD_SANITIZE)
   # Sanitizers make float64 loops ten times slower, and see no shader. So they skip the long runs whose host code the other
   # cases reach too, and take the portable path only where it binds and dispatches differently.
-  string(APPEND host_cases ":*/reference*:FieldCase.*:LargeSlab.*:*.SparseVectors*")
-  string(APPEND webgpu_cases ":FieldCase.*:Histories.*:LongLife.*:DeltaLimits.*:Encoder.*")
+  string(APPEND host_cases ":*/reference*:FieldCase.*:LargeSlab.*:*.SparseVectors*:PagedCase.*many_*")
+  string(APPEND webgpu_cases ":FieldCase.*:Histories.*:LongLife.*:DeltaLimits.*:Encoder.*:PagedCase.*:Paged.Random*")
   set(portable_cases "CacheLife.*/webgpu_portable:Dispatches.*/webgpu_portable:FullDevice.*/webgpu_portable")
 endif()
 add_test(NAME host COMMAND longfold_tests "--gtest_filter=${host_cases}")

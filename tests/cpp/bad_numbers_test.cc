@@ -149,13 +149,14 @@ TEST_P(BadNumbers, SpoilJustTheQueriesThatSeeThemUntilTheyAreCut) {
   }
 }
 
-/// A software GPU takes seconds to compile each shader.
+/// A software GPU takes seconds for each, so it gets one format of each kind.
 std::vector<Variant> variants() {
   using enum Format;
   std::vector<Variant> list;
   for (const std::string& device : gpu_names()) {
     for (const Format format : formats()) {
       const bool is_typical = format == kF16 || format == kInt4 || format == kTq3Qjl || format == kBasisTq4;
+      if (device == "webgpu" && !is_typical && format != kBF16 && format != kTq2) continue;
       if (device == "webgpu_portable" && format != kInt4) continue;
       list.push_back({device, format, format, DType::kF32, is_typical || device == "cuda"});
       for (const DType dtype : {DType::kF16, DType::kBF16}) {
