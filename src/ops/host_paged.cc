@@ -193,7 +193,6 @@ void HostPaged::encode(const PagedCall& call) {
   if (full.empty()) return;
   for (const Side side : kSides) {
     const SideFormat& format = tables.cold.format.side(side);
-    const std::int64_t source_stride = *tables.exact.format.keys.head_stride;
     std::vector<WriteJob> jobs;
     jobs.reserve(full.size());
     for (const Page page : full) {
@@ -203,7 +202,7 @@ void HostPaged::encode(const PagedCall& call) {
                     .heads = call.format.kv_heads,
                     .source = nullptr,
                     .jobs = jobs,
-                    .source_head_stride = source_stride});
+                    .source_head_stride = tables.exact.format.keys.head_stride});
   }
 }
 

@@ -150,8 +150,9 @@ void PagedEngine::extend(int row, const Tokens& more, bool exact) {
     const std::int32_t page = own.pages.emplace_back(take_page());
     pages_.allow_writes_to(page);
     if (!exact_pages_ || (!exact && std::ssize(own.pages) * kPage <= own.tokens.count())) continue;
+    GuardedPool& pool = *exact_pages_;
     exact_slots_[page] = take_slot();
-    exact_pages_->allow_writes_to(exact_slots_[page]);
+    pool.allow_writes_to(exact_slots_[page]);
   }
 }
 

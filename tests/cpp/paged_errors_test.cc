@@ -19,35 +19,35 @@ class PagedErrors : public OnEachDevice {
  protected:
   using Change = std::function<void(Arguments&)>;
 
-  PagedErrors() { engine.step({2, 1}); }
+  PagedErrors() { engine_.step({2, 1}); }
 
   static Tensor empty(DType dtype, const Shape& shape) { return Tensor::empty(dtype, shape, device()); }
   static Tensor floats(const Shape& shape) { return empty(DType::kF32, shape); }
 
   Arguments changed(const Change& change) const {
-    const auto bytes = static_cast<std::int64_t>(engine.kernels.workspace_bytes({8, 2, 1, 3, 0}));
+    const auto bytes = static_cast<std::int64_t>(engine_.kernels.workspace_bytes({8, 2, 1, 3, 0}));
     Arguments arguments{
-        engine.batch(engine.tables()), floats({3, 8, 64}), floats({3, 2, 64}), floats({3, 2, 64}), floats({3, 8, 64}),
+        engine_.batch(engine_.tables()), floats({3, 8, 64}), floats({3, 2, 64}), floats({3, 2, 64}), floats({3, 8, 64}),
         empty(DType::kU8, {bytes})};
     change(arguments);
     return arguments;
   }
   void store_refuses(const std::string& message, const Change& change) const {
     const Arguments a = changed(change);
-    expect_error<InvalidArgument>([&] { engine.kernels.store(a.batch, a.k, a.v); }, "store: " + message);
+    expect_error<InvalidArgument>([&] { engine_.kernels.store(a.batch, a.k, a.v); }, "store: " + message);
   }
   void attend_refuses(const std::string& message, const Change& change) const {
     const Arguments a = changed(change);
-    expect_error<InvalidArgument>([&] { engine.kernels.attend(a.batch, a.q, a.out, a.workspace, a.options); },
+    expect_error<InvalidArgument>([&] { engine_.kernels.attend(a.batch, a.q, a.out, a.workspace, a.options); },
                                   "attend: " + message);
   }
   void all_refuse(const std::string& message, const Change& change) const {
     store_refuses(message, change);
     attend_refuses(message, change);
-    expect_error<InvalidArgument>([&] { engine.kernels.encode(changed(change).batch); }, "encode: " + message);
+    expect_error<InvalidArgument>([&] { engine_.kernels.encode(changed(change).batch); }, "encode: " + message);
   }
 
-  PagedEngine engine{{.dim = 64, .pages = 4, .slots = 3}, device(), 2};
+  PagedEngine engine_{{.dim = 64, .pages = 4, .slots = 3}, device(), 2};
 };
 
 TEST_P(PagedErrors, BadOptionsAreRefused) {
@@ -61,7 +61,7 @@ TEST_P(PagedErrors, BadOptionsAreRefused) {
   refuses("basis-tq4 learns a basis", {2, 64, {}, Format::kInt4, Format::kBasisTq4});
   refuses("dtype must be f32, f16 or bf16, not int8", {.kv_heads = 2, .head_dim = 64, .dtype = DType::kI8});
 
-  const PagedKernels& kernels = engine.kernels;
+  const PagedKernels& kernels = engine_.kernels;
   expect_error<InvalidArgument>([&] { kernels.workspace_bytes({7, 1, 1, 1}); }, "a multiple of 2, up to 4096, not 7");
   expect_error<InvalidArgument>([&] { kernels.workspace_bytes({8, 0, 1, 1}); }, "not 0 rows of 1");
   expect_error<InvalidArgument>([&] { kernels.workspace_bytes({8, 1, INT64_MAX, 1}); }, "a block table must have");
@@ -71,8 +71,8 @@ TEST_P(PagedErrors, BadOptionsAreRefused) {
 }
 
 TEST_P(PagedErrors, ABadBatchIsRefusedAndNothingIsWritten) {
-  const std::vector<std::byte> before = engine.pool_bytes();
-  const auto bytes = static_cast<std::int64_t>(engine.kernels.head_bytes());
+  const std::vector<std::byte> before = engine_.pool_bytes();
+  const auto bytes = static_cast<std::int64_t>(engine_.kernels.head_bytes());
   const auto pool = [&](const Shape& strides, std::int64_t offset) {
     return [=](Arguments& a) {
       a.batch.pages = empty(DType::kU8, {20 * bytes}).as_strided({4, 2, bytes}, strides, offset);
@@ -99,11 +99,11 @@ TEST_P(PagedErrors, ABadBatchIsRefusedAndNothingIsWritten) {
   all_refuse("exact_pages has the shape", [](Arguments& a) { a.batch.exact_pages = a.batch.pages; });
   all_refuse("exact_slots has the shape [2], but must be [4 pages]",
              [](Arguments& a) { a.batch.exact_slots = a.batch.lengths; });
-  if (engine.batch(engine.tables()).pages.device()) {
+  if (engine_.batch(engine_.tables()).pages.device()) {
     all_refuse("lengths is in host memory", [](Arguments& a) { a.batch.lengths = a.batch.lengths.to_host(); });
     attend_refuses("q is in host memory", [](Arguments& a) { a.q = a.q.to_host(); });
   }
-  EXPECT_TRUE(engine.pool_bytes() == before);
+  EXPECT_TRUE(engine_.pool_bytes() == before);
 }
 
 TEST_P(PagedErrors, BadTokensAndResultsAreRefused) {
@@ -124,7 +124,7 @@ TEST_P(PagedErrors, BadTokensAndResultsAreRefused) {
   attend_refuses("window must be positive, not 0", [](Arguments& a) { a.options.window = 0; });
   attend_refuses("max_queries must be positive, not 0", [](Arguments& a) { a.options.max_queries = 0; });
   attend_refuses("workspace must be uint8", [](Arguments& a) { a.workspace = floats({1 << 20}); });
-  const auto least = static_cast<std::int64_t>(engine.kernels.workspace_bytes({8, 2, 1, 3, 0}));
+  const auto least = static_cast<std::int64_t>(engine_.kernels.workspace_bytes({8, 2, 1, 3, 0}));
   if (least == 0) return;
   attend_refuses("the workspace has " + std::to_string(least - 1) + " bytes",
                  [&](Arguments& a) { a.workspace = empty(DType::kU8, {least - 1}); });
@@ -135,27 +135,27 @@ TEST_P(PagedErrors, BadTokensAndResultsAreRefused) {
 TEST_P(PagedErrors, AnExactFormatTakesNoExactPool) {
   const PagedEngine exact({.keys = Format::kF16, .dim = 64, .pages = 4}, device(), 2);
   EXPECT_EQ(exact.kernels.exact_head_bytes(), 0);
-  PagedBatch batch = engine.batch(engine.tables());
+  PagedBatch batch = engine_.batch(engine_.tables());
   batch.pages = exact.batch(exact.tables()).pages;
   expect_error<InvalidArgument>([&] { exact.kernels.encode(batch); }, "they take no exact_pages");
 }
 
 TEST_P(PagedErrors, SizesAreThoseOfTheFormats) {
   // 64 keys and 64 values of 64 numbers. Codes add a scale for each vector, and the keys' mean.
-  EXPECT_EQ(engine.kernels.exact_head_bytes(), 2 * 64 * 64 * 2);
-  EXPECT_EQ(engine.kernels.head_bytes(), 2 * 64 * (64 / 2 + 2) + 64 * 2);
+  EXPECT_EQ(engine_.kernels.exact_head_bytes(), 2 * 64 * 64 * 2);
+  EXPECT_EQ(engine_.kernels.head_bytes(), 2 * 64 * (64 / 2 + 2) + 64 * 2);
 }
 
 TEST_P(PagedErrors, AWorkspaceServesEverySmallerCall) {
   const auto least = [&](std::int64_t rows, std::int64_t row_pages, std::int64_t queries) {
-    return engine.kernels.workspace_bytes({8, rows, row_pages, queries, 0});
+    return engine_.kernels.workspace_bytes({8, rows, row_pages, queries, 0});
   };
   for (const std::int64_t rows : {1, 3, 64, 500}) {
     for (const std::int64_t row_pages : {1, 9, 2048}) {
       for (const std::int64_t queries : {1, 2, 7, 64, 500, 4096}) {
         SCOPED_TRACE(::testing::Message() << rows << " rows of " << row_pages << " pages, " << queries << " queries");
         const std::size_t bytes = least(rows, row_pages, queries);
-        ASSERT_LE(bytes, engine.kernels.workspace_bytes({8, rows, row_pages, queries}));
+        ASSERT_LE(bytes, engine_.kernels.workspace_bytes({8, rows, row_pages, queries}));
         ASSERT_LE(bytes, least(rows + 1, row_pages, queries));
         ASSERT_LE(bytes, least(rows, 2 * row_pages, queries));
         ASSERT_LE(bytes, least(rows, row_pages, queries + 1));
@@ -168,8 +168,8 @@ TEST_P(PagedErrors, AWorkspaceServesEverySmallerCall) {
 TEST_P(PagedErrors, KernelNamesWhatServesARow) {
   const bool is_cuda = GetParam() == "cuda";
   const std::string backend = device().info().backend;
-  EXPECT_EQ(engine.kernels.kernel(8, 1, DType::kF16), is_cuda ? "decode" : backend);
-  EXPECT_EQ(engine.kernels.kernel(8, 512, DType::kF16), is_cuda ? "prefill" : backend);
+  EXPECT_EQ(engine_.kernels.kernel(8, 1, DType::kF16), is_cuda ? "decode" : backend);
+  EXPECT_EQ(engine_.kernels.kernel(8, 512, DType::kF16), is_cuda ? "prefill" : backend);
 }
 
 LONGFOLD_RUN_ON_EACH_DEVICE(PagedErrors);

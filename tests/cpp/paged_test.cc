@@ -39,6 +39,17 @@ TEST_P(Paged, ManyRowsDecodeAtOnce) {
   engine.expect_right(engine.tables(), engine.random_queries());
 }
 
+TEST_P(Paged, ALongRowDecodesBesideShortOnes) {
+  PagedSetup large = setup();
+  large.kv_heads = 1;
+  large.pages = large.slots = 310;
+  PagedEngine engine(large, device(), 3);
+  engine.step({5, 300 * 64 + 9, 70});
+  engine.commit([](const PagedRow&, std::int64_t column) { return column % 7 == 0; });
+  engine.step({1, 1, 1});
+  engine.expect_right(engine.tables(), engine.random_queries());
+}
+
 TEST_P(Paged, ABatchWithoutNewTokensGivesZeros) {
   PagedEngine engine(setup(), device(), 2);
   engine.step({70, 0});
