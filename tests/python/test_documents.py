@@ -54,7 +54,7 @@ def test_cp1252_is_read_with_a_remark(read, capsys):
 
 
 def test_another_encoding_must_be_named(read):
-    text = "Съешь же ещё этих мягких французских булок."  # noqa: RUF001
+    text = "Съешь же ещё этих мягких французских булок."
     data = text.encode("cp1251")
     with pytest.raises(CommandError, match="--encoding"):
         read(data)

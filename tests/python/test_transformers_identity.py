@@ -120,6 +120,15 @@ def test_a_model_made_in_inference_mode():
         assert_refuses(model, cache, widths=[10])
 
 
+def test_the_check_stays_out_of_a_compiled_model():
+    model = tiny_model(num_hidden_layers=1)
+    embeddings, compiled = model.get_input_embeddings()(TOKENS), torch.compile(model, backend="eager")
+    assert_same_logits(
+        compiled(inputs_embeds=embeddings, past_key_values=exact_cache(model)).logits, model(TOKENS).logits
+    )
+    torch.compiler.reset()
+
+
 def test_weights_that_change_during_generate():
     model = tiny_model()
     cache = exact_cache(model)

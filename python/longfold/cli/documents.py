@@ -59,6 +59,6 @@ def _decode(path: Path, data: bytes, encoding: str | None) -> str:
 
 def _not_text(path: Path) -> CommandError:
     return CommandError(
-        f"{path} is a binary file, or text whose encoding cannot be told; "
+        f"{path} is a binary file, holds NUL or other control bytes, or has an encoding that cannot be told; "
         "convert it to plain text, or name its encoding, as in --encoding cp1251"
     )

@@ -6,11 +6,14 @@ import hashlib
 import numpy as np
 import torch
 
+from longfold.transformers._wrappers import uncompiled
+
 _WORDS_A_ROW = 1024
 # How many numbers are widened to 64 bits at a time: few enough for a CPU's cache, and enough to fill a GPU.
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 1 << 18, 1 << 23
 
 
+@uncompiled
 def row_checksums(words: torch.Tensor) -> torch.Tensor:
     """From int32 [rows, width] to int64 [rows]: each row's sum with random odd factors, modulo 2^64."""
     factors = _factors(words.shape[1]).to(words.device)

@@ -12,7 +12,6 @@ import json
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ import torch
 from longfold.transformers._checksums import tensor_digest
 from longfold.transformers._fingerprint import settings
 from longfold.transformers._survey import Survey
+from longfold.transformers._wrappers import uncompiled
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _GLANCED_NUMBERS = 8
@@ -73,7 +73,7 @@ class _Reading:
         return self._glance(weight) == self._glances[turn]
 
     def _glance(self, weight: torch.Tensor) -> list[float]:
-        part = next(_parts(weight))
+        part = _parts(weight)[0]
         return part.take(self._diagonal(part, _GLANCED_NUMBERS)).tolist()
 
     @torch.no_grad()
@@ -103,22 +103,21 @@ class _Reading:
         return self._indices[key]
 
 
-def _parts(weight: Any) -> Iterator[torch.Tensor]:
+def _parts(weight: Any) -> list[torch.Tensor]:
     """The plain tensors that hold a weight's numbers. A quantized weight may have several, and of any type."""
     if hasattr(weight, "__tensor_flatten__"):
-        for inner in (getattr(weight, name) for name in weight.__tensor_flatten__()[0]):
-            if isinstance(inner, torch.Tensor) and inner.numel():
-                yield from _parts(inner)
-    elif weight.dtype in _FLOATS:
-        yield weight
-    else:
-        data = weight.detach().flatten().view(torch.uint8)
-        yield data.view(-1, 256) if len(data) % 256 == 0 else data
+        inner = [getattr(weight, name) for name in weight.__tensor_flatten__()[0]]
+        return [part for x in inner if isinstance(x, torch.Tensor) and x.numel() for part in _parts(x)]
+    if weight.dtype in _FLOATS:
+        return [weight]
+    data = weight.detach().flatten().view(torch.uint8)
+    return [data.view(-1, 256) if len(data) % 256 == 0 else data]  # Rows keep its sample short.
 
 
 _readings: weakref.WeakKeyDictionary[torch.nn.Module, _Reading] = weakref.WeakKeyDictionary()
 
 
+@uncompiled
 def model_digest(module: torch.nn.Module, look: Look) -> str:
     """The same for the same model in any process and on any device."""
     reading = None if look is Look.WHOLE else _readings.get(module)

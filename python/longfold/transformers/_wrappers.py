@@ -2,7 +2,17 @@
 
 import functools
 import inspect
-from typing import Any, ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar, cast
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def uncompiled(function: _F) -> _F:
+    """For bookkeeping within a model's forward pass, which torch.compile must run and not trace."""
+    return cast(_F, torch.compiler.disable(function))
 
 
 class MethodWrapper:
