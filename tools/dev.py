@@ -73,6 +73,7 @@ def cuda(arguments: list[str]) -> None:
     names = (
         "cuda.py",
         "cuda_graphs.py",
+        "cuda_memory.py",
         "generate_graphs.py",
         "paged.py",
         "operators.py",

@@ -19,8 +19,8 @@ namespace longfold {
 
 namespace core {
 class CacheState;
+class DeviceRow;
 class PageTable;
-class Reservation;
 struct BatchMember;
 }  // namespace core
 
@@ -101,8 +101,8 @@ class Sequence {
   void truncate(std::int64_t length);
 
   /// On CUDA, sets pages aside in every layer, so that a `step` of one token can be captured in a graph and replayed
-  /// this many times. Any other change to a layer gives up what is left, and later replays then only make `check`
-  /// throw.
+  /// this many times. Calling it again gives the same graph new room. Any other change to a layer gives up what is
+  /// left, and a replay without room stores nothing, outputs NaN and makes `check` throw.
   void reserve(std::int64_t steps);
 
   /// Writes a safetensors file, which takes the place of any at `path` only once it is whole. It refuses a sequence
@@ -115,12 +115,13 @@ class Sequence {
   friend Sequence load(const std::string& path, const Device& device, Extras* extras);
   explicit Sequence(std::shared_ptr<core::CacheState> cache);
   core::BatchMember member(std::string_view operation, int layer, std::int64_t tokens) const;
-  /// Brings the tables up to date with the replays of captured steps.
+  /// Brings the tables up to date with the steps that a device has taken.
   void catch_up() const;
+  void give_up_reservations() noexcept;
 
   std::shared_ptr<core::CacheState> cache_;
   mutable std::vector<core::PageTable> tables_;
-  mutable std::vector<std::unique_ptr<core::Reservation>> reservations_;
+  mutable std::vector<std::unique_ptr<core::DeviceRow>> device_rows_;
 };
 
 /// One sequence's share of a ragged batch: the next `tokens` rows of the call's tensors.

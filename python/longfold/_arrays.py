@@ -31,12 +31,12 @@ def to_native(name: str, array: Array, also: str | None = None) -> object:
             raise TypeError(
                 f"{name} must be a dense tensor in host or CUDA memory, not {array.layout} on {array.device}"
             )
-        if is_cuda:
-            gpu = array.get_device()
-            _core.use_cuda_stream(gpu, torch._C._cuda_getCurrentRawStream(gpu))  # The public way takes microseconds.
-        if array.requires_grad or array.is_neg():
+        if array.is_neg():
             array = array.detach().resolve_neg()
-        return torch.utils.dlpack.to_dlpack(array)
+        if is_cuda:
+            _core.use_pytorch(torch)
+            return array
+        return torch.utils.dlpack.to_dlpack(array.detach() if array.requires_grad else array)
     if hasattr(array, "__dlpack__"):
         return array
     raise TypeError(f"{name} must be a NumPy, PyTorch or DLPack array, not {type(array).__name__}")
@@ -45,6 +45,8 @@ def to_native(name: str, array: Array, also: str | None = None) -> object:
 def from_native(tensor: _core.Tensor, like: Array) -> Array:
     """The same kind of array as `like`. If its library cannot make one: NumPy, or for bfloat16 a DLPack producer."""
     if is_torch(like):
+        if (on_cuda := tensor.pytorch()) is not None:
+            return on_cuda
         return sys.modules["torch"].from_dlpack(tensor.dlpack().__dlpack__())  # A capsule skips the negotiation.
     values = tensor.numpy()
     is_bfloat16 = values.dtype == np.uint16

@@ -117,7 +117,8 @@ class Sequence:
     def reserve(self, steps: int) -> None:
         """On CUDA, sets pages aside so that a `step` of one token, captured in a graph, can be replayed `steps` times.
 
-        Any other change to a layer gives up what is left, and later replays then only make `Cache.check` raise.
+        Calling it again gives the same graph new room. Any other change to a layer gives up what is left, and a replay
+        without room stores nothing, outputs NaN and makes `Cache.check` raise.
         """
         self._native.reserve(_options.integer("steps", steps, 64))
 
@@ -311,10 +312,10 @@ def load(path: Path, *, device: Device | str = "auto") -> Sequence:
 def _batch(
     layer: int, sequences: Iterable[Sequence], counts: Iterable[int] | None
 ) -> tuple[int, list[_core.Sequence], list[int]]:
-    members = list(sequences) if isinstance(sequences, Iterable) else [None]
-    natives = [member._native for member in members if isinstance(member, Sequence)]
-    if len(natives) != len(members):
-        raise TypeError("sequences must be a list of sequences from Cache.sequence()")
+    try:
+        natives = [member._native for member in sequences]
+    except (AttributeError, TypeError):
+        raise TypeError("sequences must be a list of sequences from Cache.sequence()") from None
     rows = [1] * len(natives) if counts is None else _options.integers("counts", counts)
     if len(rows) != len(natives):
         raise ValueError(f"counts has {len(rows)} entries for {len(natives)} sequences")

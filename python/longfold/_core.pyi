@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 FORMATS: tuple[str, ...]
 
-_Scores: TypeAlias = tuple[float | None, float | None, list[float], bool]
+_Scores: TypeAlias = tuple[float | None, float | None, object, bool]
 # scale, output_final_state, use_qk_l2norm, cu_seqlens, device
 _DeltaOptions: TypeAlias = tuple[float | None, bool, bool, list[int] | None, Device | None]
 
@@ -17,11 +17,12 @@ class DeviceInfo:
     name: str
     is_software: bool
 
-def use_cuda_stream(ordinal: int, stream: int, /) -> None: ...
+def use_pytorch(torch: object, /) -> None: ...
 def devices() -> list[DeviceInfo]: ...
 
 class Tensor:
     def numpy(self) -> NDArray[Any]: ...
+    def pytorch(self) -> Any | None: ...
     def dlpack(self) -> Any: ...
 
 class Device:

@@ -1,5 +1,6 @@
 """Listing devices and opening them by name."""
 
+import sys
 from dataclasses import dataclass
 
 from longfold import _core, _options
@@ -29,7 +30,11 @@ def describe(info: _core.DeviceInfo) -> Device:
 
 
 def open_device(device: Device | str) -> _core.Device:
-    return _core.Device(device_id(device))
+    opened = _core.Device(device_id(device))
+    torch = sys.modules.get("torch")
+    if opened.info.backend == "cuda" and torch is not None and torch.cuda.is_initialized():
+        _core.use_pytorch(torch)  # A cache may load a file before it meets a tensor.
+    return opened
 
 
 def open_if_named(device: Device | str) -> _core.Device | None:

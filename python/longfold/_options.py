@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from longfold._arrays import is_torch, to_native
+
 _DTYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
@@ -72,13 +74,20 @@ def token_ids(values: Any, k: Any) -> list[int]:
 
 def scores(
     scale: Any, softcap: Any, sink_logits: Any, return_lse: bool
-) -> tuple[float | None, float | None, list[float], bool]:
+) -> tuple[float | None, float | None, Any, bool]:
+    """Sink logits become a list, unless they are a CUDA tensor that the GPU can read where it lies."""
+    stay = sink_logits is not None and _is_cuda_vector(sink_logits)
     return (
         optional_number("scale", scale),
         optional_number("softcap", softcap),
-        numbers("sink_logits", sink_logits),
+        to_native("sink_logits", sink_logits) if stay else numbers("sink_logits", sink_logits),
         bool(return_lse),
     )
+
+
+def _is_cuda_vector(array: Any) -> bool:
+    is_vector = is_torch(array) and array.is_cuda and array.ndim == 1
+    return is_vector and str(array.dtype).removeprefix("torch.") in _DTYPE_NAMES
 
 
 def text(name: str, value: Any) -> str:

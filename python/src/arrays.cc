@@ -7,6 +7,7 @@
 
 #include "longfold/cuda.h"
 #include "longfold/error.h"
+#include "pytorch.h"
 
 namespace nb = nanobind;
 
@@ -34,39 +35,37 @@ Argument::Argument(const char* name, nb::handle object) {
     return;
   }
   const auto refusal = [&](const char* reason) { return nb::type_error((std::string(name) + reason).c_str()); };
+  const auto dtype_of = [&](nb::dlpack::dtype given, std::size_t rank) {
+    const auto type = std::ranges::find(kTypes, given) - kTypes.begin();
+    if (type == std::ssize(kTypes)) throw refusal(" must be float32, float16 or bfloat16");
+    if (rank == 0) throw InvalidArgument(std::string(name) + " is a scalar, not an array");
+    return static_cast<DType>(type);
+  };
+  const auto* const elsewhere = " must be in host memory, or be a CUDA tensor of PyTorch's";
+  if (const std::optional<nb::dlpack::dltensor> found = describe_pytorch_tensor(object)) {
+    if (found->device.device_type != nb::device::cuda::value) throw refusal(elsewhere);
+    owner_ = nb::borrow(object);
+    tensor_ = cuda::view(Device("cuda:" + std::to_string(found->device.device_id)), found->data,
+                         dtype_of(found->dtype, found->ndim), {found->shape, found->shape + found->ndim},
+                         {found->strides, found->strides + found->ndim});
+    return;
+  }
   const bool is_bits = nb::isinstance<nb::tuple>(object);
   if (!nb::try_cast(is_bits ? nb::object(object[0]) : nb::borrow(object), array_, false)) {
     throw refusal(" could not be read as an array");
   }
-  // A capsule comes from the package, which has also named its stream.
-  const bool is_on_cuda = array_.device_type() == nb::device::cuda::value && PyCapsule_CheckExact(object.ptr());
-  if (array_.device_type() != nb::device::cpu::value && !is_on_cuda) {
-    throw refusal(" must be in host memory, or be a CUDA tensor of PyTorch's");
-  }
-  const auto type = std::ranges::find(kTypes, array_.dtype()) - kTypes.begin();
-  if (!is_bits && type == std::ssize(kTypes)) throw refusal(" must be float32, float16 or bfloat16");
-  if (array_.ndim() == 0) throw InvalidArgument(std::string(name) + " is a scalar, not an array");
-  tensor_ = Tensor::view(array_.data(), is_bits ? DType::kBF16 : static_cast<DType>(type),
+  if (array_.device_type() != nb::device::cpu::value) throw refusal(elsewhere);
+  const nb::dlpack::dtype given = is_bits ? kTypes[static_cast<std::size_t>(DType::kBF16)] : array_.dtype();
+  tensor_ = Tensor::view(array_.data(), dtype_of(given, array_.ndim()),
                          {array_.shape_ptr(), array_.shape_ptr() + array_.ndim()},
                          {array_.stride_ptr(), array_.stride_ptr() + array_.ndim()});
-  if (!is_on_cuda) return;
-  const Device device("cuda:" + std::to_string(array_.device_id()));
-  tensor_ = cuda::view(device, tensor_.data(), tensor_.dtype(), tensor_.shape(), tensor_.strides());
 }
 
 nb::object share(const Tensor& result, bool as_numpy) {
-  const std::optional<Device>& device = result.device();
-  const bool stays_on_cuda = !as_numpy && device && device->info().backend == "cuda";
-  auto* tensor = new Tensor(device && !stays_on_cuda ? result.to_host() : result);
+  auto* tensor = new Tensor(result.device() ? result.to_host() : result);
   const nb::capsule owner(tensor, [](void* held) noexcept { delete static_cast<Tensor*>(held); });
   const std::vector<std::size_t> shape(tensor->shape().begin(), tensor->shape().end());
   const nb::dlpack::dtype dtype = kTypes.at(static_cast<std::size_t>(tensor->dtype()));
-  if (stays_on_cuda) {
-    const int ordinal = std::stoi(device->info().id.substr(std::string_view("cuda:").size()));
-    return nb::ndarray<nb::array_api>(cuda::data(*tensor), shape.size(), shape.data(), owner, tensor->strides().data(),
-                                      dtype, nb::device::cuda::value, ordinal)
-        .cast();
-  }
   if (!as_numpy)
     return nb::ndarray<nb::array_api>(tensor->data(), shape.size(), shape.data(), owner, nullptr, dtype).cast();
   return nb::ndarray<nb::numpy>(tensor->data(), shape.size(), shape.data(), owner, nullptr,

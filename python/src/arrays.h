@@ -8,7 +8,8 @@
 
 namespace longfold::python {
 
-/// A view of an argument: a `Tensor`, anything with DLPack or a buffer, or a 1-tuple of the bits of a bf16 array.
+/// A view of an argument: a `Tensor`, a CUDA tensor of PyTorch's, host memory behind DLPack or a buffer, or a 1-tuple
+/// of the bits of a bf16 array.
 class Argument {
  public:
   Argument(const char* name, nanobind::handle object);
@@ -17,10 +18,11 @@ class Argument {
 
  private:
   nanobind::ndarray<nanobind::ro> array_;
+  nanobind::object owner_;
   Tensor tensor_;
 };
 
-/// A result as a NumPy array, with the bits of bf16 as uint16, or else as a DLPack producer.
+/// A result on the host: as a NumPy array, with the bits of bf16 as uint16, or else as a DLPack producer.
 nanobind::object share(const Tensor& result, bool as_numpy);
 
 }  // namespace longfold::python

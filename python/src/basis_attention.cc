@@ -9,6 +9,7 @@
 
 #include "arrays.h"
 #include "longfold/basis_attention.h"
+#include "scores.h"
 
 namespace nb = nanobind;
 
@@ -16,7 +17,6 @@ namespace longfold::python {
 namespace {
 
 using Index = nb::ndarray<const std::int64_t, nb::shape<-1, 3>, nb::device::cpu>;
-using ScoreTuple = std::tuple<std::optional<float>, std::optional<float>, std::vector<float>, bool>;
 
 }  // namespace
 
@@ -35,9 +35,9 @@ void bind_basis_attention(nb::module_& module) {
     const nb::gil_scoped_release release;
     std::vector<BasisToken> tokens(index.shape(0));
     for (std::size_t i = 0; i < tokens.size(); ++i) tokens[i] = {index(i, 0), index(i, 1), index(i, 2)};
-    const auto [out, lse] = basis_attention(queries, keys, values, tokens,
-                                            {std::make_from_tuple<ScoreOptions>(scores), std::move(rope),
-                                             query_position, causal, window, std::move(device)});
+    const auto [out, lse] =
+        basis_attention(queries, keys, values, tokens,
+                        {to_options(scores), std::move(rope), query_position, causal, window, std::move(device)});
     return std::tuple(out, lse);
   });
 }

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "longfold/error.h"
+#include "pytorch.h"
 
 namespace nb = nanobind;
 
@@ -19,6 +20,8 @@ void translate(const std::exception_ptr& error, void* /*payload*/) {
     std::rethrow_exception(error);
   } catch (const InvalidArgument& invalid) {
     set_error(nb::handle(PyExc_ValueError)(message_of(invalid)));
+  } catch (const PyTorchOutOfMemory& exhausted) {
+    PyErr_SetString(PyTorchOutOfMemory::type().ptr(), exhausted.what());
   } catch (const OutOfMemory& exhausted) {
     PyErr_SetString(PyExc_MemoryError, exhausted.what());
   } catch (const FileError& refused) {

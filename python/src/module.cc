@@ -11,7 +11,6 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
-#include <bit>
 #include <deque>
 #include <mutex>
 #include <utility>
@@ -23,8 +22,9 @@
 #include "delta_rule.h"
 #include "errors.h"
 #include "longfold/cache.h"
-#include "longfold/cuda.h"
 #include "paged.h"
+#include "pytorch.h"
+#include "scores.h"
 
 namespace nb = nanobind;
 
@@ -32,7 +32,9 @@ namespace longfold {
 namespace {
 
 using python::Argument;
+using python::ScoreTuple;
 using python::share;
+using python::to_options;
 
 /// Calls run without the GIL, so threads that share a sequence take turns.
 class SharedSequence {
@@ -57,7 +59,8 @@ class SharedSequence {
     std::vector<SharedSequence*> distinct = members;
     std::ranges::sort(distinct);
     distinct.erase(std::ranges::unique(distinct).begin(), distinct.end());
-    std::deque<std::scoped_lock<std::mutex>> locks;
+    std::vector<std::unique_lock<std::mutex>> locks;
+    locks.reserve(distinct.size());
     for (SharedSequence* member : distinct) locks.emplace_back(member->mutex_);
     return call(batch);
   }
@@ -72,9 +75,6 @@ using LayerTuple = std::tuple<std::string, std::string, std::optional<std::int64
 using Members = std::vector<SharedSequence*>;
 using Counts = std::vector<std::int64_t>;
 using TokenIds = std::vector<std::int64_t>;
-using ScoreTuple = std::tuple<std::optional<float>, std::optional<float>, std::vector<float>, bool>;
-
-ScoreOptions to_options(const ScoreTuple& scores) { return std::make_from_tuple<ScoreOptions>(scores); }
 
 std::tuple<Tensor, Tensor> to_tuple(Attention result) { return {std::move(result.out), std::move(result.lse)}; }
 
@@ -97,8 +97,7 @@ void bind_device(nb::module_& module) {
       .def_ro("name", &DeviceInfo::name)
       .def_ro("is_software", &DeviceInfo::is_software);
   module.def("devices", &devices);
-  module.def("use_cuda_stream",
-             [](int ordinal, std::uintptr_t stream) { cuda::use_stream(ordinal, std::bit_cast<void*>(stream)); });
+  module.def("use_pytorch", &python::use_pytorch);
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::string_view>())
       .def_prop_ro("info", &Device::info)
@@ -112,6 +111,7 @@ void bind_device(nb::module_& module) {
       .def("check", &ReadProbe::check);
   nb::class_<Tensor>(module, "Tensor")
       .def("numpy", [](const Tensor& tensor) { return share(tensor, true); })
+      .def("pytorch", &python::as_pytorch_tensor)
       .def("dlpack", [](const Tensor& tensor) { return share(tensor, false); });
 }
 

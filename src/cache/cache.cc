@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 #include <utility>
 
 #include "cache/cache_state.h"
@@ -53,7 +54,7 @@ float* decode_run(core::Backend& backend, const core::SideFormat& format, int he
 }  // namespace
 
 Sequence::Sequence(std::shared_ptr<core::CacheState> cache)
-    : cache_(std::move(cache)), reservations_(cache_->layer_count()) {
+    : cache_(std::move(cache)), device_rows_(cache_->layer_count()) {
   for (int index = 0; index < cache_->layer_count(); ++index) tables_.emplace_back(cache_->layer("sequence", index));
 }
 
@@ -63,11 +64,17 @@ Sequence::~Sequence() = default;
 
 core::BatchMember Sequence::member(std::string_view operation, int layer, std::int64_t tokens) const {
   cache_->layer(operation, layer);
-  return {&tables_[layer], tokens, &reservations_[layer]};
+  return {&tables_[layer], tokens, &device_rows_[layer]};
 }
 
 void Sequence::catch_up() const {
   for (int layer = 0; layer < cache_->layer_count(); ++layer) member("", layer, 0).current_table();
+}
+
+void Sequence::give_up_reservations() noexcept {
+  for (const auto& row : device_rows_) {
+    if (row) row->give_up();
+  }
 }
 
 void Sequence::append(int layer, const Tensor& keys, const Tensor& values, std::span<const std::int64_t> token_ids) {
@@ -100,7 +107,10 @@ KeysAndValues Sequence::read(int layer) const {
   return {decode(&core::PageFormat::keys), decode(&core::PageFormat::values)};
 }
 
-std::int64_t Sequence::length(int layer) const { return member("length", layer, 0).current_table().length(); }
+std::int64_t Sequence::length(int layer) const {
+  const core::BatchMember found = member("length", layer, 0);
+  return *found.row ? (*found.row)->length(*found.table) : found.table->length();
+}
 
 Sequence Sequence::fork() const {
   catch_up();
@@ -120,26 +130,34 @@ void Sequence::truncate(std::int64_t length) {
             " tokens needs keys that the window has dropped; layer ", layer, " starts at ", table.first_position());
   }
   for (core::PageTable& table : tables_) table.prepare_truncation();
-  for (auto& reservation : reservations_) reservation.reset();
+  give_up_reservations();
   for (core::PageTable& table : tables_) table.truncate(length);
 }
 
 void Sequence::reserve(std::int64_t steps) {
   constexpr int kMost = core::Reservation::kMaxSteps;
   require(steps >= 0 && steps <= kMost, "reserve: steps must be from 0 to ", kMost, ", not ", steps);
-  catch_up();
-  std::vector<std::unique_ptr<core::Reservation>> fresh(tables_.size());
+  for (int index = 0; index < cache_->layer_count(); ++index) member("reserve", index, 0).prepare_change();
+  std::map<core::DeviceTables*, core::Patches> patches;
+  std::vector<core::DeviceRow::Listed> fresh;
   for (int index = 0; index < cache_->layer_count() && steps > 0; ++index) {
     const core::Layer& layer = cache_->layer("reserve", index);
-    require(layer.device.backend()->replayer() != nullptr, "reserve: it serves CUDA graphs, but layer ", index,
-            " is on ", layer.device.info().id);
+    core::DeviceTables* device = layer.device.backend()->device_tables();
+    require(device != nullptr, "reserve: it serves CUDA graphs, but layer ", index, " is on ", layer.device.info().id);
     require(layer.basis_rows == 0, "reserve: layer ", index, " has a basis format, whose rows the host must plan");
     require(tables_[index].length() + steps < core::AttendCall::kUnbounded, "reserve: ", steps,
             " more tokens would pass the limit of ", core::AttendCall::kUnbounded - 1, " in a sequence");
+    if (device->is_capturing()) throw DeviceError("reserve: it must come before the capture of a CUDA graph");
     cache_->arm_fault_flag(layer);
-    fresh[index] = std::make_unique<core::Reservation>(layer, tables_[index], static_cast<int>(steps));
+    core::DeviceRow& row = member("reserve", index, 0).device_row(layer);
+    fresh.push_back(row.reserve(patches.try_emplace(device, *device).first->second, layer, tables_[index],
+                                static_cast<int>(steps), core::DeviceRow::Steps::kReplayed));
   }
-  reservations_ = std::move(fresh);
+  give_up_reservations();
+  for (auto& [device, of_device] : patches) of_device.send();
+  for (std::size_t index = 0; index < fresh.size(); ++index) device_rows_[index]->begin(std::move(fresh[index]));
+  for (auto& [device, of_device] : patches)
+    device->wait_for_replays();  // So that they find all this done, on any stream.
 }
 
 Cache Sequence::cache() const { return Cache(cache_); }
@@ -152,10 +170,11 @@ std::vector<core::BatchMember> Cache::members(std::string_view operation, int la
                                               std::span<const BatchEntry> batch) const {
   state_->layer(operation, layer);
   std::vector<core::BatchMember> found;
+  found.reserve(batch.size());
   for (const auto& [sequence, tokens] : batch) {
     require(sequence.cache_ == state_, operation, ": sequence ", found.size(),
             " of the batch belongs to another cache");
-    found.push_back(sequence.member(operation, layer, tokens));
+    found.push_back({&sequence.tables_[layer], tokens, &sequence.device_rows_[layer]});
   }
   return found;
 }

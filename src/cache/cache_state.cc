@@ -5,7 +5,7 @@
 
 #include "common/numbers.h"
 #include "common/text.h"
-#include "ops/replay.h"
+#include "ops/device_tables.h"
 
 namespace longfold::core {
 namespace {
@@ -194,13 +194,13 @@ const std::shared_ptr<Buffer>& CacheState::arm_fault_flag_for_replays(const Laye
 void CacheState::check() {
   const std::scoped_lock lock(mutex_);
   for (const auto& [backend, buffer] : fault_flags_) {
-    if (replaying_.contains(backend) && backend->replayer()->read_counter(*buffer) == 0) continue;
+    if (replaying_.contains(backend) && backend->device_tables()->read_after_replays({buffer.get()}) == 0) continue;
     const Location location{buffer.get()};
     std::array<std::byte, 4> flag{};
     backend->download({&location, 1}, flag.size(), flag.data());
     if (flag == kFlagClear) continue;
     backend->upload(kFlagClear, location);
-    require(read_as<std::int32_t>(flag.data()) != ReplayCall::kNoStepLeft,
+    require(read_as<std::int32_t>(flag.data()) != StepCall::kNoRoom,
             "a captured step was replayed with no reserved room left; it stored nothing, and its output is NaN");
     throw InvalidArgument(
         text("keys or values appended on ", backend->info().id,

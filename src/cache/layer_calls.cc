@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "cache/device_step.h"
 #include "common/text.h"
 #include "ops/strided.h"
 #include "ops/validation.h"
@@ -41,6 +42,7 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
   for (const std::int64_t id : token_ids)
     require(id >= 0, operation, ": token_ids holds ", id, ", but no id is negative");
   std::vector<const PageTable*> tables;
+  tables.reserve(batch.members.size());
   for (const BatchMember& member : batch.members) {
     require(member.tokens <= kMaxTokens - member.table->length(), operation, ": ", member.tokens,
             " more tokens would pass the limit of ", kMaxTokens, " in a sequence");
@@ -83,7 +85,7 @@ std::vector<PageTable::Append> prepare_appends(const LayerBatch& batch, const La
                                                bool is_attended) {
   std::vector<PageTable::Plan> plans;
   PageCounts pages{.sequences = batch.members.size()};
-  for (const auto& [table, tokens, reservation] : batch.members) {
+  for (const auto& [table, tokens, row] : batch.members) {
     // An empty append drops nothing.
     plans.push_back(table->plan(tokens, tokens == 0 ? 0 : table->length() + (is_attended ? tokens : 0)));
     pages.exact += plans.back().pages.exact;
@@ -101,13 +103,33 @@ std::vector<PageTable::Append> prepare_appends(const LayerBatch& batch, const La
 
 void commit(const LayerBatch& batch, std::vector<PageTable::Append> appends) noexcept {
   for (std::size_t i = 0; i < appends.size(); ++i) {
-    batch.members[i].reservation->reset();
+    if (const auto& row = *batch.members[i].row) row->give_up();
     batch.members[i].table->commit(std::move(appends[i]));
   }
 }
 
-void catch_up(const LayerBatch& batch) {
-  for (const BatchMember& member : batch.members) member.current_table();
+bool is_captured(const Layer& layer) {
+  DeviceTables* device = layer.device.backend()->device_tables();
+  return device != nullptr && device->is_capturing();
+}
+
+void refuse_capture(std::string_view operation, const Layer& layer) {
+  if (is_captured(layer))
+    throw DeviceError(text(operation, ": of a cache's calls, only step can be captured in a CUDA graph"));
+}
+
+/// Where the device lists each member's cold pages, if it keeps tables.
+std::vector<Location> list_cold_pages(const LayerBatch& batch, const Layer& layer) {
+  std::vector<Location> entries(batch.members.size());
+  DeviceTables* device = layer.device.backend()->device_tables();
+  if (device == nullptr) return entries;
+  Patches patches(*device);
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    const BatchMember& member = batch.members[i];
+    if (member.tokens > 0) entries[i] = member.device_row(layer).list_cold(patches, *member.table);
+  }
+  patches.send();
+  return entries;
 }
 
 /// Each member's part of the chunk, in pages of `pool`.
@@ -116,7 +138,7 @@ std::vector<std::vector<Span>> store_chunk(const LayerBatch& batch, PagePool& po
   for (const BatchMember& member : batch.members) pages.exact += ceil_div(member.tokens, kPageTokens);
   PageWriter writer(chunk, pool, pool, pages);
   std::vector<std::vector<Span>> spans;
-  for (const auto& [table, tokens, reservation] : batch.members) {
+  for (const auto& [table, tokens, row] : batch.members) {
     writer.seek(table->length());
     writer.fill(Tier::kExact, spans.emplace_back(), tokens);
   }
@@ -130,15 +152,29 @@ struct Reading {
   std::vector<Run> runs;
 };
 
-/// Makes the result, and hands `launch` the call that fills it, unless it is empty.
-template <typename Launch>
-Attention with_attend_call(const LayerBatch& batch, const Layer& layer, const Tensor& queries,
-                           std::vector<Reading> readings, bool causal, const ScoreOptions& options, Launch launch) {
+Attention empty_result(const Layer& layer, const Tensor& queries, const ScoreOptions& options) {
   const Shape& shape = queries.shape();
-  Attention result;
-  result.out = Tensor::empty(queries.dtype(), {shape[0], shape[1], layer.cold->format().values.dim}, queries.device());
+  Attention result{
+      Tensor::empty(queries.dtype(), {shape[0], shape[1], layer.cold->format().values.dim}, queries.device()), {}};
   if (options.return_lse) result.lse = Tensor::empty(DType::kF32, {shape[0], shape[1]}, queries.device());
+  return result;
+}
 
+AttendCall attend_call(const Layer& layer, std::span<const AttendItem> items, bool causal, const ScoreOptions& options,
+                       const Sinks& sinks) {
+  return {.items = items,
+          .kv_heads = layer.cold->heads(),
+          .causal = causal,
+          .window = layer.window,
+          .scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(layer.cold->format().keys.dim))),
+          .softcap = options.softcap.value_or(0),
+          .sink_logits = sinks.on_host,
+          .device_sinks = sinks.on_device};
+}
+
+Attention run_attention(const LayerBatch& batch, const Layer& layer, const Tensor& queries,
+                        std::vector<Reading> readings, bool causal, const ScoreOptions& options) {
+  Attention result = empty_result(layer, queries, options);
   std::vector<AttendItem> items;
   std::int64_t first = 0;
   for (std::size_t i = 0; i < readings.size(); ++i) {
@@ -151,45 +187,37 @@ Attention with_attend_call(const LayerBatch& batch, const Layer& layer, const Te
   }
   if (items.empty()) return result;
   const Sinks sinks("attend", options, layer.device);
-  launch(AttendCall{.items = items,
-                    .kv_heads = layer.cold->heads(),
-                    .causal = causal,
-                    .window = layer.window,
-                    .scale = options.scale.value_or(1 / std::sqrt(static_cast<float>(shape[2]))),
-                    .softcap = options.softcap.value_or(0),
-                    .sink_logits = sinks.on_host,
-                    .device_sinks = sinks.on_device});
+  layer.device.backend()->attend(attend_call(layer, items, causal, options, sinks));
   return result;
 }
 
-Attention run_attention(const LayerBatch& batch, const Layer& layer, const Tensor& queries,
-                        std::vector<Reading> readings, bool causal, const ScoreOptions& options) {
-  return with_attend_call(batch, layer, queries, std::move(readings), causal, options,
-                          [&](const AttendCall& call) { layer.device.backend()->attend(call); });
-}
+/// The step of a chunk whose pages the host plans.
+Attention host_step(const LayerBatch& batch, const Layer& layer, const Tensor& queries, const Chunk& chunk,
+                    const ScoreOptions& options) {
+  std::vector<PageTable::Append> appends = prepare_appends(batch, layer, chunk, true);
 
-void require_reservations(const LayerBatch& batch) {
-  for (const BatchMember& member : batch.members) {
-    require(*member.reservation != nullptr, "step: to be captured in a CUDA graph, each sequence needs a reserve() ",
-            "after its last append, step or truncation");
-    require(member.tokens == 1, "step: in a CUDA graph each sequence takes one token, not ", member.tokens);
-  }
-}
-
-Attention capture_step(const LayerBatch& batch, const Layer& layer, const Tensor& queries, const Chunk& chunk,
-                       const ScoreOptions& options) {
+  // The chunk needs pages of its own only if the append has rounded, quantized or dropped something that it sees.
   const PageFormat& exact = layer.exact->format();
-  // A replay reads its own token from the page, which must not have rounded it.
-  require(chunk.keys.dtype() == exact.keys.dtype && chunk.values.dtype() == exact.values.dtype,
-          "step: in a CUDA graph k and v must have the types of the cache's exact tokens, ", name_of(exact.keys.dtype),
-          " and ", name_of(exact.values.dtype));
-  const auto capture = [&](const AttendCall& call) {
-    std::vector<ReplayedSequence> sequences;
-    for (const BatchMember& member : batch.members) sequences.push_back((*member.reservation)->hand_out());
-    layer.device.backend()->replayer()->capture({exact, layer.cold->format(), chunk.keys, chunk.values, sequences, call,
-                                                 batch.cache.arm_fault_flag_for_replays(layer)});
-  };
-  return with_attend_call(batch, layer, queries, std::vector<Reading>(batch.members.size()), true, options, capture);
+  bool appends_are_exact = chunk.keys.dtype() == exact.keys.dtype && chunk.values.dtype() == exact.values.dtype;
+  for (std::size_t i = 0; i < appends.size(); ++i) {
+    appends_are_exact = appends_are_exact && (appends[i].aged.empty() || layer.cold == layer.exact) &&
+                        appends[i].first_kept <= batch.members[i].table->length();
+  }
+  PagePool* pool =
+      appends_are_exact ? nullptr : &batch.cache.chunk_pool(layer, chunk.keys.dtype(), chunk.values.dtype());
+  const auto chunk_spans = appends_are_exact ? std::vector<std::vector<Span>>() : store_chunk(batch, *pool, chunk);
+
+  const std::vector<Location> entries = list_cold_pages(batch, layer);
+  std::vector<Reading> readings;
+  for (std::size_t i = 0; i < appends.size(); ++i) {
+    const PageTable& table = *batch.members[i].table;
+    readings.push_back(
+        {table.length(), appends_are_exact ? table.runs(appends[i], entries[i]) : table.runs(entries[i])});
+    if (!appends_are_exact) readings.back().runs.push_back({&pool->format(), chunk_spans[i]});
+  }
+  Attention result = run_attention(batch, layer, queries, std::move(readings), true, options);
+  commit(batch, std::move(appends));
+  return result;
 }
 
 }  // namespace
@@ -198,7 +226,8 @@ void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values,
             std::span<const std::int64_t> token_ids) {
   const Layer& layer = batch.cache.layer("append", batch.layer);
   const DtypeGuard guard(batch.cache, keys, values);
-  catch_up(batch);
+  refuse_capture("append", layer);
+  std::ranges::for_each(batch.members, &BatchMember::prepare_change);
   commit(batch, prepare_appends(batch, layer, validated_chunk("append", batch, layer, keys, values, token_ids), false));
 }
 
@@ -206,9 +235,11 @@ Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOpt
   const Layer& layer = batch.cache.layer("attend", batch.layer);
   validate_queries("attend", layer, queries, options);
   require_rows("attend", "q", queries, batch);
-  catch_up(batch);
+  refuse_capture("attend", layer);
+  std::ranges::for_each(batch.members, &BatchMember::current_table);
+  const std::vector<Location> entries = list_cold_pages(batch, layer);
   std::vector<Reading> readings;
-  for (const auto& [table, count, reservation] : batch.members) {
+  for (const auto& [table, count, row] : batch.members) {
     const std::int64_t position = options.query_position.value_or(table->length() - count);
     if (options.query_position) {
       require(position >= 0 && position <= kMaxTokens - count, "attend: query_position must be from 0 to ",
@@ -219,7 +250,7 @@ Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOpt
     }
     require(table->serves(position), "attend: a query at position ", position, " needs keys that the window of ",
             layer.window, " has dropped; layer ", batch.layer, " starts at ", table->first_position());
-    readings.push_back({position, table->runs()});
+    readings.push_back({position, table->runs(entries[readings.size()])});
   }
   return run_attention(batch, layer, queries, std::move(readings), options.causal, options);
 }
@@ -229,37 +260,18 @@ Attention step(const LayerBatch& batch, const Tensor& queries, const Tensor& key
   const Layer& layer = batch.cache.layer("step", batch.layer);
   const DtypeGuard guard(batch.cache, keys, values);
   validate_queries("step", layer, queries, options);
-  Replayer* replayer = layer.device.backend()->replayer();
-  const bool is_captured = replayer != nullptr && replayer->is_capturing();
-  if (is_captured) {
-    require_reservations(batch);
-  } else {
-    catch_up(batch);
-  }
+  const bool is_for_graph = is_captured(layer);
+  if (is_for_graph) require_capturable(batch, layer, queries, keys, values);
+  const bool is_on_device = is_for_graph || suits_device_step(batch, layer, queries, keys, values);
+  if (!is_on_device) std::ranges::for_each(batch.members, &BatchMember::prepare_change);
   const Chunk chunk = validated_chunk("step", batch, layer, keys, values, token_ids);
   require(queries.shape()[0] == keys.shape()[0], "step: q has the shape ", queries.shape(), " and k ", keys.shape(),
           ", but each token needs one query");
-  if (is_captured) return capture_step(batch, layer, queries, chunk, options);
-  std::vector<PageTable::Append> appends = prepare_appends(batch, layer, chunk, true);
-
-  // The chunk needs pages of its own only if the append has rounded, quantized or dropped something that it sees.
-  const PageFormat& exact = layer.exact->format();
-  bool appends_are_exact = keys.dtype() == exact.keys.dtype && values.dtype() == exact.values.dtype;
-  for (std::size_t i = 0; i < appends.size(); ++i) {
-    appends_are_exact = appends_are_exact && (appends[i].aged.empty() || layer.cold == layer.exact) &&
-                        appends[i].first_kept <= batch.members[i].table->length();
-  }
-  PagePool* pool = appends_are_exact ? nullptr : &batch.cache.chunk_pool(layer, keys.dtype(), values.dtype());
-  const auto chunk_spans = appends_are_exact ? std::vector<std::vector<Span>>() : store_chunk(batch, *pool, chunk);
-
-  std::vector<Reading> readings;
-  for (std::size_t i = 0; i < appends.size(); ++i) {
-    const PageTable& table = *batch.members[i].table;
-    readings.push_back({table.length(), appends_are_exact ? table.runs(appends[i]) : table.runs()});
-    if (!appends_are_exact) readings.back().runs.push_back({&pool->format(), chunk_spans[i]});
-  }
-  Attention result = run_attention(batch, layer, queries, std::move(readings), true, options);
-  commit(batch, std::move(appends));
+  if (!is_on_device) return host_step(batch, layer, queries, chunk, options);
+  const Sinks sinks("step", options, layer.device);
+  Attention result = empty_result(layer, queries, options);
+  if (batch.members.empty()) return result;
+  device_step(batch, layer, queries, chunk, attend_call(layer, {}, true, options, sinks), result, is_for_graph);
   return result;
 }
 

@@ -5,18 +5,27 @@
 #include <memory>
 #include <span>
 
-#include "cache/reservation.h"
+#include "cache/device_row.h"
 
 namespace longfold::core {
 
 struct BatchMember {
   PageTable* table;
   std::int64_t tokens;
-  std::unique_ptr<Reservation>* reservation;  ///< While there is one, the table may lag behind its replays.
+  std::unique_ptr<DeviceRow>* row;  ///< Null until a device keeps a copy of the table.
 
+  DeviceRow& device_row(const Layer& layer) const {
+    if (!*row) *row = std::make_unique<DeviceRow>(layer);
+    return **row;
+  }
   const PageTable& current_table() const {
-    if (*reservation) (*reservation)->catch_up(*table);
+    if (*row) (*row)->catch_up(*table);
     return *table;
+  }
+  /// Before the host changes the table. Room for replays is kept until the change cannot fail.
+  void prepare_change() const {
+    if (*row) (*row)->finish_calls(*table);
+    current_table();
   }
 };
 

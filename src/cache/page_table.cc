@@ -9,6 +9,12 @@
 namespace longfold::core {
 namespace {
 
+void drop_before(std::vector<Span>& spans, std::int64_t position) noexcept {
+  spans.erase(spans.begin(), std::ranges::partition_point(spans, [&](const Span& s) { return s.end() <= position; }));
+}
+
+}  // namespace
+
 std::int64_t room_in(const std::vector<Span>& spans) { return spans.empty() ? 0 : kPageTokens - spans.back().count; }
 
 bool last_page_is_shared(const std::vector<Span>& spans) {
@@ -18,12 +24,6 @@ bool last_page_is_shared(const std::vector<Span>& spans) {
   const std::shared_ptr<void> copy = spans.back().page;
   return copy.use_count() > 2;
 }
-
-void drop_before(std::vector<Span>& spans, std::int64_t position) noexcept {
-  spans.erase(spans.begin(), std::ranges::partition_point(spans, [&](const Span& s) { return s.end() <= position; }));
-}
-
-}  // namespace
 
 void drop_from(std::vector<Span>& spans, std::int64_t position) noexcept {
   while (!spans.empty() && spans.back().position >= position) spans.pop_back();
@@ -47,18 +47,20 @@ std::int64_t PageTable::first_position() const {
   return length_;
 }
 
-std::vector<Run> PageTable::runs() const { return runs_of(prefix_, {}, hot_, bases_); }
+std::vector<Run> PageTable::runs(Location cold_entries) const {
+  return runs_of(prefix_, {}, hot_, bases_, cold_entries);
+}
 
-std::vector<Run> PageTable::runs(const Append& append) const {
-  return runs_of(append.prefix, append.aged, append.hot, append.bases);
+std::vector<Run> PageTable::runs(const Append& append, Location cold_entries) const {
+  return runs_of(append.prefix, append.aged, append.hot, append.bases, cold_entries);
 }
 
 std::vector<Run> PageTable::runs_of(const std::vector<Span>& prefix, std::span<const Span> aged,
-                                    const std::vector<Span>& hot, const Bases& bases) const {
+                                    const std::vector<Span>& hot, const Bases& bases, Location cold_entries) const {
   const PageFormat* exact = &layer_->exact->format();
   const PageFormat* cold = &layer_->cold->format();
   const std::array rows{bases[0] ? bases[0]->view() : BasisRows(), bases[1] ? bases[1]->view() : BasisRows()};
-  std::vector<Run> runs{{exact, prefix}, {cold, cold_, rows}, {cold, aged, rows}, {exact, hot}};
+  std::vector<Run> runs{{exact, prefix}, {cold, cold_, rows, cold_entries}, {cold, aged, rows}, {exact, hot}};
   std::erase_if(runs, [](const Run& run) { return run.spans.empty(); });
   return runs;
 }
@@ -75,7 +77,7 @@ PageTable::Plan PageTable::plan(std::int64_t tokens, std::int64_t next_query) co
   const auto whole_pages_until = [&](std::int64_t until) { return (until - position) / kPageTokens * kPageTokens; };
 
   Plan plan{.tokens = tokens, .pages = {}};
-  plan.first_kept = next_query + 1 - layer_->window - layer_->rollback;
+  plan.first_kept = first_kept(next_query);
   plan.to_prefix = advance(layer_->exact_prefix - length_);
   plan.to_last_hot_page = advance(room_in(hot_));
   plan.skipped = advance(whole_pages_until(std::min(plan.first_kept, cold_until)));
@@ -113,9 +115,13 @@ PageTable::Append PageTable::prepare(const Plan& plan, PageWriter& writer) {
   append.length = writer.position();
   if (layer_->basis_rows > 0) keep_token_ids(append, token_ids);
 
-  const std::size_t cold_spans = cold_.size() + append.aged.size();
-  if (cold_spans > cold_.capacity()) cold_.reserve(cold_spans + cold_spans / 2);  // So that commit cannot fail.
+  make_room_for_cold(append.aged.size());
   return append;
+}
+
+void PageTable::make_room_for_cold(std::size_t pages) {
+  const std::size_t spans = cold_.size() + pages;
+  if (spans > cold_.capacity()) cold_.reserve(spans + spans / 2);
 }
 
 void PageTable::keep_token_ids(Append& append, std::span<const std::int64_t> token_ids) {

@@ -9,6 +9,10 @@
 
 namespace longfold::core {
 
+/// In the last page.
+std::int64_t room_in(const std::vector<Span>& spans);
+/// Whether the last page has room, and anyone else holds it too.
+bool last_page_is_shared(const std::vector<Span>& spans);
 /// Removes the tokens from `position` on.
 void drop_from(std::vector<Span>& spans, std::int64_t position) noexcept;
 
@@ -63,17 +67,24 @@ class PageTable {
 
   Contents contents() const { return {prefix_, cold_, hot_, length_, bases_, hot_token_ids_}; }
 
+  const std::vector<Span>& prefix() const { return prefix_; }
+  const std::vector<Span>& cold() const { return cold_; }
+  const std::vector<Span>& hot() const { return hot_; }
   std::int64_t length() const { return length_; }
   /// The position of the oldest token that is still stored.
   std::int64_t first_position() const;
-  std::vector<Run> runs() const;
+  /// `cold_entries` is where the device lists the cold pages, if it does.
+  std::vector<Run> runs(Location cold_entries = {}) const;
   /// The runs as they will be after `append`.
-  std::vector<Run> runs(const Append& append) const;
+  std::vector<Run> runs(const Append& append, Location cold_entries) const;
 
   /// No query before `next_query` will read the table, so the window may drop what only those would see.
+  std::int64_t first_kept(std::int64_t next_query) const { return next_query + 1 - layer_->window - layer_->rollback; }
   Plan plan(std::int64_t tokens, std::int64_t next_query) const;
   /// Takes the writer's next tokens.
   Append prepare(const Plan& plan, PageWriter& writer);
+  /// So that committing so many aged pages cannot fail. `prepare` does this.
+  void make_room_for_cold(std::size_t pages);
   void commit(Append append) noexcept;
 
   /// Whether the keys that a query at `position` sees are all still stored.
@@ -84,7 +95,7 @@ class PageTable {
 
  private:
   std::vector<Run> runs_of(const std::vector<Span>& prefix, std::span<const Span> aged, const std::vector<Span>& hot,
-                           const Bases& bases) const;
+                           const Bases& bases, Location cold_entries) const;
   /// Shares out `token_ids`, which end with the append's last token.
   static void keep_token_ids(Append& append, std::span<const std::int64_t> token_ids);
 

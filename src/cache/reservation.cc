@@ -1,7 +1,6 @@
 #include "cache/reservation.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "common/numbers.h"
@@ -9,100 +8,86 @@
 namespace longfold::core {
 namespace {
 
-/// The part of `spans` before position `end`.
-std::vector<Span> cut_at(std::span<const Span> spans, std::int64_t end) {
-  const std::span kept = overlapping(spans, {0, end});
-  std::vector<Span> cut(kept.begin(), kept.end());
-  drop_from(cut, end);
-  return cut;
+std::int32_t first_position(std::span<const Span> spans) {
+  return static_cast<std::int32_t>(spans.empty() ? AttendCall::kUnbounded : spans.front().position);
+}
+
+/// The list that takes the token at `position`.
+template <typename List>
+List& list_of(const Layer& layer, std::int64_t position, List& prefix, List& hot) {
+  return position < layer.exact_prefix ? prefix : hot;
 }
 
 }  // namespace
 
-Reservation::Reservation(const Layer& layer, const PageTable& table, int steps)
-    : layer_(layer), backend_(layer.device.backend()), start_(table.length()), steps_(steps) {
-  PageTable::Contents contents = table.contents();
-  prefix_ = std::move(contents.prefix);
-  cold_ = std::move(contents.cold);
-  hot_ = std::move(contents.hot);
-  cold_at_start_ = cold_.size();
-  const auto list_of = [&](std::int64_t position) -> auto& { return position < layer.exact_prefix ? prefix_ : hot_; };
+int Reservation::steps_without_waste(const Layer& layer, const PageTable& table) {
+  const std::int64_t length = table.length();
+  const std::int64_t room = room_in(list_of(layer, length, table.prefix(), table.hot()));
+  std::int64_t steps = std::min(room > 0 ? room : kPageTokens, AttendCall::kUnbounded - 1 - length);
+  if (layer.cold != layer.exact && length >= layer.exact_prefix) {
+    const std::int64_t oldest = table.hot().empty() ? length : table.hot().front().position;
+    steps = std::clamp<std::int64_t>(oldest + kPageTokens + layer.hot_tokens - length - 1, 1, steps);
+  }
+  return static_cast<int>(steps);
+}
 
-  // A last page with room may be shared with a fork, so the steps fill a copy.
-  std::vector<Span>& last = list_of(start_);
-  const bool has_room = !last.empty() && last.back().count < kPageTokens;
-  std::int64_t position = has_room ? last.back().position : start_;
-  std::vector<Span> pages = layer.exact->take(ceil_div(start_ + steps - position, kPageTokens));
-  if (has_room) {
-    backend_->copy(last.back().keys, pages.front().keys, layer.exact->page_bytes());
+Reservation::Reservation(const Layer& layer, PageTable& table, int steps) : steps_(steps) {
+  const std::int64_t start = table.length();
+  const bool copies = last_page_is_shared(list_of(layer, start, table.prefix(), table.hot()));
+  prefix_ = table.prefix();
+  hot_ = table.hot();
+  std::vector<Span>& last = list_of(layer, start, prefix_, hot_);
+  std::int64_t position = start + room_in(last) - (copies ? kPageTokens : 0);
+  std::vector<Span> pages = layer.exact->take(ceil_div(start + steps - position, kPageTokens));
+  if (copies) {
+    layer.device.backend()->copy(last.back().keys, pages.front().keys, layer.exact->page_bytes());
     last.pop_back();
+  } else if (!last.empty()) {
+    last.back().count = kPageTokens;
   }
   for (Span& page : pages) {
     page.position = std::exchange(position, position + kPageTokens);
     page.count = kPageTokens;
-    list_of(page.position).push_back(std::move(page));
+    list_of(layer, page.position, prefix_, hot_).push_back(std::move(page));
   }
 
-  const std::size_t ageing = aged_after(steps);
-  pages = layer.cold == layer.exact ? hot_ : layer.cold->take(ageing);
-  for (std::size_t i = 0; i < ageing; ++i) {
-    pages[i].position = hot_[i].position;
-    pages[i].count = kPageTokens;
-    cold_.push_back(std::move(pages[i]));
+  state_.length = state_.start = static_cast<std::int32_t>(start);
+  state_.cold_pages = static_cast<std::int32_t>(table.cold().size());
+  state_.prefix_pages = static_cast<std::int32_t>(prefix_.size());
+  state_.prefix_position = first_position(prefix_);
+  state_.hot_position = first_position(hot_);
+  state_.cold_position = first_position(table.cold().empty() ? hot_ : table.cold());
+  state_.hot_tokens = static_cast<std::int32_t>(layer.hot_tokens);
+
+  const int ageing = state_.aged_at(state_.start + steps);
+  aged_ = layer.cold == layer.exact ? std::vector(hot_.begin(), hot_.begin() + ageing) : layer.cold->take(ageing);
+  for (int i = 0; i < ageing; ++i) {
+    aged_[i].position = hot_[i].position;
+    aged_[i].count = kPageTokens;
   }
-
-  constexpr std::array<std::byte, 4> kZero{};
-  counter_ = backend_->allocate(kZero.size());
-  backend_->upload(kZero, {counter_.get()});
-  backend_->replayer()->read_counter(*counter_);  // So that a replay finds all this done, on whatever stream.
+  table.make_room_for_cold(ageing);
 }
 
-Reservation::~Reservation() {
-  if (is_handed_out_) backend_->replayer()->stop_counter(*counter_);
+void Reservation::catch_up(PageTable& table, int taken) {
+  if (taken == steps_seen_) return;
+  Reservation(*this).finish(table, taken);
+  steps_seen_ = taken;
 }
 
-std::size_t Reservation::aged_after(int steps) const {
-  if (hot_.empty()) return 0;
-  const std::int64_t due = (start_ + steps - layer_.hot_tokens - hot_.front().position) / kPageTokens;
-  return std::clamp<std::int64_t>(due, 0, steps);
-}
-
-Stretch Reservation::stretch_from(int step) const {
-  const std::size_t aged = aged_after(step);
-  const std::int64_t end = start_ + step + 1;
-  Stretch stretch{step, 1, cut_at(prefix_, end), std::span(cold_).first(cold_at_start_ + aged),
-                  cut_at(std::span(hot_).subspan(aged), end)};
-  const int most = std::min(steps_ - step, kPageTokens - stretch.target().count + 1);
-  while (stretch.steps < most && aged_after(step + stretch.steps) == aged) ++stretch.steps;
-  const bool ages = aged_after(step + stretch.steps) > aged;
-  if (ages && layer_.cold != layer_.exact) stretch.aged = &cold_[cold_at_start_ + aged];
-  return stretch;
-}
-
-ReplayedSequence Reservation::hand_out() {
-  ReplayedSequence sequence{counter_, {}};
-  for (int step = 0; step < steps_; step += sequence.stretches.back().steps) {
-    sequence.stretches.push_back(stretch_from(step));
-  }
-  is_handed_out_ = true;
-  return sequence;
-}
-
-void Reservation::catch_up(PageTable& table) {
-  if (!is_handed_out_) return;
-  const int steps = backend_->replayer()->read_counter(*counter_);
-  if (steps == steps_seen_) return;
-  const std::size_t aged = aged_after(steps);
-  const std::int64_t length = start_ + steps;
-  const std::span cold = std::span(cold_).first(cold_at_start_ + aged);
-  PageTable now(layer_, {.prefix = {}, .cold = {cold.begin(), cold.end()}, .hot = {}, .length = length});
-  now.commit({.prefix = cut_at(prefix_, length),
-              .aged = {},
-              .hot = cut_at(std::span(hot_).subspan(aged), length),
-              .length = length,
-              .first_kept = now.plan(0, length).first_kept});
-  table = std::move(now);
-  steps_seen_ = steps;
+void Reservation::finish(PageTable& table, int taken) noexcept {
+  if (taken == steps_seen_) return;
+  const int length = state_.start + taken;
+  const int aged = state_.aged_at(length);
+  aged_.erase(aged_.begin() + aged, aged_.end());
+  aged_.erase(aged_.begin(), aged_.begin() + state_.aged_at(state_.start + steps_seen_));
+  hot_.erase(hot_.begin(), hot_.begin() + aged);
+  drop_from(prefix_, length);
+  drop_from(hot_, length);
+  table.commit({.prefix = std::move(prefix_),
+                .aged = std::move(aged_),
+                .hot = std::move(hot_),
+                .length = length,
+                .first_kept = table.first_kept(length)});
 }
 
 }  // namespace longfold::core

@@ -2,48 +2,46 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <span>
 #include <vector>
 
 #include "cache/page_table.h"
-#include "ops/replay.h"
+#include "ops/device_tables.h"
 
 namespace longfold::core {
 
-/// No page is used twice, and no token is overwritten, so the table may be read and forked between replays.
+/// No page is used twice, and no token is overwritten, so the table may be read and forked between the steps.
 class Reservation {
  public:
   static constexpr int kMaxSteps = 1 << 16;
 
-  Reservation(const Layer& layer, const PageTable& table, int steps);
-  Reservation(const Reservation&) = delete;
-  Reservation& operator=(const Reservation&) = delete;
-  /// Later replays do nothing but set the fault flag.
-  ~Reservation();
+  /// The steps from now on that need no page before an ordinary step would take it: until the last page is full, or one
+  /// must age. A step that ages one stands alone.
+  static int steps_without_waste(const Layer& layer, const PageTable& table);
 
-  /// From now on, replays may take steps.
-  ReplayedSequence hand_out();
-  /// Brings the table to where the replays have got.
-  void catch_up(PageTable& table);
+  Reservation(const Layer& layer, PageTable& table, int steps);
+
+  int steps() const { return steps_; }
+  bool ages() const { return !aged_.empty(); }
+  /// Every page that a step will see, as if it were full. The cold pages of the table come before the aged ones.
+  std::span<const Span> prefix() const { return prefix_; }
+  std::span<const Span> hot() const { return hot_; }
+  std::span<const Span> aged() const { return aged_; }
+  /// Before the first step, and without the addresses of the lists.
+  const RowState& state() const { return state_; }
+
+  /// Brings the table to where so many steps have got.
+  void catch_up(PageTable& table, int taken);
+  /// The same, as the last use.
+  void finish(PageTable& table, int taken) noexcept;
 
  private:
-  /// How many of `hot_` have aged after so many steps.
-  std::size_t aged_after(int steps) const;
-  Stretch stretch_from(int step) const;
-
-  const Layer& layer_;
-  std::shared_ptr<Backend> backend_;  ///< For the destructor, which may run after the layer's.
-  std::int64_t start_;
   int steps_;
-  /// Every page that a step will see, as if it were full.
+  int steps_seen_ = 0;  ///< By the table.
+  RowState state_{};
   std::vector<Span> prefix_;
-  std::vector<Span> cold_;
   std::vector<Span> hot_;
-  std::size_t cold_at_start_ = 0;
-
-  std::shared_ptr<Buffer> counter_;
-  bool is_handed_out_ = false;
-  int steps_seen_ = 0;
+  std::vector<Span> aged_;
 };
 
 }  // namespace longfold::core

@@ -144,7 +144,7 @@ struct KeyRange {
 /// begin and in their number of queries, which is not zero.
 struct AttendItem {
   Tensor queries;  ///< [queries, heads, key_dim]
-  /// To be filled. The last stride is one, and on a GPU each row begins a word and may be written up to a whole one.
+  /// To be filled. The last stride is one, and on WebGPU each row begins a word and may be written up to a whole one.
   Tensor out;
   std::optional<Tensor> lse;
   std::optional<Tensor> mask;  ///< [queries, heads, key position]
@@ -208,7 +208,6 @@ struct SumCall {
 
 struct ExpandCall;
 class PagedBackend;
-class Replayer;
 class DeviceTables;
 
 /// The part of `spans` that overlaps `range`.
@@ -227,6 +226,10 @@ class Backend {
   std::size_t max_buffer_bytes() const;
   /// Throws `OutOfMemory`. A buffer may outlive its back end.
   std::shared_ptr<Buffer> allocate(std::size_t bytes);
+  /// The same for a row-major tensor, which a framework may want to know as such.
+  virtual std::shared_ptr<Buffer> allocate_tensor(DType /*dtype*/, const Shape& /*shape*/, std::size_t bytes) {
+    return allocate(bytes);
+  }
 
   /// Where the first element of a tensor lies, as far as its alignment goes.
   virtual std::uintptr_t address(const Tensor& tensor) const {
@@ -258,8 +261,6 @@ class Backend {
   /// Null if the host plans every step of a cache.
   virtual DeviceTables* device_tables() { return nullptr; }
   virtual double time(const std::function<void()>& work) = 0;
-  /// Null if the device cannot repeat steps by itself.
-  virtual Replayer* replayer() { return nullptr; }
 
  protected:
   virtual std::size_t device_buffer_limit() const = 0;

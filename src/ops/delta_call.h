@@ -16,7 +16,7 @@ struct DeltaSequence {
   std::int64_t count;
 };
 
-/// Inputs have any strides. Results are to be filled; they are row-major, but for what `empty_output` adds on a GPU.
+/// Inputs have any strides. Results are to be filled; they are row-major, but for what `empty_output` adds on WebGPU.
 struct DeltaCall {
   static constexpr int kMaxDim = 256;
   static constexpr int kMaxHeads = 1024;

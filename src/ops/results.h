@@ -17,10 +17,10 @@ inline Device choose_device(const std::optional<Device>& named, std::span<const 
   return Device("cpu");
 }
 
-/// Row-major, but for one spare element after each odd row on a GPU, where a thread writes whole words.
+/// Row-major, but for one spare element after each odd row on WebGPU, where a thread writes whole words.
 inline Tensor empty_output(DType dtype, const Shape& shape, const std::optional<Device>& device) {
   Shape padded = shape;
-  if (device) padded.back() = round_up(shape.back(), 2);
+  if (device && device->info().backend == "webgpu") padded.back() = round_up(shape.back(), 2);
   const Tensor storage = Tensor::empty(dtype, padded, device);
   return storage.as_strided(shape, storage.strides());
 }

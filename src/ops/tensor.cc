@@ -49,7 +49,7 @@ Tensor Tensor::empty(DType dtype, Shape shape, const std::optional<Device>& devi
   const std::size_t bytes = tensor.size() * size_of(dtype);
   if (device && !device->backend()->uses_host_memory()) {
     tensor.device_ = device;
-    tensor.buffer_ = device->backend()->allocate(bytes);
+    tensor.buffer_ = device->backend()->allocate_tensor(dtype, tensor.shape_, bytes);
   } else {
     tensor.buffer_ = core::allocate_on_host(bytes, core::Lifetime::kShort);
     tensor.data_ = tensor.buffer_->host();

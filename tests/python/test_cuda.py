@@ -25,9 +25,12 @@ def test_attention_takes_strided_tensors_and_returns_cuda_tensors(dtype, bound):
     out, lse = lf.attention(q[100:], k, v, layout="shd", causal=True, return_lse=True)
     assert (out.device, out.dtype, lse.device, lse.dtype) == (q.device, dtype, q.device, torch.float32)
     assert error(out, causal_attention(q[100:], k, v)) < bound
-    merged, _ = lf.merge([out, out], [lse, lse])
+    old = lf.attention(q[100:], k[:70], v[:70], layout="shd", return_lse=True)
+    new = lf.attention(q[100:], k[70:], v[70:], layout="shd", causal=True, return_lse=True)
+    merged, merged_lse = lf.merge(*zip(old, new, strict=True))
     assert merged.is_cuda
-    assert error(merged, out) < 1e-6
+    assert error(merged, causal_attention(q[100:], k, v)) < bound < error(new[0], merged)
+    assert error(merged_lse, lse) < 1e-4
 
 
 def test_a_cpu_cache_refuses_cuda_tensors():
@@ -58,6 +61,38 @@ def test_steps_follow_the_current_stream_and_never_wait():
         assert not asleep.query()
     stream.synchronize()
     assert torch.equal(got, want)
+
+
+def test_sink_logits_on_the_gpu_are_read_there():
+    q, k, v = normal(300, 12, 64).split([8, 2, 2], dim=1)
+    sinks = normal(16, dtype=torch.bfloat16)[::2] + 4
+    sequence = lf.Cache(1, 2, 64).sequence()
+    sequence.append(0, k, v)
+    calls = [
+        lambda given: sequence.attend(0, q[-1:], sink_logits=given),
+        lambda given: sequence.fork().step(0, q[:1], k[:1], v[:1], sink_logits=given),
+        lambda given: lf.attention(q, k, v, layout="shd", sink_logits=given),
+    ]
+    want = [call(sinks.tolist()) for call in calls]
+    torch.cuda._sleep(SLOW_CYCLES)
+    asleep = torch.cuda.current_stream().record_event()
+    got = [call(sinks) for call in calls]
+    assert not asleep.query()
+    assert all(map(torch.equal, got, want))
+    assert error(calls[0](None), want[0]) > 0.01
+
+
+def test_bad_numbers_give_nan_in_their_own_row_and_large_bf16_values_are_kept():
+    q, k, v = normal(2, 12, 128, dtype=torch.bfloat16).split([8, 2, 2], dim=1)
+    cache = lf.Cache(1, 2, 128)
+    sequences = [cache.sequence(), cache.sequence()]
+    v.fill_(1e5)
+    k[0, :, 3] = torch.nan
+    out = cache.step(0, sequences, q, k, v)
+    assert out[0].isnan().all()
+    assert torch.equal(out[1], v[1, :1].expand(8, -1))
+    with pytest.raises(ValueError, match="held NaN"):
+        cache.check()
 
 
 def test_a_cache_passes_from_one_stream_to_another():
@@ -124,7 +159,9 @@ def test_a_budget_and_a_file_serve_a_model_on_the_gpu(architecture, tmp_path):
     cache = longfold.transformers.enable(model, memory_budget="300kB", max_tokens=1000)
     model(tokens[:, :600], past_key_values=cache)
     assert cache.reserved_bytes <= 300_000
-    assert all(0 <= each < 1 for each in cache.errors if each is not None)
+    measured = [each for each in cache.errors if each is not None]
+    assert measured
+    assert all(0 <= each < 1 for each in measured)
     cache.save(tmp_path / "file")
     want = model(tokens[:, 600:], past_key_values=cache).logits
     on_cpu = longfold.transformers.enable(model.cpu(), memory_budget="400kB", max_tokens=1000, device="cpu")

@@ -250,7 +250,8 @@ class Sequence:
             [(x.shape, x.dtype) for x in tensors],
             None if token_ids is None else _options.integers("token_ids", token_ids),
         ]
-        facts += _options.scores(scores.get("scale"), scores.get("softcap"), scores.get("sink_logits"), False)
+        facts += [_options.optional_number(name, scores.get(name)) for name in ("scale", "softcap")]
+        facts.append(_options.numbers("sink_logits", scores.get("sink_logits")))
         return Proposal((state, result, cold_part), facts, tensors)
 
 

@@ -1,5 +1,6 @@
 // What a build without nvcc has in place of the rest of this folder.
 #include "backends/cuda/backend.h"
+#include "backends/cuda/framework.h"
 #include "longfold/cuda.h"
 #include "longfold/error.h"
 
@@ -23,6 +24,8 @@ Tensor view(const Device& /*device*/, const void* /*data*/, DType /*dtype*/, Sha
   refuse();
 }
 void* data(const Tensor& /*tensor*/) { refuse(); }
+void use_framework(const Framework& /*framework*/) {}
+void* framework_owner(const Tensor& /*tensor*/) { return nullptr; }
 void use_stream(int /*ordinal*/, void* /*stream*/) { refuse(); }
 
 }  // namespace longfold::cuda

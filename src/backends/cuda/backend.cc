@@ -3,8 +3,8 @@
 #include <span>
 #include <utility>
 
+#include "backends/cuda/attention/dispatch.h"
 #include "backends/cuda/attention/operations.h"
-#include "backends/cuda/attention/replay.h"
 #include "backends/cuda/delta/delta_rule.h"
 #include "backends/cuda/runtime/call.h"
 #include "backends/cuda/runtime/context.h"
@@ -19,34 +19,13 @@ namespace {
 
 constexpr int kOldestMajor = 8;
 
-class OwnedBuffer final : public GpuBuffer {
- public:
-  OwnedBuffer(std::shared_ptr<Context> context, std::size_t bytes) : context_(std::move(context)), bytes_(bytes) {
-    const std::scoped_lock lock(context_->mutex);
-    const CurrentGpu current(context_->ordinal);
-    const bool is_for_graph = is_captured(context_->stream_of_thread());
-    if (!is_for_graph) context_->move_to_stream_of_thread();
-    address_ = is_for_graph ? context_->allocate_aside(bytes) : context_->allocate(bytes);
-    stream_ = context_->stream_of_thread();
-  }
-  ~OwnedBuffer() override {
-    const std::scoped_lock lock(context_->mutex);
-    const CurrentGpu current(context_->ordinal);
-    context_->release_after(stream_, address_, bytes_);  // The caller may still be reading a result there.
-  }
-
- private:
-  std::shared_ptr<Context> context_;
-  std::size_t bytes_;
-  cudaStream_t stream_ = nullptr;
-};
-
 /// Times the work that is queued during its life. That work is held back until all of it is queued, so that the
 /// time is the GPU's and not the host's.
 class Stopwatch {
  public:
-  explicit Stopwatch(Context& context) : context_(context) {
+  explicit Stopwatch(const std::shared_ptr<Context>& context) : context_(context) {
     Call call(context_);
+    call.refuse_capture("timing");
     check(cudaHostAlloc(reinterpret_cast<void**>(&may_start_), sizeof(int), cudaHostAllocMapped), "timing");
     *may_start_ = 0;
     check(cudaEventCreate(&start_), "timing");
@@ -75,7 +54,7 @@ class Stopwatch {
   }
 
  private:
-  Context& context_;
+  const std::shared_ptr<Context>& context_;
   int* may_start_ = nullptr;
   cudaEvent_t start_ = nullptr;
   cudaEvent_t stop_ = nullptr;
@@ -85,21 +64,34 @@ DeviceInfo info_of(int ordinal, const cudaDeviceProp& properties) {
   return {core::text("cuda:", ordinal), "cuda", static_cast<const char*>(properties.name)};
 }
 
-class CudaBackend final : public core::Backend, core::Replayer {
+class CudaBackend final : public core::Backend, core::PagedBackend, core::DeviceTables {
  public:
   CudaBackend(std::shared_ptr<Context> context, const DeviceOptions& options)
       : Backend(info_of(context->ordinal, context->properties), options), context_(std::move(context)) {}
 
   bool uses_host_memory() const override { return false; }
 
+  std::uintptr_t address(const Tensor& tensor) const override {
+    return reinterpret_cast<std::uintptr_t>(cuda::address_of(tensor));
+  }
+
+  std::shared_ptr<core::Buffer> allocate_tensor(DType dtype, const Shape& shape, std::size_t bytes) override {
+    const Framework* framework = Context::framework();
+    if (framework == nullptr) return allocate(bytes);
+    Framework::Memory memory = framework->allocate_tensor(context()->ordinal, dtype, shape);
+    return std::make_shared<GpuBuffer>(memory.address, std::move(memory.owner), true);
+  }
+
   void upload(std::span<const std::byte> bytes, core::Location target) override {
     const Call call(context());
+    call.refuse_capture("a tensor in host memory");
     check(cudaMemcpyAsync(address_of(target), bytes.data(), bytes.size(), cudaMemcpyHostToDevice, call.stream()),
           "uploading");
   }
 
   void download(std::span<const core::Location> sources, std::size_t bytes_each, std::byte* target) override {
     const Call call(context());
+    call.refuse_capture("reading on the host");
     for (const core::Location& source : sources) {
       check(cudaMemcpyAsync(target, address_of(source), bytes_each, cudaMemcpyDeviceToHost, call.stream()),
             "downloading");
@@ -137,10 +129,11 @@ class CudaBackend final : public core::Backend, core::Replayer {
   }
 
   void sum_words(const core::SumCall& call) override {
-    run(add_words, dynamic_cast<const GpuBuffer&>(call.words).address(), call.bytes, address_of({&call.sum}));
+    run(add_words, gpu_buffer(call.words).address(), call.bytes, address_of({&call.sum}));
   }
 
-  core::PagedBackend& paged() override { throw DeviceError("cuda has no paged operations"); }
+  core::PagedBackend& paged() override { return *this; }
+  core::DeviceTables* device_tables() override { return this; }
 
   double time(const std::function<void()>& work) override {
     Stopwatch stopwatch(context());
@@ -148,59 +141,76 @@ class CudaBackend final : public core::Backend, core::Replayer {
     return stopwatch.seconds();
   }
 
-  core::Replayer* replayer() override { return this; }
-
-  bool is_capturing() override {
-    const CurrentGpu current(context().ordinal);
-    return is_captured(context_->stream_of_thread());
-  }
-
-  void capture(const core::ReplayCall& replay) override {
-    Graph& graph = Graph::of_capture(context_);
-    for (const core::ReplayedSequence& sequence : replay.sequences) graph.keep(sequence.counter);
-    graph.keep(replay.fault_flag);
-    const core::AttendItem& item = replay.attend.items[0];
-    graph.keep(item.out.buffer());
-    if (item.lse) graph.keep(item.lse->buffer());
-    const RelaxedCapture relaxed;
-    Call call(*context_, &graph);
-    capture_step(call, replay);
-  }
-
-  int read_counter(core::Buffer& counter) override {
-    {
-      const Call call(context());
-      check(cudaDeviceSynchronize(), "waiting for replays");
-    }
-    const core::Location location{&counter};
-    std::int32_t steps = 0;
-    download({&location, 1}, sizeof steps, reinterpret_cast<std::byte*>(&steps));
-    return steps;
-  }
-
-  void stop_counter(core::Buffer& counter) noexcept override {
-    if (process_.is_in_forked_child()) return;
-    const std::scoped_lock lock(context_->mutex);
-    const CurrentGpu current(context_->ordinal);
-    if (!is_captured(context_->stream_of_thread())) cudaDeviceSynchronize();
-    context_->upload_aside(std::as_bytes(std::span(&core::ReplayCall::kStopped, 1)), address_of({&counter}));
-  }
-
  protected:
   std::size_t device_buffer_limit() const override { return context_->properties.totalGlobalMem; }
 
   std::unique_ptr<core::Buffer> allocate_buffer(std::size_t bytes) override {
     context();
-    Graph::free_finished();
-    return std::make_unique<OwnedBuffer>(context_, bytes);
+    release_finished_graphs();
+    std::pair<std::byte*, std::shared_ptr<void>> memory = Call(context_).allocate(bytes);
+    return std::make_unique<GpuBuffer>(memory.first, std::move(memory.second));
   }
 
  private:
-  Context& context() const {
+  std::size_t head_bytes(const core::PageFormat& format) const override {
+    return head_bytes(format.keys) + head_bytes(format.values);
+  }
+  std::size_t workspace_bytes(const core::PagedFormat& format, const PagedCapacity& capacity) const override {
+    return paged_workspace_bytes(context_->properties, format, capacity);
+  }
+  std::string_view kernel(const core::PagedFormat& format, int heads, std::int64_t queries,
+                          DType dtype) const override {
+    // The workspace of an exact format has no room to restore pages to another type.
+    if (!format.cold.is_quantized() && format.cold.keys.dtype == format.cold.values.dtype &&
+        dtype != format.cold.keys.dtype)
+      queries = 0;
+    return name_of(route_of(format.exact, format.cold, queries * (heads / format.kv_heads), dtype));
+  }
+  void store(const core::PagedCall& call, const Tensor& keys, const Tensor& values) override {
+    run(store_paged, call, keys, values);
+  }
+  void encode(const core::PagedCall& call) override { run(encode_paged, call); }
+  void attend(const core::PagedAttendCall& call) override { run(attend_paged, call); }
+
+  std::shared_ptr<core::Buffer> allocate_table(std::size_t bytes) override { return allocate_buffer(bytes); }
+  std::byte* address_of(core::Location location) const override { return cuda::address_of(location); }
+  void patch(std::span<const core::Patch> patches) override { run(send_patches, patches); }
+  bool suits(const core::PageFormat& exact, const core::PageFormat& cold, int group, DType queries) const override {
+    return group <= kDecodeWarps || route_of(exact, cold, group, queries) != Route::kPrefill;
+  }
+  void step(const core::StepCall& call) override { run(cuda::step, call); }
+
+  bool is_capturing() override {
+    const CurrentGpu current(context()->ordinal);
+    return is_captured(context_->stream_of_thread());
+  }
+
+  void wait_for_replays() override {
+    const Call call(context());
+    call.refuse_capture("waiting for replays");
+    check(cudaDeviceSynchronize(), "waiting for replays");
+  }
+
+  std::int32_t read_after_replays(core::Location word) override {
+    wait_for_replays();
+    std::int32_t value = 0;
+    download({&word, 1}, sizeof value, reinterpret_cast<std::byte*>(&value));
+    return value;
+  }
+
+  void clear_after_replays(core::Location word) noexcept override {
+    if (process_.is_in_forked_child()) return;
+    const std::scoped_lock lock(context_->mutex);
+    const CurrentGpu current(context_->ordinal);
+    if (!is_captured(context_->stream_of_thread())) cudaDeviceSynchronize();
+    context_->clear_aside(address_of(word), sizeof(std::int32_t));
+  }
+
+  const std::shared_ptr<Context>& context() const {
     if (process_.is_in_forked_child()) {
       throw DeviceError("CUDA does not survive fork(); start the process with 'spawn', or open the GPU in the child");
     }
-    return *context_;
+    return context_;
   }
 
   template <typename Operation, typename... Arguments>

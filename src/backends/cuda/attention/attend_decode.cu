@@ -32,6 +32,7 @@ struct Shared {
   float scales[kRows];
   Weights weights[kDecodeWarps][kRows];
   RateTable<kDim> rates;
+  int next_block;
 };
 
 template <typename T>
@@ -54,7 +55,7 @@ __device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&ope
 
 /// Warp r prepares row r for each list. A power of two brings the query into the range of f16.
 template <int kDim, bool kHasBasis>
-__device__ void place_queries(const Task& task, Shared<kDim, kHasBasis>& shared) {
+__device__ void place_queries(const Task& task, const Plan& plan, Shared<kDim, kHasBasis>& shared) {
   const Attend& p = task.p;
   const int row = task.first_row + warp();
   float q[kDim / kWarp] = {};
@@ -77,40 +78,62 @@ __device__ void place_queries(const Task& task, Shared<kDim, kHasBasis>& shared)
 
 #pragma unroll 1
   for (int list = kLists - 1; list >= 0; --list) {
-    if (p.first_warps[list] == p.first_warps[list + 1]) continue;
+    if (uniform(plan.first_warps[list] == plan.first_warps[list + 1])) continue;
     if (list == kQuantizedList) rotate(p.codecs[0].stages[0], q, kDim, nullptr);
     place_query(q, list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16, shared.queries[list]);
   }
 }
 
-/// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`.
+/// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`. They take the units of
+/// the pages in turn.
 struct Walk {
-  __device__ Walk(const Task& task, int list_index, int first_warp, int end_warp)
-      : list(list_index),
+  __device__ Walk(const Task& of_task, int list_index, int first_warp, int end_warp, int unit_tiles)
+      : task(of_task),
+        list(list_index),
         warps(end_warp - first_warp),
         rank(uniform(warp()) - first_warp),
-        pages(task.share(list)),
-        cursor(task.p, task.item.lists[list], task.p.layouts[list], task.kv_head) {}
+        unit_shift(unit_tiles == 4 ? 0 : (unit_tiles == 2 ? 1 : 2)),
+        pages(task.share(list)) {
+    ahead.start([&](int visit) { return find(visit); });
+  }
+
+  __device__ Page find(int visit) const {
+    const int index = pages.begin + ((rank + visit * warps) >> unit_shift);
+    return index < pages.end ? page_of(task.p, task.item, list, task.kv_head, index) : Page{};
+  }
+  __device__ Page at(int visit) {
+    return ahead.at(visit, [&](int later) { return find(later); });
+  }
 
   /// Starts the memory on what the warps read first. L2 is coherent, so earlier kernels need not have ended.
-  __device__ void prefetch_first_page(const ListLayout& layout) {
+  __device__ void prefetch_first_page() const {
     const int index = pages.begin + rank;
     if (index >= pages.end || (list != kQuantizedList && rank >= kExactPagesAhead)) return;
-    const Page page = cursor.at(index);
+    const Page page = page_of(task.p, task.item, list, task.kv_head, index);
     const auto fetch = [&](const std::byte* head, const SideLayout& side) {
       if (side.is_quantized || side.token_bytes == 2 * side.dim)
         prefetch(head, side.is_quantized ? side.head_bytes : page.count * side.token_bytes);
     };
-    fetch(page.keys, layout.keys);
-    fetch(page.values, layout.values);
+    fetch(page.keys, task.p.layouts[list].keys);
+    fetch(page.values, task.p.layouts[list].values);
   }
 
+  const Task& task;
   int list;
   int warps;
   int rank;
+  int unit_shift;  ///< A page has two to this power of units.
   Range pages;
-  PageCursor cursor;
+  PagesAhead ahead;
 };
+
+/// The `kTiles` of the reader that a list gets.
+template <int kDim, bool kHasBasis>
+__device__ int unit_tiles_of(const Attend& p, int list) {
+  if (list != kQuantizedList) return ExactReader<kDim, __half>::kTiles;
+  if (kHasBasis) return CodeReader<kDim, 1, 1>::kTiles;
+  return p.codecs[0].stages[0].bits < 8 ? CodeReader<kDim, 2, 2>::kTiles : CodeReader<kDim, 8, 8>::kTiles;
+}
 
 /// One warp's attention. A lane has the scores of row `quad()`, and the sums of rows 2 t and 2 t + 1, where t is its
 /// place in the quad: so the scores, as they come, are the second operand of the product with the values.
@@ -133,7 +156,8 @@ class WarpAttention {
     constexpr int kTokens = 16 * Reader::kTiles;
     constexpr int kParts = kPageTokens / kTokens;
 
-    const auto unit_at = [&](int index) { return Unit{walk.cursor.at(index / kParts), index % kParts * kTokens}; };
+    int visit = 0;
+    const auto unit_at = [&](int index) { return Unit{walk.at(visit++), index % kParts * kTokens}; };
     const Range sight = task_.sight(min(task_.first_row + quad(), task_.end_row - 1));
     const int end = walk.pages.end * kParts;
     int index = walk.pages.begin * kParts + walk.rank;
@@ -350,12 +374,12 @@ class WarpAttention {
 
 /// Warp r adds up row r, and rotates back what came from codes.
 template <int kDim, bool kHasBasis>
-__device__ void join_warps(const Task& task, const Shared<kDim, kHasBasis>& shared) {
+__device__ void join_warps(const Task& task, const Plan& plan, const Shared<kDim, kHasBasis>& shared) {
   Weights joined{kNoScore, 0};
   for (const auto& of_warp : shared.weights) joined.reference = fmaxf(joined.reference, of_warp[warp()].reference);
   float sums[kDim / kWarp] = {};
   float rotated[kDim / kWarp] = {};
-  const int code_warps = kHasBasis ? kDecodeWarps : task.p.first_warps[kQuantizedList + 1];
+  const int code_warps = kHasBasis ? kDecodeWarps : uniform(plan.first_warps[kQuantizedList + 1]);
 #pragma unroll
   for (int other = 0; other < kDecodeWarps; ++other) {
     const Weights& weights = shared.weights[other][warp()];
@@ -375,27 +399,28 @@ __device__ void join_warps(const Task& task, const Shared<kDim, kHasBasis>& shar
   hand_in(task, task.first_row + warp(), joined, sums);
 }
 
+/// Leaves the sums of each warp in shared memory.
 template <int kDim, bool kHasBasis>
-__global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __grid_constant__ Attend p) {
-  auto& shared = *shared_memory<Shared<kDim, kHasBasis>>();
-  wait_for_table(p);
-  const Task task(p, blockIdx.x, kRows);
+__device__ void run_warps(const Task& task, const Plan& plan, Shared<kDim, kHasBasis>& shared) {
+  const Attend& p = task.p;
   int list = 0;
-  for (int i = 1; i < kLists && !kHasBasis; ++i) list += uniform(warp()) >= p.first_warps[i] ? 1 : 0;
+  for (int i = 1; i < kLists && !kHasBasis; ++i) list += warp() >= plan.first_warps[i] ? 1 : 0;
+  list = uniform(list);
 
-  Walk walk(task, list, p.first_warps[list], kHasBasis ? kDecodeWarps : p.first_warps[list + 1]);
-  walk.prefetch_first_page(p.layouts[list]);
-  if (p.first_warps[kQuantizedList + 1] > 0) shared.table.fill(p.codecs);
+  Walk walk(task, list, uniform(plan.first_warps[list]), kHasBasis ? kDecodeWarps : uniform(plan.first_warps[list + 1]),
+            unit_tiles_of<kDim, kHasBasis>(p, list));
+  walk.prefetch_first_page();
+  if (uniform(plan.first_warps[kQuantizedList + 1]) > 0) shared.table.fill(p.codecs);
   wait_for_earlier_kernels();
   if constexpr (kHasBasis) shared.rates.fill(p.codecs[0].basis);
-  place_queries(task, shared);
+  place_queries(task, plan, shared);
   __syncthreads();
   WarpAttention<kDim, kHasBasis> attention(task, shared);
   if constexpr (kHasBasis) {
     attention.run(walk, BasisReader<kDim>(task, shared.table));
 #pragma unroll 1
     for (list = kQuantizedList + 1; list < kLists; ++list) {
-      Walk exact(task, list, 0, kDecodeWarps);
+      Walk exact(task, list, 0, kDecodeWarps, unit_tiles_of<kDim, kHasBasis>(p, list));
       attention.run_exact(exact);
     }
   } else if (list != kQuantizedList) {
@@ -411,8 +436,24 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __
   }
   __syncthreads();
   attention.publish();
-  __syncthreads();
-  if (uniform(task.first_row + warp() < task.end_row)) join_warps(task, shared);
+}
+
+/// With more blocks in the plan than in the grid, each takes the next that is left when it has finished one.
+template <int kDim, bool kHasBasis>
+__global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __grid_constant__ Attend p) {
+  auto& shared = *shared_memory<Shared<kDim, kHasBasis>>();
+  wait_for_table(p);
+  const Plan& plan = plan_of(p);
+  for (int block = blockIdx.x; block < uniform(plan.blocks); block = uniform(shared.next_block)) {
+    const Task task(p, block, kRows);
+    run_warps(task, plan, shared);
+    const bool are_blocks_left = uniform(plan.blocks) > gridDim.x;
+    if (are_blocks_left && threadIdx.x == 0) shared.next_block = gridDim.x + atomicAdd(&p.device_plan->blocks_taken, 1);
+    __syncthreads();
+    if (uniform(task.first_row + warp() < task.end_row)) join_warps(task, plan, shared);
+    if (!are_blocks_left) return;
+    __syncthreads();
+  }
 }
 
 template <int kDim, bool kHasBasis = false>

@@ -146,10 +146,9 @@ __device__ void run_task(const Task& task) {
   Weights state{kNoScore, 0};
 #pragma unroll 1
   for (int list = 0; list < kLists; ++list) {
-    PageCursor cursor(p, task.item.lists[list], p.layouts[list], task.kv_head);
     const Range share = task.share(list);
     for (int index = share.begin; index < share.end; ++index) {
-      const Page page = cursor.at(index);
+      const Page page = page_of(p, task.item, list, task.kv_head, index);
       const Side keys(p, task.item, list, 0, task.kv_head, page);
       multiply_keys(keys, page.count, work, tokens);
       float mean_product = 0;
@@ -183,7 +182,8 @@ __global__ void __launch_bounds__(kThreads) attend_general(const __grid_constant
   let_later_kernels_start();
   wait_for_earlier_kernels();
   if (p.suspicion != nullptr && *p.suspicion == 0) return;
-  for (int block = blockIdx.x; block < p.blocks; block += gridDim.x) run_task(Task(p, block, kRows));
+  const int blocks = plan_of(p).blocks;
+  for (int block = blockIdx.x; block < blocks; block += gridDim.x) run_task(Task(p, block, kRows));
 }
 
 }  // namespace

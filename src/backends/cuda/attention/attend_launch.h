@@ -5,40 +5,44 @@
 #include <span>
 #include <vector>
 
-#include "backends/cuda/attention/attend_params.h"
-#include "ops/backend.h"
+#include "backends/cuda/attention/dispatch.h"
+#include "backends/cuda/attention/schedule.h"
 
 namespace longfold::cuda {
 
-/// An item, and the pages that any of its rows sees.
+/// An item that the host plans, and the entries of its lists that are not on the GPU yet.
 struct Work {
-  int pages(int list) const {
-    return lists[list].empty() ? 0 : lists[list].back().first_page + lists[list].back().pages;
-  }
-
   Item item;
-  std::array<std::vector<Extent>, kLists> lists;
+  std::array<std::vector<PageEntry>, kLists> rest;
 };
 
-/// Puts the items and their extents where kernels find them.
-void set_table(Call& call, Attend& params, std::span<const Work> works);
+Costs costs_of(const cudaDeviceProp& gpu, const Attend& params, const AttendKernel& kernel);
 
-/// Splits the keys if that fills the GPU better.
-void plan_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel);
-/// Once the table is set: runs the kernel, and joins the splits.
-void launch_planned(Call& call, const Attend& params, std::span<const Work> works, const AttendKernel& kernel);
-/// All three.
-void launch_attention(Call& call, Attend& params, std::span<Work> works, const AttendKernel& kernel);
-
-/// A call's items, and a kernel that serves them all, whichever of their pages it is then given.
-struct Decoding {
-  Attend params;
-  std::vector<Work> works;
-  AttendKernel kernel;
-};
-Decoding describe_decoding(Call& call, const core::AttendCall& attend);
-
+/// Restores pages if the parameters say so, runs the kernel with the keys split to fill the GPU, and joins the splits.
+void launch_attention(Call& call, Attend& params, std::span<const Work> works, const AttendKernel& kernel);
 /// See `Attend::suspicion`.
-void launch_repair(Call& call, Attend& params, std::span<Work> works);
+void launch_repair(Call& call, Attend& params, std::span<const Work> works);
+
+/// What a launch needs if a kernel plans it. Its size depends on no length.
+struct PlanningMemory {
+  PlanningMemory(const cudaDeviceProp& gpu, const Attend& params, Route route, std::int64_t item_count);
+
+  /// Points the parameters into `bytes` of memory, aligned to 256.
+  void place(Attend& params, std::byte* memory) const;
+
+  AttendKernel kernel;
+  Costs costs;
+  int items;
+  std::size_t bytes;
+
+ private:
+  std::size_t items_offset_;
+  std::size_t weights_offset_;
+  std::size_t sums_offset_;
+};
+
+/// The same launches, after a kernel has filled the items and the plan. The items have at most `most_tiles` of rows.
+void launch_as_planned(Call& call, const Attend& params, const PlanningMemory& memory, Route route,
+                       std::int64_t most_tiles);
 
 }  // namespace longfold::cuda

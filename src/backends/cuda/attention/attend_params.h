@@ -1,4 +1,7 @@
 // What the attention kernels are told, and their launches.
+//
+// A launch is a list of items, each with lists of pages, and a plan that shares them out among blocks. The host makes
+// these for `attention` and a cache's prompts. A kernel makes them for a decoding step and for the caller's own tables.
 #pragma once
 
 #include <cstddef>
@@ -6,68 +9,79 @@
 
 #include "backends/cuda/attention/page_layout.h"
 #include "backends/cuda/runtime/call.h"
+#include "ops/page_entry.h"
 
 // NOLINTBEGIN(*-avoid-c-arrays): kernels index these.
 namespace longfold::cuda {
 
+using core::PageEntry;
+
 /// An item's pages lie in one list for each format: the quantized one, and up to two exact ones.
 constexpr int kLists = 3;
 constexpr int kQuantizedList = 0;
-constexpr int kPrefillList = 1;  ///< The prefill kernel reads no other. It is also that of dense tensors.
+constexpr int kExactList = 1;  ///< The first exact one, which is also that of dense tensors.
 
 constexpr int kDecodeWarps = 8;  ///< One for each row of the smaller side of `mma`.
 
+constexpr int kUnbounded = 1 << 30;  ///< No position reaches this.
 constexpr float kLog2e = 1.4426950408889634F;
 
-/// Pages that lie evenly apart in memory and hold consecutive positions. Only the last may be short.
-struct Extent {
-  const std::byte* keys;
-  const std::byte* values;
-  std::int64_t key_step;  ///< In bytes.
-  std::int64_t value_step;
-  int first_page;  ///< In its list.
-  int pages;
-  int position;
-  int tokens;
-};
-
+/// Entries in order of position, in two pieces: most of a long list stays on the GPU from call to call.
 struct PageList {
-  int first_extent;
-  int extents;
+  const PageEntry* first;
+  const PageEntry* rest;  ///< Null for the entries that follow the items in the launch's table.
+  int rest_index;
+  int first_pages;
   int pages;
 };
 
-/// A row is one query head of one query, among those of a KV head: query * group + head.
-struct Item {
+/// One sequence. A row is one query head of one query, among those of a KV head: query * group + head.
+struct alignas(16) Item {
   const void* queries;
   void* out;
   float* lse;
   const void* mask;
-  const void* bases[2];
+  const void* bases[2];       ///< By side, as are the next two.
+  const std::byte* dense[2];  ///< The caller's own tokens from `begin` on. Their list has no entries.
   int basis_rows[2];
-  int rows;
-  int position;
-  int first_block;  ///< Its blocks are [tile of rows, from the last][split][KV head].
-  int splits;
-  int first_partial;  ///< With several splits, its partial results are [KV head][row][split].
+  int rows;      ///< Zero if this launch does not serve it.
+  int position;  ///< Of the first query.
+  int begin;
+  int end;  ///< No token lies here or later, whatever an entry counts.
   PageList lists[kLists];
+
+  /// The schedule. Each `first_` is a sum over the items before this one.
+  int splits;
+  int first_block;      ///< Its blocks are [tile of rows, from the last][split][KV head].
+  int first_partial;    ///< With several splits, its partial results are [KV head][row][split],
+  int first_split_row;  ///< and its rows must be joined.
+  int first_restored;   ///< Its restored pages are those of its lists in turn.
+};
+
+/// The totals of a launch's schedule.
+struct Plan {
+  int blocks;
+  int split_rows;
+  int restored_pages;
+  int first_warps[kLists + 1];  ///< Of the decode kernel, for each list.
+  int blocks_taken;             ///< Beyond the grid's own, by blocks that have finished one.
 };
 
 struct ListLayout {
   SideLayout keys;
   SideLayout values;
+  std::int64_t values_offset;  ///< In bytes from a page's keys.
 };
 
-/// Scores are in units of log 2, and so are the scale and the softcap here.
-struct Attend {
-  static constexpr std::size_t kTableBytes = 2048;
-
+/// Where a launch's results go, and how scores become weights. Scores are in units of log 2, and so are the scale and
+/// the softcap here.
+struct AttendRules {
   View queries;  ///< The items say where these four begin.
   View out;
   View lse;
   View mask;
+  View sinks;
   int items;
-  int blocks;
   int first_head;  ///< The KV heads of this launch.
   int heads;
   int group;
@@ -77,7 +91,6 @@ struct Attend {
   bool causal;
   float scale;
   float softcap;
-  const float* sink_logits;
   const float* query_bias;
   const float* key_scale;
   const float* key_bias;
@@ -90,18 +103,36 @@ struct Attend {
   /// not finite, and the general kernel then works out only such rows again.
   int* suspicion;
 
-  int first_warps[kLists + 1];  ///< Of the decode kernel, for each list.
-  ListLayout layouts[kLists];
-  SideCodec codecs[2];  ///< Of the quantized list's keys and values.
-
-  /// The items and then the extents, if they do not fit the table below.
-  const std::byte* large_table;
-  alignas(8) std::byte small_table[kTableBytes];
-
-  bool has_basis() const { return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr; }
+  Plan host_plan;
+  Plan* device_plan;             ///< In its place, if a kernel makes the plan. The items are then in `large_table`.
+  const std::byte* large_table;  ///< The items and then the entries, if they are not in the parameters.
 };
 
-/// A kernel, and what the planner needs to know of it.
+/// The items and then the entries of a launch, where they are few.
+struct SmallTable {
+  static constexpr std::size_t kBytes = 1792;
+
+  alignas(16) std::byte bytes[kBytes];
+};
+
+struct Attend : AttendRules {
+  ListLayout layouts[kLists];
+  SideCodec codecs[2];  ///< Of the quantized list's keys and values.
+  bool is_dense;
+  /// The prefill kernel reads the lists with a bit here from pages that `restore_pages` has written: rows of the
+  /// queries' type, with the keys and then the values of this launch's heads.
+  unsigned restored_lists;
+  std::byte* restored;
+  SmallTable small_table;
+
+  bool has_basis() const { return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr; }
+  __host__ __device__ bool restores(int list) const { return (restored_lists >> list & 1U) != 0; }
+  __host__ __device__ std::int64_t restored_page_bytes() const {
+    return std::int64_t{2} * kPageTokens * heads * (key_dim + value_dim);
+  }
+};
+
+/// A kernel, and what the scheduler needs to know of it.
 struct AttendKernel {
   void (*function)(Attend);
   int threads;
@@ -111,18 +142,18 @@ struct AttendKernel {
   int fixed_cost;  ///< Of a block, in the time that it takes for an exact page.
 };
 
-/// Any format and option, in f32.
+/// Any format and option, in f32. Its blocks go on to the plan's next until none is left, and so do the decode
+/// kernel's.
 AttendKernel general_kernel(const Attend& params);
 /// 16-bit rows, and the codes that `can_decode_codes` accepts; without a mask or channels.
 AttendKernel decode_kernel(const Attend& params);
 bool can_decode_codes(const Attend& params);
-/// 16-bit queries and rows, all of one type; without channels.
+/// 16-bit queries and rows, all of one type; without channels. It needs a block for each of the plan's.
 AttendKernel prefill_kernel(const Attend& params);
 
-void join_splits(Call& call, const Attend& params, int most_rows);
-/// Writes the first `pages` of a list of the one item as exact pages of the queries' type, which lie side by side and
-/// hold only this launch's heads.
-void restore_pages(Call& call, const Attend& params, int list, int pages, std::byte* target);
+/// Each launches so many blocks for each KV head, which take the plan's rows or pages in turn.
+void join_splits(Call& call, const Attend& params, int blocks);
+void restore_pages(Call& call, const Attend& params, int blocks);
 
 }  // namespace longfold::cuda
 // NOLINTEND(*-avoid-c-arrays)

@@ -18,20 +18,57 @@ struct Shared {
   Tile<kDim> queries[kSquares];
   Tile<kDim> keys;
   Tile<kDim> values;
+  Range shares[kThreads / kWarp][kLists];  ///< Registers are short.
+};
+
+/// A warp's way through a task's pages, one list after another.
+class Walk {
+ public:
+  __device__ Walk(const Task& task, Range (&shares)[kLists]) : task_(task), shares_(shares) {
+#pragma unroll 1
+    for (int list = 0; list < kLists; ++list) {
+      const Range share = task.share(list);
+      if (lane() == 0) shares[list] = share;
+      visits += share.end - share.begin;
+    }
+    __syncwarp();
+    ahead_.start([&](int visit) { return find(visit); });
+  }
+
+  __device__ Page at(int visit) {
+    return ahead_.at(visit, [&](int later) { return find(later); });
+  }
+
+  int visits = 0;
+
+ private:
+  __device__ Page find(int visit) const {
+    if (visit >= visits) return {};
+    int list = 0;
+    for (; visit >= shares_[list].end - shares_[list].begin; ++list) visit -= shares_[list].end - shares_[list].begin;
+    const int index = shares_[list].begin + visit;
+    const Attend& p = task_.p;
+    return p.restores(list) ? restored_page_of(p, task_.item, list, task_.kv_head, index)
+                            : page_of(p, task_.item, list, task_.kv_head, index);
+  }
+
+  const Task& task_;
+  const Range (&shares_)[kLists];
+  PagesAhead ahead_;
 };
 
 /// Starts to copy one side of a page, with zeros for the rows and columns that it lacks.
 template <int kDim>
-__device__ void copy_rows(Tile<kDim>& tile, const std::byte* head, const SideLayout& layout, int count) {
+__device__ void copy_rows(Tile<kDim>& tile, const std::byte* head, int dim, std::int64_t token_bytes, int count) {
   constexpr int kPieces = kDim / 8;
   constexpr int kRowsAtOnce = kThreads / kPieces;
   constexpr int kSwizzles = kRowsAtOnce < 8 ? 2 : 1;
   const int piece = threadIdx.x % kPieces;
   const int first = threadIdx.x / kPieces;
-  const int rows = 8 * piece < layout.dim ? count - first : 0;
-  const std::byte* source = head + first * layout.token_bytes + 16 * piece;
+  const int rows = 8 * piece < dim ? count - first : 0;
+  const std::byte* source = head + first * token_bytes + 16 * piece;
 #pragma unroll
-  for (int i = 0; i < kPageTokens / kRowsAtOnce; ++i, source += kRowsAtOnce * layout.token_bytes) {
+  for (int i = 0; i < kPageTokens / kRowsAtOnce; ++i, source += kRowsAtOnce * token_bytes) {
     uint4* target = &tile.piece(first + i % kSwizzles * kRowsAtOnce, piece) + (i - i % kSwizzles) * kRowsAtOnce * 8;
     copy_async(target, source, i * kRowsAtOnce < rows);
   }
@@ -151,10 +188,11 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
   auto& shared = *shared_memory<Shared<kDim>>();
   let_later_kernels_start();
   wait_for_earlier_kernels();
+  if (blockIdx.x >= uniform(plan_of(p).blocks)) return;
   const Task task(p, blockIdx.x, 64 * kSquares);
-  const ListLayout& layout = p.layouts[kPrefillList];
-  PageCursor cursor(p, task.item.lists[kPrefillList], layout, task.kv_head);
-  const Range share = task.share(kPrefillList);
+  const std::int64_t key_bytes = p.is_dense ? p.layouts[kExactList].keys.token_bytes : 2 * p.key_dim;
+  const std::int64_t value_bytes = p.is_dense ? p.layouts[kExactList].values.token_bytes : 2 * p.value_dim;
+  Walk walk(task, shared.shares[warp()]);
   // The positions that every row sees, and with no more than a scale.
   Range plain{task.sight(task.end_row - 1).begin, task.sight(task.first_row).end};
   if (!(p.scale > 0) || p.softcap > 0 || task.item.mask != nullptr) plain.end = -1;
@@ -168,12 +206,12 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
   for (auto& of_square : weights) of_square[0] = of_square[1] = {kNoScore, 0};
   Square sums[kSquares][kDim / 64] = {};
   Page page{};
-  if (share.begin < share.end) {
-    page = cursor.at(share.begin);
+  if (walk.visits > 0) {
+    page = walk.at(0);
     copy_queries<kDim, T>(task, shared);
-    copy_rows(shared.keys, page.keys, layout.keys, page.count);
+    copy_rows(shared.keys, page.keys, p.key_dim, key_bytes, page.count);
   }
-  for (int index = share.begin; index < share.end; ++index) {
+  for (int index = 0; index < walk.visits; ++index) {
     const int position = page.position;
     const int count = page.count;
     const bool is_plain =
@@ -182,8 +220,8 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
     PackedSquare packed[kSquares];
     await_copies();
     Multiply::start_scores(shared.queries, shared.keys, scores, [&] {
-      copy_rows(shared.values, page.values, layout.values, count);
-      if (index + 1 < share.end) page = cursor.at(index + 1);
+      copy_rows(shared.values, page.values, p.value_dim, value_bytes, count);
+      if (index + 1 < walk.visits) page = walk.at(index + 1);
     });
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
@@ -194,7 +232,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
         await_copies();
       }
       Multiply::start_values(square, packed, shared.values, sums);
-      if (square == 0 && index + 1 < share.end) copy_rows(shared.keys, page.keys, layout.keys, page.count);
+      if (square == 0 && index + 1 < walk.visits) copy_rows(shared.keys, page.keys, p.key_dim, key_bytes, page.count);
     }
     Multiply::await_values(sums);
   }

@@ -1,81 +1,13 @@
-// How a block of any attention kernel finds its rows and pages, and hands in its results. Whole warps call these.
+// How a block of any attention kernel finds its rows and its split of the pages, and writes its results. Whole warps
+// call these.
 #pragma once
 
-#include "backends/cuda/attention/attend_params.h"
-#include "backends/cuda/runtime/warps.cuh"
+#include "backends/cuda/attention/page_walk.cuh"
 
 namespace longfold::cuda {
 
 /// The reference score of a row that has seen nothing. It is finite, so that no difference of scores is NaN.
 constexpr float kNoScore = -3e38F;
-
-__device__ inline const Item* items_of(const Attend& p) {
-  return reinterpret_cast<const Item*>(p.large_table != nullptr ? p.large_table : p.small_table);
-}
-
-__device__ inline const Extent* extents_of(const Attend& p, const PageList& list) {
-  return reinterpret_cast<const Extent*>(items_of(p) + p.items) + list.first_extent;
-}
-
-/// A table in the parameters may be read while earlier kernels still run.
-__device__ inline void wait_for_table(const Attend& p) {
-  let_later_kernels_start();
-  if (p.large_table != nullptr) wait_for_earlier_kernels();
-}
-
-/// The last of `count` rising keys that is at most `value`, or else the first. Each round of loads tries 32.
-template <typename Key>
-__device__ int last_at_most(int count, int value, Key key) {
-  int first = 0;
-  while (count > 1) {
-    const int step = (count + kWarp - 1) / kWarp;
-    const int index = lane() * step;
-    const int skipped =
-        step * max(__popc(__ballot_sync(kAllLanes, index < count && key(first + index) <= value)) - 1, 0);
-    first += skipped;
-    count = min(step, count - skipped);
-  }
-  return first;
-}
-
-struct Range {
-  int begin;
-  int end;
-};
-
-struct Page {
-  const std::byte* keys;
-  const std::byte* values;
-  int position;
-  int count;
-};
-
-/// One KV head's view of a list. It keeps the extent that it last met.
-class PageCursor {
- public:
-  __device__ PageCursor(const Attend& p, const PageList& list, const ListLayout& layout, int kv_head)
-      : extents_(extents_of(p, list)), count_(uniform(list.extents)), layout_(layout), kv_head_(kv_head) {}
-
-  __device__ Page at(int page) {
-    if (page < known_.begin || page >= known_.end) {
-      extent_ = extents_[last_at_most(count_, page, [&](int i) { return extents_[i].first_page; })];
-      known_ = {uniform(extent_.first_page), uniform(extent_.first_page + extent_.pages)};
-      extent_.keys += kv_head_ * layout_.keys.head_bytes;
-      extent_.values += kv_head_ * layout_.values.head_bytes;
-    }
-    const int index = page - known_.begin;
-    return {extent_.keys + index * extent_.key_step, extent_.values + index * extent_.value_step,
-            extent_.position + index * kPageTokens, min(extent_.tokens - index * kPageTokens, kPageTokens)};
-  }
-
- private:
-  const Extent* extents_;
-  int count_;
-  const ListLayout& layout_;
-  int kv_head_;
-  Extent extent_{};
-  Range known_{};
-};
 
 /// One split of the keys, for one tile of the rows of one KV head.
 struct Task {
@@ -99,7 +31,7 @@ struct Task {
   /// The positions that a row sees.
   __device__ Range sight(int row) const {
     const int position = item.position + row / p.group;
-    return {position + 1 - p.window, p.causal ? position + 1 : 1 << 30};
+    return {position + 1 - p.window, p.causal ? position + 1 : kUnbounded};
   }
   __device__ float capped(float score) const { return p.softcap * tanhf(__fdividef(score, p.softcap)); }
   /// With the caller's mask, whose row begins at `row_offset`.
@@ -110,18 +42,14 @@ struct Task {
   }
 
   /// This split's share of the pages that the tile sees.
-  __device__ Range share(int list_index) const {
-    const PageList& list = item.lists[list_index];
-    Range pages{0, list.pages};  // The host has left out what no row of the item sees.
-    if (uniform(end_row - first_row < item.rows && list.pages > 0)) {
-      const Extent* extents = extents_of(p, list);
-      const auto pages_before = [&](int position, int rounding) {
-        const Extent& extent =
-            extents[last_at_most(uniform(list.extents), position, [&](int i) { return extents[i].position; })];
-        const int tokens = max(position, extent.position) - extent.position;
-        return extent.first_page + min((tokens + rounding) / kPageTokens, extent.pages);
+  __device__ Range share(int list) const {
+    Range pages{0, uniform(item.lists[list].pages)};  // The list leaves out what no row of the item sees.
+    if (uniform(end_row - first_row < item.rows && pages.end > 0)) {
+      const auto page_with = [&, count = pages.end](int position) {
+        return last_at_most(count, position, [&](int i) { return entry_of(p, item, list, i).position; });
       };
-      pages = {pages_before(sight(first_row).begin, 0), pages_before(sight(end_row - 1).end, kPageTokens - 1)};
+      const int first_seen = uniform(sight(first_row).begin);
+      pages = {first_seen > 0 ? page_with(first_seen) : 0, page_with(sight(end_row - 1).end - 1) + 1};
     }
     const int count = max(pages.end - pages.begin, 0);
     const auto bound = [&](int index) {
@@ -147,11 +75,13 @@ struct Weights {
 /// Makes a row's output from its sum of weighted values over all keys.
 class FinalRow {
  public:
-  __device__ FinalRow(const Attend& p, const Item& item, int kv_head, int row, Weights weights, bool writes_lse)
+  __device__ FinalRow(const AttendRules& p, const Item& item, int kv_head, int row, Weights weights, bool writes_lse)
       : p_(p), channels_(kv_head * p.value_dim) {
     const int query = row / p.group;
     const int head = kv_head * p.group + row % p.group;
-    const float sink = p.sink_logits != nullptr ? p.sink_logits[head] * kLog2e : -INFINITY;
+    const float sink = p.sinks.data != nullptr
+                           ? load_element(p.sinks.data, p.sinks.dtype, head * p.sinks.strides[0]) * kLog2e
+                           : -INFINITY;
     const float top = fmaxf(weights.reference, sink);
     const float of_keys = exp2f(weights.reference - top);
     const float total = weights.total * of_keys + exp2f(sink - top);
@@ -176,12 +106,12 @@ class FinalRow {
   float factor;
 
  private:
-  const Attend& p_;
+  const AttendRules& p_;
   int channels_;
   float share_of_keys_;
 };
 
-__device__ inline int partial_index(const Attend& p, const Item& item, int kv_head, int row) {
+__device__ inline int partial_index(const AttendRules& p, const Item& item, int kv_head, int row) {
   return item.first_partial + ((kv_head - p.first_head) * item.rows + row) * item.splits;
 }
 

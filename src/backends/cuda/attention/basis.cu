@@ -50,13 +50,15 @@ struct Learning {
     return ((std::int64_t{token / kPageTokens} * gridDim.y + blockIdx.y) * kPageTokens + token % kPageTokens) * 2 *
            pairs;
   }
+  __device__ bool is_bad(int token) const { return isnan(load_element(exact, dtype, first_element(token))); }
 };
 
 __device__ int token_of_warp() { return blockIdx.x * kWarps + warp(); }
 
 __global__ void turn_back(const Learning p) {
   const int token = token_of_warp();
-  const auto element = [&](int j) { return load_element(p.exact, p.dtype, p.first_element(token) + j); };
+  const bool is_bad = p.is_bad(token);
+  const auto element = [&](int j) { return is_bad ? 0 : load_element(p.exact, p.dtype, p.first_element(token) + j); };
   for (int pair = lane(); pair < p.pairs; pair += kWarp) {
     const int2 j = dimensions_of(p.turning, pair);
     p.vector(token)[pair] = turned(p.turning, pair, -p.position(token), {element(j.x), element(j.y)});
@@ -124,14 +126,15 @@ __global__ void subtract_nearest(const Learning p) {
   const int row = p.nearest[p.slot(token)];
   std::byte* head = p.pages[token / kPageTokens].target + blockIdx.y * p.head_bytes;
   if (lane() == 0) head[p.tail_offset + token % kPageTokens] = static_cast<std::byte>(row);
+  const bool is_bad = p.is_bad(token);
   float* residual = p.residuals + p.first_element(token);
   for (int pair = lane(); pair < p.pairs; pair += kWarp) {
     const float2 x = p.vector(token)[pair];
     const float2 y = __bfloat1622float2(p.row(row)[pair]);
     const float2 rest = turned(p.turning, pair, p.position(token), {x.x - y.x, x.y - y.y});
     const int2 j = dimensions_of(p.turning, pair);
-    residual[j.x] = rest.x;
-    residual[j.y] = rest.y;
+    residual[j.x] = is_bad ? NAN : rest.x;
+    residual[j.y] = is_bad ? NAN : rest.y;
   }
 }
 

@@ -6,22 +6,23 @@ namespace {
 
 constexpr int kThreads = 128;
 
-struct Join {
-  Attend attend;
-  int most_rows;
+/// A launch costs the host more with larger parameters, so this one leaves out the formats, and a table that it lacks.
+template <bool kHasTable>
+struct Join : AttendRules {
+  __device__ const Item* all_items() const { return reinterpret_cast<const Item*>(large_table); }
 };
 
-/// A block takes a row, and adds up its splits in order.
-__global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join params) {
+template <>
+struct Join<true> : AttendRules {
+  __device__ const Item* all_items() const { return items_of(*this, small_table); }
+
+  SmallTable small_table;
+};
+
+/// Adds up a row's splits in order. A thread takes some dimensions.
+__device__ void join_row(const AttendRules& p, const Item& item, int kv_head, int row) {
   constexpr int kAtOnce = 16;
-  const Attend& p = params.attend;
-  wait_for_table(p);
-  const Item item = items_of(p)[blockIdx.x / params.most_rows];
-  const int row = blockIdx.x % params.most_rows;
-  const int kv_head = p.first_head + blockIdx.y;
   const int first = partial_index(p, item, kv_head, row);
-  wait_for_earlier_kernels();
-  if (item.splits == 1 || row >= item.rows) return;
   for (int j = threadIdx.x; j < p.value_dim; j += kThreads) {
     Weights state{kNoScore, 0};
     float sum = 0;
@@ -50,11 +51,26 @@ __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join pa
   }
 }
 
+/// The grid is [split row, KV head].
+template <bool kHasTable>
+__global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kHasTable> p) {
+  wait_for_table(p);
+  const Item* items = p.all_items();
+  const int split_rows = plan_of(p).split_rows;
+  for (int index = blockIdx.x; index < split_rows; index += gridDim.x) {
+    const Item item = items[last_at_most(p.items, index, [&](int i) { return items[i].first_split_row; })];
+    wait_for_earlier_kernels();
+    join_row(p, item, p.first_head + blockIdx.y, index - item.first_split_row);
+  }
+}
+
 }  // namespace
 
-void join_splits(Call& call, const Attend& params, int most_rows) {
-  call.launch(join, {.blocks = dim3(params.items * most_rows, params.heads), .threads = kThreads, .starts_early = true},
-              Join{params, most_rows});
+void join_splits(Call& call, const Attend& params, int blocks) {
+  const Launch shape{.blocks = dim3(blocks, params.heads), .threads = kThreads, .starts_early = true};
+  const AttendRules& rules = params;
+  if (params.large_table != nullptr) return call.launch(join<false>, shape, Join<false>{rules});
+  call.launch(join<true>, shape, Join<true>{rules, params.small_table});
 }
 
 }  // namespace longfold::cuda

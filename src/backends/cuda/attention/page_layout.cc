@@ -1,6 +1,7 @@
 #include "backends/cuda/attention/page_layout.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <vector>
 
@@ -12,13 +13,16 @@ namespace longfold::cuda {
 SideLayout layout_of(const core::SideFormat& format) {
   const auto size = static_cast<std::int64_t>(size_of(format.dtype));
   if (const auto& dense = format.dense) {
-    return {dense->head * size, dense->token * size, dense->dim, format.dim, format.dtype, false};
+    return {0, dense->head * size, dense->token * size, dense->dim, format.dim, format.dtype, false};
   }
   const auto head_bytes = static_cast<std::int64_t>(core::PlainLayout(format).head_bytes());
-  return {head_bytes, format.dim * size, 1, format.dim, format.dtype, format.is_quantized()};
+  return {head_bytes,           format.head_stride.value_or(head_bytes), format.dim * size, 1, format.dim, format.dtype,
+          format.is_quantized()};
 }
 
-SideCodec codec_of(const core::SideFormat& format) {
+namespace {
+
+SideCodec make_codec(const core::SideFormat& format) {
   SideCodec codec{};
   codec.is_keys = format.side == core::Side::kKeys;
   codec.is_centred = format.is_centred();
@@ -40,6 +44,25 @@ SideCodec codec_of(const core::SideFormat& format) {
     codec.tail_offset = stage.scales_offset(format.dim) + 2 * kPageTokens;
   }
   return codec;
+}
+
+}  // namespace
+
+SideCodec codec_of(const core::SideFormat& format) {
+  // Making one takes a microsecond, which a decoding step cannot spare four times. A thread keeps its latest few.
+  struct Known {
+    std::shared_ptr<const std::vector<core::Stage>> quantizer;
+    SideCodec codec;
+  };
+  thread_local std::array<Known, 16> known{};
+  thread_local std::size_t made = 0;
+  if (!format.is_quantized()) return make_codec(format);
+  const auto* found = std::ranges::find_if(known, [&](const Known& each) {
+    return each.quantizer == format.quantizer && each.codec.is_centred == format.is_centred() &&
+           each.codec.is_keys == (format.side == core::Side::kKeys);
+  });
+  if (found != known.end()) return found->codec;
+  return (known.at(made++ % known.size()) = {format.quantizer, make_codec(format)}).codec;
 }
 
 void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) {

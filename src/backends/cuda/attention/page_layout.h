@@ -22,7 +22,8 @@ using core::kPageTokens;
 
 /// Where the elements of one side lie.
 struct SideLayout {
-  std::int64_t head_bytes;
+  std::int64_t head_bytes;  ///< Zero for a dense tensor.
+  std::int64_t head_stride;
   std::int64_t token_bytes;  ///< Of an exact side, as is the step.
   std::int64_t step;         ///< In elements.
   int dim;

@@ -4,18 +4,19 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/runtime/allocation.h"
 #include "backends/cuda/runtime/current_gpu.h"
 #include "backends/cuda/runtime/view.h"
 
 namespace longfold::cuda {
 
 class Context;
-class Graph;
 
 struct Launch {
   dim3 blocks;
@@ -29,13 +30,18 @@ struct Launch {
 /// GPU, unless a tensor lies on the host.
 class Call {
  public:
-  explicit Call(Context& context, Graph* graph = nullptr);
+  explicit Call(const std::shared_ptr<Context>& context);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   ~Call();
 
   const cudaDeviceProp& properties() const;
-  cudaStream_t stream() const;
+  cudaStream_t stream() const { return stream_; }
+  bool is_captured() const { return is_captured_; }
+  /// For work that a graph cannot repeat.
+  void refuse_capture(const char* work) const;
+  /// Memory that may outlive the call, with its owner, which takes the context's mutex when it goes.
+  std::pair<std::byte*, std::shared_ptr<void>> allocate(std::size_t bytes);
 
   /// Uninitialised, and aligned to 256 bytes.
   template <typename T>
@@ -77,12 +83,13 @@ class Call {
   std::byte* send(std::span<const std::byte> bytes);
   void launch_untyped(const void* kernel, const Launch& shape, const void* params);
 
-  Context& context_;
-  Graph* graph_;
+  const std::shared_ptr<Context>& context_;
   std::scoped_lock<std::mutex> lock_;
   CurrentGpu current_;
+  cudaStream_t stream_;
+  bool is_captured_;
   std::size_t arena_used_ = 0;
-  std::vector<std::span<std::byte>> allocations_;
+  std::vector<Allocation> allocations_;
   std::vector<std::pair<Tensor, const std::byte*>> host_outputs_;
 };
 

@@ -8,7 +8,6 @@
 #include "backends/cuda/runtime/current_gpu.h"
 #include "backends/cuda/runtime/errors.h"
 #include "common/numbers.h"
-#include "longfold/error.h"
 
 namespace longfold::cuda {
 namespace {
@@ -33,6 +32,7 @@ bool is_captured(cudaStream_t stream) noexcept {
 }
 
 Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
+  const RelaxedCapture relaxed;
   const CurrentGpu current(ordinal);
   check(cudaEventCreateWithFlags(&handover_, cudaEventDisableTiming), "opening the GPU");
   check(cudaStreamCreateWithFlags(&aside_, cudaStreamNonBlocking), "opening the GPU");
@@ -40,13 +40,13 @@ Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
   pool.allocType = cudaMemAllocationTypePinned;
   pool.location = {cudaMemLocationTypeDevice, ordinal};
   check(cudaMemPoolCreate(&pool_, &pool), "making a memory pool");
-  arena_ = allocate(kArenaBytes);
+  arena_ = allocate_from_pool(kArenaBytes, true);
 }
 
 Context::~Context() {
   const CurrentGpu current(ordinal);
-  release(arena_, kArenaBytes);
-  for (const Release& late : put_off_) release(late.address, late.bytes);
+  cudaFreeAsync(arena_.address, stream_);
+  for (Allocation& late : std::exchange(put_off_, {})) release(std::move(late));
   cudaMemPoolDestroy(pool_);
   cudaStreamDestroy(aside_);
   cudaEventDestroy(handover_);
@@ -57,62 +57,71 @@ std::map<int, cudaStream_t>& Context::streams_of_thread() {
   return streams;
 }
 
+std::atomic<const Framework*>& Context::framework() {
+  static std::atomic<const Framework*> shared = nullptr;
+  return shared;
+}
+
 cudaStream_t Context::stream_of_thread() const noexcept {
+  if (const Framework* shared = framework()) return static_cast<cudaStream_t>(shared->current_stream(ordinal));
   const auto found = streams_of_thread().find(ordinal);
   return found != streams_of_thread().end() ? found->second : nullptr;
 }
 
-void Context::move_to_stream_of_thread() {
-  cudaStream_t wanted = stream_of_thread();
-  if (is_captured(wanted)) throw DeviceError("cuda: only step can be captured in a CUDA graph");
-  check(wait_for(std::exchange(stream_, wanted)), "changing streams");
-  for (const Release& late : std::exchange(put_off_, {})) release_after(late.reader, late.address, late.bytes);
+void Context::move_to(cudaStream_t stream) {
+  // Waiting for a stream that another thread has begun to capture would draw this one into its graph.
+  if (stream != stream_ && !is_captured(stream_)) check(order(stream_, stream), "changing streams");
+  stream_ = stream;
+  for (Allocation& late : std::exchange(put_off_, {})) release(std::move(late));
 }
 
-cudaError_t Context::wait_for(cudaStream_t other) noexcept {
-  if (other == stream_) return cudaSuccess;
+cudaError_t Context::order(cudaStream_t other, cudaStream_t waiter) noexcept {
+  if (other == waiter) return cudaSuccess;
   const cudaError_t status = cudaEventRecord(handover_, other);
-  return status == cudaSuccess ? cudaStreamWaitEvent(stream_, handover_) : status;
+  return status == cudaSuccess ? cudaStreamWaitEvent(waiter, handover_) : status;
 }
 
-std::byte* Context::allocate(std::size_t bytes) { return allocate_on(stream_, bytes); }
+Allocation Context::allocate(std::size_t bytes, bool is_for_graph) {
+  bytes = std::max<std::size_t>(bytes, 1);
+  const Framework* shared = framework();
+  if (shared == nullptr) return allocate_from_pool(bytes, is_for_graph);
+  Framework::Memory memory = shared->allocate(ordinal, bytes);
+  if (is_for_graph) return {static_cast<std::byte*>(memory.address), 0, nullptr, std::move(memory.owner)};
+  return {static_cast<std::byte*>(memory.address), bytes, stream_, std::move(memory.owner)};
+}
 
-std::byte* Context::allocate_aside(std::size_t bytes) {
+Allocation Context::allocate_from_pool(std::size_t bytes, bool is_aside) {
   const RelaxedCapture relaxed;
-  std::byte* address = allocate_on(aside_, bytes);
-  check(cudaStreamSynchronize(aside_), "allocating");
-  return address;
-}
-
-cudaError_t Context::upload_aside(std::span<const std::byte> bytes, std::byte* target) noexcept {
-  const RelaxedCapture relaxed;
-  const cudaError_t status = cudaMemcpyAsync(target, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, aside_);
-  return status == cudaSuccess ? cudaStreamSynchronize(aside_) : status;
-}
-
-std::byte* Context::allocate_on(cudaStream_t stream, std::size_t bytes) {
   void* address = nullptr;
-  check(cudaMallocFromPoolAsync(&address, std::max<std::size_t>(bytes, 1), pool_, stream), "allocating");
+  check(cudaMallocFromPoolAsync(&address, bytes, pool_, is_aside ? aside_ : stream_), "allocating");
   used_bytes_ += bytes;
   set_reserve();
-  return static_cast<std::byte*>(address);
+  if (is_aside) check(cudaStreamSynchronize(aside_), "allocating");
+  return {static_cast<std::byte*>(address), bytes, is_aside ? aside_ : stream_};
 }
 
-void Context::release(std::byte* address, std::size_t bytes) noexcept {
-  cudaFreeAsync(address, stream_);
-  used_bytes_ -= bytes;
-  set_reserve();
-}
-
-void Context::release_after(cudaStream_t reader, std::byte* address, std::size_t bytes) noexcept try {
-  if (is_captured(stream_) || (reader != stream_ && is_captured(reader))) {
-    put_off_.push_back({reader, address, bytes});
+void Context::release(Allocation allocation) noexcept try {
+  if (allocation.owner && (allocation.bytes == 0 || allocation.stream == stream_)) return;
+  if (is_captured(stream_) || (allocation.stream != stream_ && is_captured(allocation.stream))) {
+    put_off_.push_back(std::move(allocation));
     return;
   }
   const RelaxedCapture relaxed;
-  wait_for(reader);
-  release(address, bytes);
+  if (allocation.owner) {
+    order(stream_, allocation.stream);  // The framework may hand it out on that stream at once.
+    return;
+  }
+  order(allocation.stream, stream_);  // The caller may still be reading a result there.
+  cudaFreeAsync(allocation.address, stream_);
+  used_bytes_ -= allocation.bytes;
+  set_reserve();
 } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch): the memory then goes with the pool.
+}
+
+cudaError_t Context::clear_aside(std::byte* target, std::size_t bytes) noexcept {
+  const RelaxedCapture relaxed;
+  const cudaError_t status = cudaMemsetAsync(target, 0, bytes, aside_);
+  return status == cudaSuccess ? cudaStreamSynchronize(aside_) : status;
 }
 
 void Context::keep_spare(std::size_t bytes) { workspace_bytes_ = std::max(workspace_bytes_, bytes); }
@@ -126,6 +135,7 @@ void Context::set_reserve() noexcept {
 const Context::Kernel& Context::prepare(const void* kernel, int shared_bytes) {
   auto found = kernels_.find(kernel);
   if (found == kernels_.end()) {
+    const RelaxedCapture relaxed;
     cudaFuncAttributes attributes{};
     check(cudaFuncGetAttributes(&attributes, kernel), "loading a kernel");
     // The limit belongs to the kernel, which other contexts share: so it is raised once, as far as it goes.

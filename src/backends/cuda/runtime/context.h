@@ -3,13 +3,15 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <cstddef>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <span>
 #include <vector>
 
+#include "backends/cuda/framework.h"
+#include "backends/cuda/runtime/allocation.h"
 #include "ops/backend.h"
 
 namespace longfold::cuda {
@@ -47,24 +49,24 @@ class Context {
 
   /// By ordinal.
   static std::map<int, cudaStream_t>& streams_of_thread();
+  /// Null while there is none.
+  static std::atomic<const Framework*>& framework();
 
-  /// That of the last call.
-  cudaStream_t stream() const { return stream_; }
-  /// Later work goes to this thread's stream, after all earlier work.
-  void move_to_stream_of_thread();
   cudaStream_t stream_of_thread() const noexcept;
-  /// Memory is taken and given back in the stream's order, so neither waits for the GPU.
-  std::byte* allocate(std::size_t bytes);
-  void release(std::byte* address, std::size_t bytes) noexcept;
-  /// After what `reader` holds now too. During a capture of either stream, that is put off until the next call.
-  void release_after(cudaStream_t reader, std::byte* address, std::size_t bytes) noexcept;
-  /// These two are done when they return, and leave no trace in a capture.
-  std::byte* allocate_aside(std::size_t bytes);
-  cudaError_t upload_aside(std::span<const std::byte> bytes, std::byte* target) noexcept;
+  /// Later work goes to a stream that is not being captured, after all earlier work.
+  void move_to(cudaStream_t stream);
+  /// For work on this thread's stream. Memory is taken and given back in the streams' order, so neither waits for the
+  /// GPU. Under a capture, memory of the own pool is ready at once, and must be held as long as the graph.
+  Allocation allocate(std::size_t bytes, bool is_for_graph);
+  /// After all work so far, and after what its own stream holds. If that needs a stream that is being captured, it is
+  /// put off until the next call.
+  void release(Allocation allocation) noexcept;
+  /// Done when it returns, and leaves no trace in a capture.
+  cudaError_t clear_aside(std::byte* target, std::size_t bytes) noexcept;
   /// From now on the pool also keeps this much unused, for a workspace that comes back call after call.
   void keep_spare(std::size_t bytes);
-  /// Working memory that every call may overwrite.
-  std::byte* arena() const { return arena_; }
+  /// Working memory that every call outside a capture may overwrite.
+  std::byte* arena() const { return arena_.address; }
   /// Allows a kernel its dynamic shared memory.
   const Kernel& prepare(const void* kernel, int shared_bytes);
 
@@ -73,41 +75,46 @@ class Context {
   std::mutex mutex;
 
  private:
-  struct Release {
-    cudaStream_t reader;
-    std::byte* address;
-    std::size_t bytes;
-  };
-
-  /// Orders later work after what another stream holds now.
-  cudaError_t wait_for(cudaStream_t other) noexcept;
-  std::byte* allocate_on(cudaStream_t stream, std::size_t bytes);
+  /// Orders the later work of `waiter` after what `other` holds now.
+  cudaError_t order(cudaStream_t other, cudaStream_t waiter) noexcept;
+  Allocation allocate_from_pool(std::size_t bytes, bool is_aside);
   void set_reserve() noexcept;
 
-  cudaStream_t stream_ = nullptr;
+  cudaStream_t stream_ = nullptr;  ///< That of the last call outside a capture.
   cudaStream_t aside_ = nullptr;
-  std::vector<Release> put_off_;
+  std::vector<Allocation> put_off_;
   cudaEvent_t handover_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
   std::size_t used_bytes_ = 0;
   std::size_t workspace_bytes_ = 0;
   std::size_t reserve_bytes_ = 0;
-  std::byte* arena_ = nullptr;
+  Allocation arena_;
   std::map<const void*, Kernel> kernels_;
 };
 
 /// Every buffer of this back end is one.
 class GpuBuffer : public core::Buffer {
  public:
-  std::byte* address() const { return address_; }
+  explicit GpuBuffer(void* address, std::shared_ptr<void> owner = nullptr, bool is_framework_tensor = false)
+      : address_(static_cast<std::byte*>(address)),
+        owner_(std::move(owner)),
+        is_framework_tensor_(is_framework_tensor) {}
 
- protected:
-  std::byte* address_ = nullptr;
+  std::byte* address() const { return address_; }
+  void* framework_owner() const { return is_framework_tensor_ ? owner_.get() : nullptr; }
+
+ private:
+  std::byte* address_;
+  std::shared_ptr<void> owner_;  ///< Null for the caller's memory.
+  bool is_framework_tensor_;
 };
 
+inline const GpuBuffer& gpu_buffer(const core::Buffer& buffer) {
+  return static_cast<const GpuBuffer&>(buffer);  // NOLINT(cppcoreguidelines-pro-type-static-cast-downcast)
+}
+
 inline std::byte* address_of(core::Location location) {
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-static-cast-downcast)
-  return static_cast<const GpuBuffer*>(location.buffer)->address() + location.offset;
+  return gpu_buffer(*location.buffer).address() + location.offset;
 }
 
 /// The first element of a tensor on the GPU.

@@ -3,57 +3,47 @@
 #include <atomic>
 #include <utility>
 
-#include "backends/cuda/runtime/current_gpu.h"
 #include "backends/cuda/runtime/errors.h"
 
 namespace longfold::cuda {
 namespace {
 
-std::atomic<Graph*> first_finished = nullptr;
+struct Shares {
+  std::vector<std::shared_ptr<void>> owners;
+  Shares* next_finished = nullptr;
+};
+
+std::atomic<Shares*> first_finished = nullptr;
 
 }  // namespace
 
-Graph::Graph(std::shared_ptr<Context> context) : context_(std::move(context)), stream_(context_->stream_of_thread()) {}
-
-Graph::~Graph() {
-  const std::scoped_lock lock(context_->mutex);
-  const CurrentGpu current(context_->ordinal);
-  for (const std::span<std::byte> memory : allocations_) {
-    context_->release_after(context_->stream(), memory.data(), memory.size());
-  }
-}
-
-Graph& Graph::of_capture(std::shared_ptr<Context> context) {
-  const CurrentGpu current(context->ordinal);
-  std::unique_ptr<Graph> graph(new Graph(std::move(context)));
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  cudaGraph_t captured = nullptr;
-  check(cudaStreamGetCaptureInfo(graph->stream_, &status, nullptr, &captured), "looking at a capture");
-  if (status != cudaStreamCaptureStatusActive) check(cudaErrorStreamCaptureInvalidated, "looking at a capture");
-
-  const auto finish = [](void* self) {
-    auto* finished = static_cast<Graph*>(self);
-    while (!first_finished.compare_exchange_weak(finished->next_finished_, finished)) {
+void keep_with_graph(cudaStream_t stream, std::vector<std::shared_ptr<void>> owners) {
+  // Even after a failure they go on the list, since the caller may hold a mutex.
+  const auto finish = [](void* shares) {
+    auto* finished = static_cast<Shares*>(shares);
+    while (!first_finished.compare_exchange_weak(finished->next_finished, finished)) {
     }
   };
-  cudaUserObject_t owner = nullptr;
-  check(cudaUserObjectCreate(&owner, graph.get(), finish, 1, cudaUserObjectNoDestructorSync), "capturing");
-  Graph& owned = *graph.release();
-  const cudaError_t retained = cudaGraphRetainUserObject(captured, owner);
-  cudaUserObjectRelease(owner);
-  check(retained, "capturing");
-  return owned;
-}
-
-void Graph::free_finished() {
-  for (Graph* graph = first_finished.exchange(nullptr); graph != nullptr;) {
-    delete std::exchange(graph, graph->next_finished_);
+  auto* shares = new Shares{std::move(owners)};
+  cudaUserObject_t handle = nullptr;
+  if (const cudaError_t status = cudaUserObjectCreate(&handle, shares, finish, 1, cudaUserObjectNoDestructorSync);
+      status != cudaSuccess) {
+    finish(shares);
+    check(status, "capturing");
   }
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  cudaGraph_t graph = nullptr;
+  cudaError_t status = cudaStreamGetCaptureInfo(stream, &capture, nullptr, &graph);
+  if (status == cudaSuccess && capture != cudaStreamCaptureStatusActive) status = cudaErrorStreamCaptureInvalidated;
+  if (status == cudaSuccess) status = cudaGraphRetainUserObject(graph, handle);
+  cudaUserObjectRelease(handle);
+  check(status, "capturing");
 }
 
-std::byte* Graph::allocate(std::size_t bytes) {
-  allocations_.reserve(allocations_.size() + 1);
-  return allocations_.emplace_back(context_->allocate_aside(bytes), bytes).data();
+void release_finished_graphs() {
+  for (Shares* shares = first_finished.exchange(nullptr); shares != nullptr;) {
+    delete std::exchange(shares, shares->next_finished);
+  }
 }
 
 }  // namespace longfold::cuda

@@ -7,14 +7,6 @@
 #include "common/text.h"
 
 namespace longfold::cuda {
-namespace {
-
-class BorrowedBuffer final : public GpuBuffer {
- public:
-  explicit BorrowedBuffer(std::byte* address) { address_ = address; }
-};
-
-}  // namespace
 
 Tensor view(const Device& device, const void* data, DType dtype, Shape shape, Shape strides) {
   core::require(device.info().backend == "cuda", "cuda::view: the device is ", device.info().id);
@@ -23,7 +15,7 @@ Tensor view(const Device& device, const void* data, DType dtype, Shape shape, Sh
   for (std::size_t axis = 0; axis < checked.shape().size() && checked.size() > 0; ++axis) {
     capacity += (checked.shape()[axis] - 1) * checked.strides()[axis];
   }
-  return Tensor::over(std::make_shared<BorrowedBuffer>(checked.data()), device, dtype, capacity)
+  return Tensor::over(std::make_shared<GpuBuffer>(checked.data()), device, dtype, capacity)
       .as_strided(checked.shape(), checked.strides());
 }
 
@@ -35,6 +27,13 @@ void* data(const Tensor& tensor) {
 
 void use_stream(int ordinal, void* stream) {
   Context::streams_of_thread()[ordinal] = static_cast<cudaStream_t>(stream);
+}
+
+void use_framework(const Framework& framework) { Context::framework() = &framework; }
+
+void* framework_owner(const Tensor& tensor) {
+  const std::optional<Device>& device = tensor.device();
+  return device && device->info().backend == "cuda" ? gpu_buffer(*tensor.buffer()).framework_owner() : nullptr;
 }
 
 }  // namespace longfold::cuda

@@ -33,6 +33,34 @@ std::size_t send_parcel(Call& call, std::span<const std::byte> bytes, std::byte*
   return size;
 }
 
+template <int kPatches>
+struct Patches {
+  int count;
+  uint4* targets[kPatches];
+  uint4 pieces[kPatches];
+};
+
+/// It lets no kernel start early, and so its stores are in L2 before any does.
+template <int kPatches>
+__global__ void apply(const __grid_constant__ Patches<kPatches> patches) {
+  const int index = blockIdx.x * blockDim.x + threadIdx.x;
+  if (index < patches.count) *patches.targets[index] = patches.pieces[index];
+  __threadfence();
+}
+
+/// Returns how many it took.
+template <int kPatches>
+std::size_t send_some(Call& call, std::span<const core::Patch> patches) {
+  Patches<kPatches> some;
+  some.count = static_cast<int>(std::min<std::size_t>(patches.size(), kPatches));
+  for (int i = 0; i < some.count; ++i) {
+    some.targets[i] = reinterpret_cast<uint4*>(patches[i].target);
+    std::memcpy(&some.pieces[i], patches[i].bytes.data(), sizeof(uint4));
+  }
+  call.launch(apply<kPatches>, {.blocks = (some.count + 31) / 32, .threads = 32}, some);
+  return some.count;
+}
+
 __global__ void hold(const volatile int* word) {
   for (int i = 0; i < 20'000 && *word == 0; ++i) __nanosleep(10'000);
 }
@@ -76,6 +104,17 @@ void send_as_parameters(Call& call, std::span<const std::byte> bytes, std::byte*
   for (std::size_t sent = 0; sent < bytes.size();) {
     const auto send = bytes.size() - sent <= kSmall * sizeof(uint4) ? send_parcel<kSmall> : send_parcel<kLarge>;
     sent += send(call, bytes.subspan(sent), target + sent);
+  }
+}
+
+void send_patches(Call& call, std::span<const core::Patch> patches) {
+  constexpr std::size_t kFew = 32;  // A launch takes longer with larger parameters.
+  constexpr std::size_t kSome = 160;
+  constexpr std::size_t kMany = 1300;
+  while (!patches.empty()) {
+    const std::size_t count = patches.size();
+    const auto send = count <= kFew ? send_some<kFew> : (count <= kSome ? send_some<kSome> : send_some<kMany>);
+    patches = patches.subspan(send(call, patches));
   }
 }
 

@@ -1,0 +1,32 @@
+// PyTorch's CUDA tensors, streams and allocator, through the table of C functions that DLPack defines. Nothing links to
+// PyTorch, so one build serves all of its releases that have the table.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+
+#include <optional>
+
+#include "longfold/error.h"
+#include "longfold/tensor.h"
+
+namespace longfold::python {
+
+/// PyTorch's allocator has no room. In Python it is both a `MemoryError` and a `torch.OutOfMemoryError`.
+class PyTorchOutOfMemory : public OutOfMemory {
+ public:
+  using OutOfMemory::OutOfMemory;
+
+  static nanobind::handle type();
+};
+
+/// From now on the CUDA back end follows PyTorch's current stream, and takes its memory from PyTorch.
+void use_pytorch(nanobind::handle torch);
+
+/// Nothing unless PyTorch is in use and `object` is a tensor of its. The result is valid while that stays as it is.
+std::optional<nanobind::dlpack::dltensor> describe_pytorch_tensor(nanobind::handle object);
+
+/// A result whose memory is a tensor of PyTorch's, as such a tensor; or else None.
+nanobind::object as_pytorch_tensor(const Tensor& result);
+
+}  // namespace longfold::python

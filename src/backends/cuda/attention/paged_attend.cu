@@ -1,0 +1,186 @@
+// The paged operation `attend`. Two small kernels turn the caller's tables into the items and the plans that the
+// attention kernels read: one launch for the rows of few queries, and one for those that take the prefill kernel.
+#include <algorithm>
+#include <optional>
+
+#include "backends/cuda/attention/operations.h"
+#include "backends/cuda/attention/paged_tables.cuh"
+#include "backends/cuda/attention/planning.cuh"
+#include "common/numbers.h"
+
+namespace longfold::cuda {
+namespace {
+
+constexpr int kPlanThreads = 256;
+constexpr int kMostListThreads = 1024;
+
+struct ListPages {
+  PagedTables tables;
+  QueryTensors queries;
+  Item* items;
+  PageEntry* entries;  ///< [row][quantized or exact][page]
+  int window;
+  bool is_quantized;
+};
+
+/// A block takes a row, and sorts the pages that it sees into those read as codes and those read exact. It also writes
+/// the results that no attention kernel will.
+__global__ void __launch_bounds__(kMostListThreads) list_pages(const __grid_constant__ ListPages p) {
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
+  const PagedTables& tables = p.tables;
+  const bool is_in_order = tables.are_starts_in_order();
+  p.queries.fill(is_in_order ? tables.starts[tables.rows] : 0, tables.tokens, is_in_order ? 0 : NAN,
+                 is_in_order ? -INFINITY : NAN, std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
+                 std::int64_t{gridDim.x} * blockDim.x);
+  const PagedTables::Row row = is_in_order ? tables.row(blockIdx.x) : PagedTables::Row{};
+
+  const BlockTeam team;
+  PageEntry* codes = p.entries + std::int64_t{2} * blockIdx.x * tables.row_pages;
+  PageEntry* exact = codes + tables.row_pages;
+  enum Kind { kCodes, kExact, kBad, kKinds };
+  std::array<int, kKinds> counts{};
+  const int end_column = (row.end + kPageTokens - 1) / kPageTokens;
+  for (int first = max(row.begin + 1 - p.window, 0) / kPageTokens; first < end_column; first += blockDim.x) {
+    const int column = first + threadIdx.x;
+    const bool exists = column < end_column;
+    const PagedTables::Page page = exists ? tables.page(row, column) : PagedTables::Page{};
+    const bool is_codes = page.own != nullptr && page.exact_copy == nullptr && p.is_quantized;
+    std::array<int, kKinds> ranks{is_codes, page.own != nullptr && !is_codes, exists && page.own == nullptr};
+    std::array<int, kKinds> totals{};
+    team.scan(ranks, totals);
+    if (page.own != nullptr) {
+      PageEntry* entry = is_codes ? codes + counts[kCodes] + ranks[kCodes] : exact + counts[kExact] + ranks[kExact];
+      *entry = {page.exact_copy != nullptr ? page.exact_copy : page.own, column * kPageTokens, kPageTokens};
+    }
+    for (int kind = 0; kind < kKinds; ++kind) counts[kind] += totals[kind];
+  }
+
+  const bool is_good = row.end > 0 && counts[kBad] == 0;
+  if (!is_good) p.queries.fill(row.first_token, row.first_token + row.count, NAN, NAN, threadIdx.x, blockDim.x);
+  if (threadIdx.x > 0) return;
+  Item item = p.queries.item(row.first_token, is_good ? row.count : 0, row.end);
+  item.lists[kQuantizedList] = {codes, nullptr, 0, counts[kCodes], counts[kCodes]};
+  item.lists[kExactList] = {exact, nullptr, 0, counts[kExact], counts[kExact]};
+  p.items[blockIdx.x] = item;
+}
+
+struct MakePlans {
+  Planned few;
+  Planned prefill;  ///< Without items if there is no such launch.
+  int least_prefill_rows;
+  int most_restored_pages;
+};
+
+/// One block. It moves the items of many rows to the prefill launch, in order, while there is room to restore them.
+__global__ void __launch_bounds__(kPlanThreads) make_plans(const __grid_constant__ MakePlans p) {
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
+  const BlockTeam team;
+  int restored = 0;
+  for (int first = 0; first < p.prefill.count; first += kPlanThreads) {
+    const int index = first + threadIdx.x;
+    Item item = index < p.prefill.count ? p.few.items[index] : Item{};
+    const int pages = p.prefill.costs.restored_pages(item);
+    const bool applies = item.rows > 0 && item.rows >= p.least_prefill_rows && pages <= p.most_restored_pages;
+    std::array<int, 1> before{applies ? pages : 0};
+    std::array<int, 1> total{};
+    team.scan(before, total);
+    const bool moves = applies && restored + before[0] + pages <= p.most_restored_pages;
+    restored += total[0];
+    if (moves) p.few.items[index].rows = 0;
+    if (!moves) item.rows = 0;
+    if (index < p.prefill.count) p.prefill.items[index] = item;
+  }
+  __syncthreads();
+  p.few.make_plan();
+  if (p.prefill.count > 0) p.prefill.make_plan();
+}
+
+std::size_t entry_bytes(std::int64_t rows, std::int64_t row_pages) {
+  return core::round_up<std::size_t>(2 * rows * row_pages * sizeof(PageEntry), 256);
+}
+
+}  // namespace
+
+// The workspace is the entries, then the planning memory of each launch, and then restored pages to its end.
+std::size_t paged_workspace_bytes(const cudaDeviceProp& gpu, const core::PagedFormat& format,
+                                  const PagedCapacity& capacity) {
+  Attend params{};
+  params.heads = format.kv_heads;
+  params.key_dim = format.cold.keys.dim;
+  params.value_dim = format.cold.values.dim;
+  params.queries =
+      params.out = {nullptr, DType::kBF16, {params.key_dim, params.key_dim, 1}};  // These restore any page.
+  const Routing routing = routing_of(params, describe_pools(params, format.exact, format.cold));
+  const std::size_t least = entry_bytes(capacity.rows, capacity.row_pages) +
+                            PlanningMemory(gpu, params, routing.for_few_rows, capacity.rows).bytes;
+  const int group = capacity.heads / format.kv_heads;
+  constexpr int kFewestRows = kDecodeWarps + 1;
+  if (routing.least_prefill_rows == Routing::kNever || capacity.queries * group < kFewestRows) return least;
+  const bool is_never_restored = !format.cold.is_quantized() && format.cold.keys.dtype == format.cold.values.dtype;
+  const std::int64_t tokens = is_never_restored ? 0 : *capacity.prefill_tokens;
+  const std::int64_t short_pages = std::min({capacity.rows, capacity.queries * group / kFewestRows, tokens});
+  const std::int64_t pages = std::min(tokens / kPageTokens + short_pages, capacity.rows * capacity.row_pages);
+  return least + PlanningMemory(gpu, params, Route::kPrefill, capacity.rows).bytes +
+         pages * params.restored_page_bytes();
+}
+
+void attend_paged(Call& call, const core::PagedAttendCall& paged) {
+  const auto& [cold, exact, kv_heads] = paged.format;
+  const std::int64_t queries = paged.queries.shape()[0];
+  const core::AttendCall scores{.items = {},
+                                .kv_heads = kv_heads,
+                                .causal = true,
+                                .window = paged.window,
+                                .scale = paged.scale,
+                                .softcap = paged.softcap,
+                                .sink_logits = {},
+                                .device_sinks = paged.sinks ? &*paged.sinks : nullptr};
+  Attend few =
+      describe_scores(call, scores, static_cast<int>(paged.queries.shape()[1]), cold.keys.dim, cold.values.dim);
+  const QueryTensors tensors(call, few, paged.queries, paged.out, paged.lse ? &*paged.lse : nullptr);
+  const unsigned lists = describe_pools(few, exact, cold);
+  if (cold.is_quantized()) few.layouts[kQuantizedList] = pool_layout(cold, paged.batch.pages);
+  few.layouts[kExactList] = pool_layout(exact, paged.batch.exact_pages.value_or(paged.batch.pages));
+  const Routing routing = routing_of(few, lists);
+
+  std::byte* const workspace = address_of(paged.workspace);
+  std::size_t used = entry_bytes(paged.rows(), paged.row_pages());
+  const auto place = [&](Attend& params, const PlanningMemory& memory) {
+    memory.place(params, workspace + std::exchange(used, used + memory.bytes));
+    return Planned(params, memory);
+  };
+  const PlanningMemory few_memory(call.properties(), few, routing.for_few_rows, paged.rows());
+  MakePlans plans{place(few, few_memory)};
+
+  Attend prefill = few;
+  prefill.restored_lists = routing.restored_lists;
+  std::optional<PlanningMemory> prefill_memory;
+  const std::int64_t least_rows = std::max<std::int64_t>(routing.least_prefill_rows, kDecodeWarps + 1);
+  if (paged.max_queries * few.group >= least_rows) {
+    plans.prefill = place(prefill, prefill_memory.emplace(call.properties(), prefill, Route::kPrefill, paged.rows()));
+    plans.least_prefill_rows = static_cast<int>(least_rows);
+    prefill.restored = workspace + used;
+    const std::int64_t room =
+        (paged.workspace.size() - static_cast<std::int64_t>(used)) / prefill.restored_page_bytes();
+    plans.most_restored_pages = static_cast<int>(std::min<std::int64_t>(room, kUnbounded));
+  }
+
+  const int threads = std::clamp(core::round_up(paged.row_pages(), kWarp), 4 * kWarp, kMostListThreads);
+  call.launch(list_pages, {.blocks = dim3(paged.rows()), .threads = threads, .starts_early = true},
+              ListPages{PagedTables(paged, queries), tensors, plans.few.items, reinterpret_cast<PageEntry*>(workspace),
+                        few.window, cold.is_quantized()});
+  call.launch(make_plans, {.blocks = 1, .threads = kPlanThreads, .starts_early = true}, plans);
+
+  // Each item adds at most one tile that is not full.
+  const std::int64_t rows = queries * few.group;
+  const auto most_tiles = [&](const PlanningMemory& memory, std::int64_t least) {
+    return rows / memory.kernel.tile_rows + std::min<std::int64_t>(paged.rows(), rows / least);
+  };
+  launch_as_planned(call, few, few_memory, routing.for_few_rows, most_tiles(few_memory, few.group));
+  if (prefill_memory)
+    launch_as_planned(call, prefill, *prefill_memory, Route::kPrefill, most_tiles(*prefill_memory, least_rows));
+}
+
+}  // namespace longfold::cuda

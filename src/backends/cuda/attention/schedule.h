@@ -1,0 +1,154 @@
+// Shares the items of a launch out among blocks. The host and the GPU run the same code, as a team of one or of many.
+//
+// A team has `rank()` and `size()`. Its `sum(values)` and `max(values)` leave the whole team's in each member, and
+// `scan(values, totals)` replaces each value by the sum of the lower ranks'.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "backends/cuda/attention/attend_params.h"
+
+namespace longfold::cuda {
+
+constexpr int kMostWaves = 4;
+
+struct Costs {
+  std::array<float, kLists> page_loads;  ///< The bytes of a page of each list, in exact pages.
+  int heads;
+  int tile_rows;
+  int slots;  ///< The blocks that the GPU runs at once.
+  int fixed_cost;
+  int most_partials;
+  unsigned restored_lists;
+
+  constexpr int blocks_of_a_split(const Item& item) const { return heads * ((item.rows + tile_rows - 1) / tile_rows); }
+  constexpr float load(const Item& item, int list) const {
+    return item.rows > 0 ? page_loads[list] * static_cast<float>(item.lists[list].pages) : 0;
+  }
+  constexpr float load(const Item& item) const { return load(item, 0) + load(item, 1) + load(item, 2); }
+  constexpr int restored_pages(const Item& item) const {
+    int pages = 0;
+    for (int list = 0; list < kLists; ++list) pages += (restored_lists >> list & 1U) != 0 ? item.lists[list].pages : 0;
+    return pages;
+  }
+  /// In proportion to the item's share of the `total` load, so that the launch has so many waves of blocks. A split
+  /// takes at least two pages' worth.
+  constexpr int splits(float item_load, float total, int waves) const {
+    constexpr float kAgainstRounding = 1e-3F;
+    const float wanted = static_cast<float>(waves * slots) * item_load / std::max(total, 1.0F) + kAgainstRounding;
+    return std::max(static_cast<int>(std::min(wanted, item_load / 2)), 1);
+  }
+};
+
+/// Tries no splits, then one wave of blocks, then two, and so on.
+template <typename Team>
+__host__ __device__ int choose_waves(Team& team, const Item* items, int count, const Costs& costs, float total) {
+  constexpr int kTrials = kMostWaves + 1;
+  std::array<float, std::size_t{2} * kTrials> sums{};  // The blocks of each trial, and then its partial results.
+  std::array<float, kTrials> longest{};
+  for (int i = team.rank(); i < count; i += team.size()) {
+    const float load = costs.load(items[i]);
+    for (int waves = 0; waves < kTrials; ++waves) {
+      const auto splits = static_cast<float>(costs.splits(load, total, waves));
+      sums[waves] += splits * static_cast<float>(costs.blocks_of_a_split(items[i]));
+      if (splits > 1) sums[kTrials + waves] += splits * static_cast<float>(items[i].rows * costs.heads);
+      longest[waves] = std::max(longest[waves], load / splits);
+    }
+  }
+  team.sum(sums);
+  team.max(longest);
+  int best = 0;
+  float least = std::numeric_limits<float>::max();
+  for (int waves = 0; waves < kTrials; ++waves) {
+    const auto fixed = static_cast<float>(costs.fixed_cost);
+    const float blocks = std::max(sums[waves], 1.0F);
+    const int later_waves = (static_cast<int>(blocks) - 1) / costs.slots;
+    const float time = longest[waves] + fixed + static_cast<float>(later_waves) * (total / blocks + fixed);
+    // Fewer blocks than slots may already use all of the memory's bandwidth, so more must gain a tenth.
+    if (time < 0.9F * least && sums[kTrials + waves] <= static_cast<float>(costs.most_partials)) {
+      best = waves;
+      least = time;
+    }
+  }
+  return best;
+}
+
+/// In proportion to the lists' loads, and at least one for each that has any.
+constexpr void deal_out_warps(std::array<float, kLists> loads, Plan& plan) {
+  if (loads[0] + loads[1] + loads[2] == 0) loads[kLists - 1] = 1;
+  std::array<int, kLists> warps{};
+  for (int dealt = 0; dealt < kDecodeWarps; ++dealt) {
+    int neediest = 0;
+    float most = -1;
+    for (int list = 0; list < kLists; ++list) {
+      const float need = loads[list] / (static_cast<float>(warps[list]) + 1e-12F);
+      if (need > most) neediest = list;
+      most = std::max(most, need);
+    }
+    for (int list = 0; list < kLists; ++list) warps[list] += list == neediest ? 1 : 0;
+  }
+  for (int list = 0; list < kLists; ++list) plan.first_warps[list + 1] = plan.first_warps[list] + warps[list];
+}
+
+struct Schedule {
+  Plan plan;
+  int partials;
+};
+
+/// Fills in the schedule of each item, from its rows and the lengths of its lists.
+template <typename Team>
+__host__ __device__ Schedule schedule(Team& team, Item* items, int count, const Costs& costs) {
+  std::array<float, kLists + 1> loads{};  // Of each list, and then of all the blocks.
+  for (int i = team.rank(); i < count; i += team.size()) {
+    for (int list = 0; list < kLists; ++list) loads[list] += costs.load(items[i], list);
+    loads[kLists] += costs.load(items[i]) * static_cast<float>(costs.blocks_of_a_split(items[i]));
+  }
+  team.sum(loads);
+  const int waves = choose_waves(team, items, count, costs, loads[kLists]);
+
+  enum Count : std::uint8_t { kBlocks, kPartials, kSplitRows, kRestored, kCounts };
+  std::array<int, kCounts> before{};
+  for (int first = 0; first < count; first += team.size()) {
+    const int i = first + team.rank();
+    std::array<int, kCounts> own{};
+    if (i < count) {
+      Item& item = items[i];
+      item.splits = costs.splits(costs.load(item), loads[kLists], waves);
+      const int split_rows = item.splits > 1 ? item.rows : 0;
+      own = {item.splits * costs.blocks_of_a_split(item), item.splits * split_rows * costs.heads, split_rows,
+             item.rows > 0 ? costs.restored_pages(item) : 0};
+    }
+    std::array<int, kCounts> totals{};
+    team.scan(own, totals);
+    if (i < count) {
+      items[i].first_block = before[kBlocks] + own[kBlocks];
+      items[i].first_partial = before[kPartials] + own[kPartials];
+      items[i].first_split_row = before[kSplitRows] + own[kSplitRows];
+      items[i].first_restored = before[kRestored] + own[kRestored];
+    }
+    for (int k = 0; k < kCounts; ++k) before[k] += totals[k];
+  }
+  Schedule made{{before[kBlocks], before[kSplitRows], before[kRestored], {}, 0}, before[kPartials]};
+  deal_out_warps({loads[0], loads[1], loads[2]}, made.plan);
+  return made;
+}
+
+/// The host.
+struct TeamOfOne {
+  static constexpr int rank() { return 0; }
+  static constexpr int size() { return 1; }
+  template <typename Values>
+  constexpr void sum(Values& /*values*/) const {}
+  template <typename Values>
+  constexpr void max(Values& /*values*/) const {}
+  template <typename Values>
+  constexpr void scan(Values& values, Values& totals) const {
+    totals = values;
+    values = {};
+  }
+};
+
+}  // namespace longfold::cuda

@@ -1,0 +1,105 @@
+#include "cache/device_step.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "common/text.h"
+
+namespace longfold::core {
+namespace {
+
+using Steps = DeviceRow::Steps;
+
+bool are_on_device(const Layer& layer, const Tensor& queries, const Tensor& keys, const Tensor& values) {
+  return layer.device.backend()->uses_host_memory() || (queries.device() && keys.device() && values.device());
+}
+
+/// The step reads its own token from the page, which must not have rounded it.
+bool have_exact_types(const Layer& layer, const Tensor& keys, const Tensor& values) {
+  return keys.dtype() == layer.exact->format().keys.dtype && values.dtype() == layer.exact->format().values.dtype;
+}
+
+bool has_replays(const BatchMember& member) { return *member.row && (*member.row)->has(Steps::kReplayed); }
+
+/// For each row that has used up its reservation, or has none. They begin only once the step cannot fail.
+std::vector<std::pair<DeviceRow*, DeviceRow::Listed>> reserve_for_calls(const LayerBatch& batch, const Layer& layer) {
+  std::vector<std::pair<DeviceRow*, DeviceRow::Listed>> fresh;
+  Patches patches(*layer.device.backend()->device_tables());
+  for (const BatchMember& member : batch.members) {
+    DeviceRow& row = member.device_row(layer);
+    if (row.has(Steps::kCalled)) continue;
+    const int steps = Reservation::steps_without_waste(layer, *member.table);
+    fresh.emplace_back(&row, row.reserve(patches, layer, *member.table, steps, Steps::kCalled));
+  }
+  patches.send();
+  return fresh;
+}
+
+}  // namespace
+
+bool suits_device_step(const LayerBatch& batch, const Layer& layer, const Tensor& queries, const Tensor& keys,
+                       const Tensor& values) {
+  const DeviceTables* device = layer.device.backend()->device_tables();
+  const auto takes_one = [](const BatchMember& member) { return member.tokens == 1 && !has_replays(member); };
+  return device != nullptr && layer.basis_rows == 0 && !batch.members.empty() &&
+         are_on_device(layer, queries, keys, values) && have_exact_types(layer, keys, values) &&
+         std::ranges::all_of(batch.members, takes_one) &&
+         device->suits(layer.exact->format(), layer.cold->format(),
+                       static_cast<int>(queries.shape()[1]) / layer.cold->heads(), queries.dtype());
+}
+
+void require_capturable(const LayerBatch& batch, const Layer& layer, const Tensor& queries, const Tensor& keys,
+                        const Tensor& values) {
+  for (const BatchMember& member : batch.members) {
+    require(has_replays(member), "step: to be captured in a CUDA graph, each sequence needs a reserve() ",
+            "after its last append, step or truncation");
+    require(member.tokens == 1, "step: in a CUDA graph each sequence takes one token, not ", member.tokens);
+  }
+  const PageFormat& exact = layer.exact->format();
+  require(have_exact_types(layer, keys, values),
+          "step: in a CUDA graph k and v must have the types of the cache's exact tokens, ", name_of(exact.keys.dtype),
+          " and ", name_of(exact.values.dtype));
+  require(are_on_device(layer, queries, keys, values), "step: in a CUDA graph q, k and v must be on the GPU");
+}
+
+void device_step(const LayerBatch& batch, const Layer& layer, const Tensor& queries, const Chunk& chunk,
+                 const AttendCall& scores, const Attention& result, bool is_captured) {
+  std::vector<std::pair<DeviceRow*, DeviceRow::Listed>> fresh;
+  std::vector<std::shared_ptr<Buffer>> kept;
+  if (is_captured) {
+    kept.push_back(batch.cache.arm_fault_flag_for_replays(layer));
+    for (const BatchMember& member : batch.members) kept.push_back((*member.row)->hand_to_graph());
+  } else {
+    fresh = reserve_for_calls(batch, layer);
+  }
+  std::vector<RowState*> states;
+  states.reserve(batch.members.size());
+  for (const BatchMember& member : batch.members) states.push_back((*member.row)->state());
+  // A step that ages a quantized page is the only one of its reservation.
+  const bool ages = std::ranges::any_of(fresh, [](const auto& each) { return each.second.reservation.ages(); });
+
+  try {
+    layer.device.backend()->device_tables()->step({.exact = layer.exact->format(),
+                                                   .cold = layer.cold->format(),
+                                                   .rows = states,
+                                                   .queries = queries,
+                                                   .keys = chunk.keys,
+                                                   .values = chunk.values,
+                                                   .out = result.out,
+                                                   .lse = result.lse.size() > 0 ? &result.lse : nullptr,
+                                                   .scores = scores,
+                                                   .fault_flag = is_captured ? kept[0].get() : chunk.fault_flag,
+                                                   .may_age = is_captured || ages,
+                                                   .kept = kept});
+  } catch (...) {
+    // The device may have counted the step, so the next one lists the rows afresh.
+    for (const BatchMember& member : batch.members) (*member.row)->finish_calls(*member.table);
+    throw;
+  }
+  if (is_captured) return;
+  for (auto& [row, listed] : fresh) row->begin(std::move(listed));
+  for (const BatchMember& member : batch.members) (*member.row)->count_step(*member.table);
+}
+
+}  // namespace longfold::core
