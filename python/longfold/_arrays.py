@@ -19,6 +19,8 @@ def is_torch(array: Array) -> bool:
 
 def to_native(name: str, array: Array, also: str | None = None) -> object:
     """`also` names a type that is taken beside the floats: "int8" or "bool"."""
+    if _core.is_plain_cuda_tensor(array):  # A decoding step has no microsecond to spare for the rest.
+        return array
     if isinstance(array, np.ndarray):
         if _checked_type(name, array.dtype, also) == "bfloat16":  # From ml_dtypes, which NumPy cannot export.
             return (array.view(np.uint16),)
@@ -44,9 +46,9 @@ def to_native(name: str, array: Array, also: str | None = None) -> object:
 
 def from_native(tensor: _core.Tensor, like: Array) -> Array:
     """The same kind of array as `like`. If its library cannot make one: NumPy, or for bfloat16 a DLPack producer."""
+    if (on_cuda := tensor.pytorch()) is not None and is_torch(like):
+        return on_cuda
     if is_torch(like):
-        if (on_cuda := tensor.pytorch()) is not None:
-            return on_cuda
         return sys.modules["torch"].from_dlpack(tensor.dlpack().__dlpack__())  # A capsule skips the negotiation.
     values = tensor.numpy()
     is_bfloat16 = values.dtype == np.uint16

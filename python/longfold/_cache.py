@@ -316,7 +316,7 @@ def _batch(
         natives = [member._native for member in sequences]
     except (AttributeError, TypeError):
         raise TypeError("sequences must be a list of sequences from Cache.sequence()") from None
-    rows = [1] * len(natives) if counts is None else _options.integers("counts", counts)
-    if len(rows) != len(natives):
+    rows = [] if counts is None else _options.integers("counts", counts)
+    if counts is not None and len(rows) != len(natives):
         raise ValueError(f"counts has {len(rows)} entries for {len(natives)} sequences")
     return _options.integer("layer", layer), natives, rows

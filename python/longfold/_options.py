@@ -66,8 +66,10 @@ def integers(name: str, values: Any) -> list[int]:
 
 def token_ids(values: Any, k: Any) -> list[int]:
     """The library takes an empty list for no ids, so one that was given for tokens is refused here."""
-    ids = [] if values is None else integers("token_ids", values)
-    if values is not None and not ids and any(getattr(k, "shape", ())[:1]):
+    if values is None:
+        return []
+    ids = integers("token_ids", values)
+    if not ids and any(getattr(k, "shape", ())[:1]):
         raise ValueError(f"token_ids has 0 entries for {k.shape[0]} tokens")
     return ids
 
@@ -76,7 +78,9 @@ def scores(
     scale: Any, softcap: Any, sink_logits: Any, return_lse: bool
 ) -> tuple[float | None, float | None, Any, bool]:
     """Sink logits become a list, unless they are a CUDA tensor that the GPU can read where it lies."""
-    stay = sink_logits is not None and _is_cuda_vector(sink_logits)
+    if scale is softcap is sink_logits is None:
+        return None, None, [], bool(return_lse)
+    stay = _is_cuda_vector(sink_logits)
     return (
         optional_number("scale", scale),
         optional_number("softcap", softcap),

@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <utility>
 
 #include "api/read_probe.h"
@@ -48,25 +49,29 @@ class SharedSequence {
     return call(sequence_);
   }
 
-  /// For a batch. Locks are taken in one order, and once each.
+  /// For a batch; no counts mean one row each. Locks that must be waited for are taken in one order.
   template <typename Call>
   static auto with_all(const std::vector<SharedSequence*>& members, const std::vector<std::int64_t>& counts,
                        const Call& call) {
     const nb::gil_scoped_release release;
     std::vector<BatchEntry> batch;
     batch.reserve(members.size());
-    for (SharedSequence* member : members) batch.push_back({member->sequence_, counts.at(batch.size())});
-    std::vector<SharedSequence*> distinct = members;
-    std::ranges::sort(distinct);
-    distinct.erase(std::ranges::unique(distinct).begin(), distinct.end());
-    std::vector<std::unique_lock<std::mutex>> locks;
-    locks.reserve(distinct.size());
-    for (SharedSequence* member : distinct) locks.emplace_back(member->mutex_);
+    for (SharedSequence* member : members)
+      batch.push_back({member->sequence_, counts.empty() ? 1 : counts.at(batch.size())});
+    std::vector<std::unique_lock<std::recursive_mutex>> locks;
+    locks.reserve(members.size());
+    const auto is_free = [&](SharedSequence* member) {
+      return locks.emplace_back(member->mutex_, std::try_to_lock).owns_lock();
+    };
+    if (!std::ranges::all_of(members, is_free)) {
+      locks.clear();
+      for (SharedSequence* member : std::set(members.begin(), members.end())) locks.emplace_back(member->mutex_);
+    }
     return call(batch);
   }
 
  private:
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;  ///< A batch may name a sequence twice.
   Sequence sequence_;
 };
 
@@ -98,6 +103,7 @@ void bind_device(nb::module_& module) {
       .def_ro("is_software", &DeviceInfo::is_software);
   module.def("devices", &devices);
   module.def("use_pytorch", &python::use_pytorch);
+  module.def("is_plain_cuda_tensor", &python::is_plain_cuda_tensor, nb::arg().none());
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::string_view>())
       .def_prop_ro("info", &Device::info)

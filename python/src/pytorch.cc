@@ -57,6 +57,7 @@ class PyTorch final : public cuda::Framework {
       : tensor_type_(torch.attr("Tensor")),
         exchange_(exchange_of(tensor_type_)),
         empty_(torch.attr("empty")),
+        is_negated_(tensor_type_.attr("is_neg")),
         device_type_(torch.attr("device")),
         its_memory_error_(torch.attr("OutOfMemoryError")),
         memory_error_(nb::handle(reinterpret_cast<PyObject*>(&PyType_Type))(
@@ -74,6 +75,19 @@ class PyTorch final : public cuda::Framework {
   std::optional<dltensor> describe(nb::handle object) const {
     if (PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr())) == 0) return std::nullopt;
     return described(object);
+  }
+
+  bool is_plain_on_cuda(nb::handle object) const {
+    if (!object.type().is(tensor_type_)) return false;
+    dltensor found;
+    if (exchange_.describe(object.ptr(), &found) != 0) {
+      PyErr_Clear();  // The package's own checks then say what is wrong with it.
+      return false;
+    }
+    const auto code = static_cast<nb::dlpack::dtype_code>(found.dtype.code);
+    const bool is_float =
+        (code == nb::dlpack::dtype_code::Float || code == nb::dlpack::dtype_code::Bfloat) && found.dtype.bits <= 32;
+    return found.device.device_type == nb::device::cuda::value && is_float && is_negated_(object).is(Py_False);
   }
 
   dltensor described(nb::handle tensor) const {
@@ -132,6 +146,7 @@ class PyTorch final : public cuda::Framework {
   nb::object tensor_type_;
   const Exchange& exchange_;
   nb::object empty_;
+  nb::object is_negated_;
   nb::object device_type_;
   nb::object its_memory_error_;
   nb::object memory_error_;
@@ -159,6 +174,8 @@ void use_pytorch(nb::handle torch) {
 std::optional<dltensor> describe_pytorch_tensor(nb::handle object) {
   return pytorch() != nullptr ? pytorch()->describe(object) : std::nullopt;
 }
+
+bool is_plain_cuda_tensor(nb::handle object) { return pytorch() != nullptr && pytorch()->is_plain_on_cuda(object); }
 
 nb::object as_pytorch_tensor(const Tensor& result) {
   auto* owner = static_cast<PyObject*>(cuda::framework_owner(result));

@@ -26,6 +26,9 @@ void use_pytorch(nanobind::handle torch);
 /// Nothing unless PyTorch is in use and `object` is a tensor of its. The result is valid while that stays as it is.
 std::optional<nanobind::dlpack::dltensor> describe_pytorch_tensor(nanobind::handle object);
 
+/// Whether it is a dense CUDA tensor of floats, of PyTorch's own class, which needs nothing done before it is passed.
+bool is_plain_cuda_tensor(nanobind::handle object);
+
 /// A result whose memory is a tensor of PyTorch's, as such a tensor; or else None.
 nanobind::object as_pytorch_tensor(const Tensor& result);
 

@@ -132,6 +132,9 @@ void Sequence::truncate(std::int64_t length) {
   for (core::PageTable& table : tables_) table.prepare_truncation();
   give_up_reservations();
   for (core::PageTable& table : tables_) table.truncate(length);
+  for (const auto& row : device_rows_) {
+    if (row) row->note_truncation();
+  }
 }
 
 void Sequence::reserve(std::int64_t steps) {
@@ -145,8 +148,7 @@ void Sequence::reserve(std::int64_t steps) {
     core::DeviceTables* device = layer.device.backend()->device_tables();
     require(device != nullptr, "reserve: it serves CUDA graphs, but layer ", index, " is on ", layer.device.info().id);
     require(layer.basis_rows == 0, "reserve: layer ", index, " has a basis format, whose rows the host must plan");
-    require(tables_[index].length() + steps < core::AttendCall::kUnbounded, "reserve: ", steps,
-            " more tokens would pass the limit of ", core::AttendCall::kUnbounded - 1, " in a sequence");
+    core::require_room("reserve", tables_[index], steps);
     if (device->is_capturing()) throw DeviceError("reserve: it must come before the capture of a CUDA graph");
     cache_->arm_fault_flag(layer);
     core::DeviceRow& row = member("reserve", index, 0).device_row(layer);

@@ -200,7 +200,7 @@ void CacheState::check() {
     backend->download({&location, 1}, flag.size(), flag.data());
     if (flag == kFlagClear) continue;
     backend->upload(kFlagClear, location);
-    require(read_as<std::int32_t>(flag.data()) != StepCall::kNoRoom,
+    require(read_as<std::int32_t>(flag.data()) != kNoRoomFault,
             "a captured step was replayed with no reserved room left; it stored nothing, and its output is NaN");
     throw InvalidArgument(
         text("keys or values appended on ", backend->info().id,

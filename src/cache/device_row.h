@@ -6,13 +6,15 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <utility>
 
 #include "cache/entry_list.h"
 #include "cache/reservation.h"
 
 namespace longfold::core {
 
-class DeviceRow {
+/// What a step needs of it lies in its first cache line, since a large batch has thousands of these.
+class alignas(64) DeviceRow {
  public:
   /// Who takes the steps of a reservation: calls, which the host counts, or a graph's replays, which only the device
   /// does.
@@ -22,6 +24,7 @@ class DeviceRow {
   struct Listed {
     Reservation reservation;
     Steps steps;
+    StepRow row;
     std::array<std::shared_ptr<Buffer>, 2> buffers;  ///< The steps read these, whatever becomes of the lists.
   };
 
@@ -31,16 +34,27 @@ class DeviceRow {
   ~DeviceRow() { give_up(); }
 
   /// The table's cold pages, for a call that the host plans.
-  Location list_cold(Patches& patches, const PageTable& table) { return cold_.list(patches, table.cold()); }
+  Location list_cold(Patches& patches, const PageTable& table) { return cold_.extend(patches, table.cold()); }
+  /// After the table has lost tokens.
+  void note_truncation() noexcept { cold_.distrust(); }
 
   /// Does all that can fail. Then, in this order: `give_up` any earlier one, send the patches, and `begin`.
   Listed reserve(Patches& patches, const Layer& layer, PageTable& table, int count, Steps steps);
   void begin(Listed listed) noexcept;
-  bool has(Steps steps) const { return listed_ && listed_->steps == steps; }
+  bool has(Steps steps) const { return steps_left_ > 0 && steps_ == steps; }
 
-  RowState* state() const { return state_; }
+  const StepRow& next_step() const { return row_; }
+  /// Whether the next step that is called ages a page.
+  bool is_ageing() const { return steps_left_ == 1 && last_step_ages_; }
+  /// Before such a step.
+  Ageing prepare_ageing(const Layer& layer, PageTable& table);
   /// Counts a step that was called. The last of a reservation brings the table up to date.
-  void count_step(PageTable& table) noexcept;
+  void count_step(PageTable& table) noexcept {
+    ++row_.steps_taken;
+    if (--steps_left_ == 0) finish_calls(table);
+  }
+  /// Returns whether the mark was set before. It serves to find a sequence that is in a batch twice.
+  bool mark(bool is_marked) noexcept { return std::exchange(is_marked_, is_marked); }
   /// From now on a graph may take the steps of any reservation for replays. It must keep the buffer.
   std::shared_ptr<Buffer> hand_to_graph();
 
@@ -55,11 +69,14 @@ class DeviceRow {
  private:
   int steps_taken();
 
-  std::optional<Listed> listed_;
-  int steps_called_ = 0;
-  RowState* state_ = nullptr;
+  StepRow row_{};
+  int steps_left_ = 0;  ///< Replays do not count it down.
+  Steps steps_ = Steps::kCalled;
+  bool last_step_ages_ = false;
+  bool is_marked_ = false;
   bool is_in_graph_ = false;
 
+  std::optional<Listed> listed_;
   std::shared_ptr<Backend> backend_;  ///< For the destructor, which may run after the layer's.
   DeviceTables& device_;
   std::shared_ptr<Buffer> state_buffer_;

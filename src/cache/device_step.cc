@@ -22,18 +22,30 @@ bool have_exact_types(const Layer& layer, const Tensor& keys, const Tensor& valu
 
 bool has_replays(const BatchMember& member) { return *member.row && (*member.row)->has(Steps::kReplayed); }
 
-/// For each row that has used up its reservation, or has none. They begin only once the step cannot fail.
-std::vector<std::pair<DeviceRow*, DeviceRow::Listed>> reserve_for_calls(const LayerBatch& batch, const Layer& layer) {
-  std::vector<std::pair<DeviceRow*, DeviceRow::Listed>> fresh;
+void require_distinct(const LayerBatch& batch, const Layer& layer) {
+  for (const BatchMember& member : batch.members) member.device_row(layer);
+  bool is_repeated = false;
+  for (const BatchMember& member : batch.members) is_repeated = (*member.row)->mark(true) || is_repeated;
+  for (const BatchMember& member : batch.members) (*member.row)->mark(false);
+  require(!is_repeated, "step: a sequence is in the batch twice");
+}
+
+/// Gives a reservation to each row that has none, and returns the pages that the step must encode.
+std::vector<Ageing> prepare_calls(const LayerBatch& batch, const Layer& layer) {
+  std::vector<Ageing> ageings;
   Patches patches(*layer.device.backend()->device_tables());
-  for (const BatchMember& member : batch.members) {
-    DeviceRow& row = member.device_row(layer);
-    if (row.has(Steps::kCalled)) continue;
-    const int steps = Reservation::steps_without_waste(layer, *member.table);
-    fresh.emplace_back(&row, row.reserve(patches, layer, *member.table, steps, Steps::kCalled));
+  for (const auto& [table, tokens, of_device] : batch.members) {
+    DeviceRow& row = **of_device;
+    if (!row.has(Steps::kCalled)) {
+      require_room("step", *table, 1);
+      row.begin(row.reserve(patches, layer, *table, Reservation::steps_without_waste(layer, *table), Steps::kCalled));
+    }
+    if (!row.is_ageing()) continue;
+    const Ageing ageing = row.prepare_ageing(layer, *table);
+    if (layer.cold != layer.exact) ageings.push_back(ageing);
   }
   patches.send();
-  return fresh;
+  return ageings;
 }
 
 }  // namespace
@@ -65,24 +77,20 @@ void require_capturable(const LayerBatch& batch, const Layer& layer, const Tenso
 
 void device_step(const LayerBatch& batch, const Layer& layer, const Tensor& queries, const Chunk& chunk,
                  const AttendCall& scores, const Attention& result, bool is_captured) {
-  std::vector<std::pair<DeviceRow*, DeviceRow::Listed>> fresh;
+  require_distinct(batch, layer);
   std::vector<std::shared_ptr<Buffer>> kept;
   if (is_captured) {
     kept.push_back(batch.cache.arm_fault_flag_for_replays(layer));
     for (const BatchMember& member : batch.members) kept.push_back((*member.row)->hand_to_graph());
-  } else {
-    fresh = reserve_for_calls(batch, layer);
   }
-  std::vector<RowState*> states;
-  states.reserve(batch.members.size());
-  for (const BatchMember& member : batch.members) states.push_back((*member.row)->state());
-  // A step that ages a quantized page is the only one of its reservation.
-  const bool ages = std::ranges::any_of(fresh, [](const auto& each) { return each.second.reservation.ages(); });
-
   try {
+    const std::vector<Ageing> ageings = is_captured ? std::vector<Ageing>() : prepare_calls(batch, layer);
+    std::vector<StepRow> rows(batch.members.size());
+    std::ranges::transform(batch.members, rows.begin(),
+                           [](const BatchMember& member) { return (*member.row)->next_step(); });
     layer.device.backend()->device_tables()->step({.exact = layer.exact->format(),
                                                    .cold = layer.cold->format(),
-                                                   .rows = states,
+                                                   .rows = rows,
                                                    .queries = queries,
                                                    .keys = chunk.keys,
                                                    .values = chunk.values,
@@ -90,15 +98,14 @@ void device_step(const LayerBatch& batch, const Layer& layer, const Tensor& quer
                                                    .lse = result.lse.size() > 0 ? &result.lse : nullptr,
                                                    .scores = scores,
                                                    .fault_flag = is_captured ? kept[0].get() : chunk.fault_flag,
-                                                   .may_age = is_captured || ages,
+                                                   .ageings = ageings,
                                                    .kept = kept});
   } catch (...) {
-    // The device may have counted the step, so the next one lists the rows afresh.
+    // This gives back the pages that the step has taken.
     for (const BatchMember& member : batch.members) (*member.row)->finish_calls(*member.table);
     throw;
   }
   if (is_captured) return;
-  for (auto& [row, listed] : fresh) row->begin(std::move(listed));
   for (const BatchMember& member : batch.members) (*member.row)->count_step(*member.table);
 }
 

@@ -27,6 +27,11 @@ void Patches::send() {
 }
 
 Location EntryList::list(Patches& patches, std::span<const Span> spans, std::span<const Span> more) {
+  distrust();
+  return extend(patches, spans, more);
+}
+
+Location EntryList::extend(Patches& patches, std::span<const Span> spans, std::span<const Span> more) {
   const std::size_t count = spans.size() + more.size();
   if (count == 0) return {};
   DeviceTables& device = patches.device();
@@ -38,6 +43,7 @@ Location EntryList::list(Patches& patches, std::span<const Span> spans, std::spa
   if (first == sent_.size() || first + count > capacity_) {
     first = 0;
     sent_.clear();
+    distrust();
     if (2 * count > capacity_) {
       capacity_ = std::max(2 * count, kFewestEntries);
       buffer_ = device.allocate_table(capacity_ * sizeof(PageEntry));
@@ -48,8 +54,8 @@ Location EntryList::list(Patches& patches, std::span<const Span> spans, std::spa
   std::byte* const entries = device.address_of({buffer_.get()});
   const Buffer* slab = nullptr;
   std::byte* slab_address = nullptr;
-  std::size_t index = first;
-  for (const std::span<const Span> part : {spans, more}) {
+  std::size_t index = std::clamp(trusted_, first, first + spans.size());
+  for (const std::span<const Span> part : {spans.subspan(index - first), more}) {
     for (const Span& span : part) {
       if (span.keys.buffer != slab) slab_address = device.address_of({span.keys.buffer});
       slab = span.keys.buffer;
@@ -61,6 +67,7 @@ Location EntryList::list(Patches& patches, std::span<const Span> spans, std::spa
       ++index;
     }
   }
+  trusted_ = first + spans.size();
   return Location{buffer_.get()} + first * sizeof(PageEntry);
 }
 

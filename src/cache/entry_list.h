@@ -38,6 +38,10 @@ class EntryList {
   /// Where the entries of `spans` and then of `more` will lie. Those that the device has already stay where they are,
   /// as do any after them, so listing a part of the list changes nothing.
   Location list(Patches& patches, std::span<const Span> spans, std::span<const Span> more = {});
+  /// The same for spans that have only gained some at the end, or lost some at the front, since the last such call or
+  /// `distrust`. It does not look at the others again.
+  Location extend(Patches& patches, std::span<const Span> spans, std::span<const Span> more = {});
+  void distrust() { trusted_ = 0; }
   /// A larger list gets a new one.
   const std::shared_ptr<Buffer>& buffer() const { return buffer_; }
 
@@ -45,6 +49,7 @@ class EntryList {
   std::shared_ptr<Buffer> buffer_;
   std::size_t capacity_ = 0;
   std::vector<PageEntry> sent_;  ///< What the buffer begins with.
+  std::size_t trusted_ = 0;      ///< So many of those were spans of the last `extend`, or came before them.
 };
 
 }  // namespace longfold::core

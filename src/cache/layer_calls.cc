@@ -41,15 +41,6 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
           " entries for ", tokens, " tokens");
   for (const std::int64_t id : token_ids)
     require(id >= 0, operation, ": token_ids holds ", id, ", but no id is negative");
-  std::vector<const PageTable*> tables;
-  tables.reserve(batch.members.size());
-  for (const BatchMember& member : batch.members) {
-    require(member.tokens <= kMaxTokens - member.table->length(), operation, ": ", member.tokens,
-            " more tokens would pass the limit of ", kMaxTokens, " in a sequence");
-    tables.push_back(member.table);
-  }
-  std::ranges::sort(tables);
-  require(std::ranges::adjacent_find(tables) == tables.end(), operation, ": a sequence is in the batch twice");
 
   const auto require_side = [&](std::string_view name, const Tensor& tensor, const SideFormat& side, Format named) {
     require_float(operation, name, tensor);
@@ -83,6 +74,16 @@ void validate_queries(std::string_view operation, const Layer& layer, const Tens
 /// With `is_attended`, the chunk's own queries are served within the call, so a window may drop what only they see.
 std::vector<PageTable::Append> prepare_appends(const LayerBatch& batch, const Layer& layer, const Chunk& chunk,
                                                bool is_attended) {
+  const std::string_view operation = is_attended ? "step" : "append";
+  std::vector<const PageTable*> tables;
+  tables.reserve(batch.members.size());
+  for (const BatchMember& member : batch.members) {
+    require_room(operation, *member.table, member.tokens);
+    tables.push_back(member.table);
+  }
+  std::ranges::sort(tables);
+  require(std::ranges::adjacent_find(tables) == tables.end(), operation, ": a sequence is in the batch twice");
+
   std::vector<PageTable::Plan> plans;
   PageCounts pages{.sequences = batch.members.size()};
   for (const auto& [table, tokens, row] : batch.members) {
@@ -221,6 +222,11 @@ Attention host_step(const LayerBatch& batch, const Layer& layer, const Tensor& q
 }
 
 }  // namespace
+
+void require_room(std::string_view operation, const PageTable& table, std::int64_t tokens) {
+  require(tokens <= kMaxTokens - table.length(), operation, ": ", tokens, " more tokens would pass the limit of ",
+          kMaxTokens, " in a sequence");
+}
 
 void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values,
             std::span<const std::int64_t> token_ids) {

@@ -36,6 +36,9 @@ struct LayerBatch {
   std::span<const BatchMember> members;
 };
 
+/// Refuses tokens beyond the limit of a sequence's length.
+void require_room(std::string_view operation, const PageTable& table, std::int64_t tokens);
+
 void append(const LayerBatch& batch, const Tensor& keys, const Tensor& values, std::span<const std::int64_t> token_ids);
 Attention attend(const LayerBatch& batch, const Tensor& queries, const AttendOptions& options);
 Attention step(const LayerBatch& batch, const Tensor& queries, const Tensor& keys, const Tensor& values,

@@ -18,6 +18,8 @@ constexpr std::size_t kCudaSlabsPerAppend = 16;
 /// A slab may have so many bytes, or so many times those of the pool so far.
 constexpr std::size_t kWebGpuSlabBytes = std::size_t{8} << 20;
 constexpr std::size_t kWebGpuGrowth = 3;
+/// An exact page that ages is needed again a step later, and by default a sequence has three others.
+constexpr std::size_t kUsedPagesPerEmptyPage = 3;
 /// Free pages keep their memory while they are no more than these and half of those in use.
 constexpr std::size_t kSparePages = 8;
 
@@ -56,7 +58,8 @@ PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int head
       heads_(heads),
       options_(options),
       key_bytes_(heads * backend_->head_bytes(format_.keys)),
-      page_bytes_(key_bytes_ + heads * backend_->head_bytes(format_.values)) {
+      page_bytes_(key_bytes_ + heads * backend_->head_bytes(format_.values)),
+      keeps_empty_slabs_(backend_->info().backend == "cuda" && !format_.is_quantized() && !options.keeps_spare) {
   require(page_bytes_ <= backend_->max_buffer_bytes(), "a page of ", kPageTokens, " tokens and ", heads,
           " heads takes ", page_bytes_, " bytes, but a buffer on ", backend_->info().id, " holds at most ",
           backend_->max_buffer_bytes());
@@ -65,7 +68,7 @@ PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int head
 std::vector<Span> PagePool::take(std::size_t count, std::size_t sequences) {
   std::vector<Span> spans;
   spans.reserve(count);
-  while (spans.size() < count) spans.push_back(take_one(count - spans.size(), count / sequences));
+  while (spans.size() < count) spans.push_back(take_one(count - spans.size(), count, sequences));
   return spans;
 }
 
@@ -83,10 +86,18 @@ std::shared_ptr<Buffer> PagePool::take_bytes(std::size_t bytes) {
   return {buffer.get(), [pool = shared_from_this(), buffer, bytes](Buffer*) { pool->other_bytes_ -= bytes; }};
 }
 
-Span PagePool::take_one(std::size_t still_needed, std::size_t for_each_sequence) {
+Span PagePool::take_one(std::size_t still_needed, std::size_t count, std::size_t sequences) {
   auto lease = std::allocate_shared<Lease>(std::pmr::polymorphic_allocator<>(lease_memory()));
   const std::scoped_lock lock(mutex_);
-  if (open_.empty()) add_slab(still_needed, largest_slab(for_each_sequence));
+  if (open_.empty() && !empty_.empty()) {
+    empty_pages_ -= empty_.begin()->second.pages;
+    open_.insert(empty_.extract(empty_.begin()));
+  }
+  if (open_.empty()) {
+    const std::size_t most = largest_slab(count / sequences);
+    add_slab(still_needed,
+             count > most ? std::min(most, still_needed) : most);  // Several slabs leave no room for later.
+  }
   lease->slab = &*open_.begin();
   Slab& slab = lease->slab->second;
   if (slab.free.size() == slab.discarded) {
@@ -146,11 +157,18 @@ void PagePool::give_back(Slabs::value_type& entry, std::size_t page) noexcept {
   --used_pages_;
   if (slab.mapped != nullptr) ++discardable_pages_;
   const bool is_spare = options_.keeps_spare && slab_pages_ <= options_.first_slab_pages;
-  if (slab.free.size() == slab.pages && !is_spare) {
+  if (slab.free.size() == slab.pages && keeps_empty_slabs_) {
+    empty_pages_ += slab.pages;
+    empty_.insert(open_.extract(age));
+  } else if (slab.free.size() == slab.pages && !is_spare) {
     slab_pages_ -= slab.pages;
     discarded_pages_ -= slab.discarded;
     discardable_pages_ -= slab.discardable();
     open_.erase(age);
+  }
+  for (; kUsedPagesPerEmptyPage * empty_pages_ > used_pages_; empty_.erase(empty_.begin())) {
+    empty_pages_ -= empty_.begin()->second.pages;
+    slab_pages_ -= empty_.begin()->second.pages;
   }
   if (discardable_pages_ > kSparePages + used_pages_ / 2) discard_free_pages();
 }

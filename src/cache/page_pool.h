@@ -72,7 +72,7 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   using Slabs = std::map<std::size_t, Slab>;
   class Lease;
 
-  Span take_one(std::size_t still_needed, std::size_t for_each_sequence);
+  Span take_one(std::size_t still_needed, std::size_t count, std::size_t sequences);
   /// In pages, for a call that takes so many for each sequence.
   std::size_t largest_slab(std::size_t for_each_sequence) const;
   void add_slab(std::size_t needed, std::size_t most);
@@ -85,10 +85,13 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   Options options_;
   std::size_t key_bytes_;
   std::size_t page_bytes_;
+  bool keeps_empty_slabs_;  ///< A few, where a slab is hardly more than a page.
 
   mutable std::mutex mutex_;
   Slabs open_;  ///< Those with a page to give.
   Slabs full_;
+  Slabs empty_;
+  std::size_t empty_pages_ = 0;
   std::size_t slabs_made_ = 0;
   std::size_t slab_pages_ = 0;
   std::size_t used_pages_ = 0;

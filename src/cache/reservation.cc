@@ -24,14 +24,14 @@ int Reservation::steps_without_waste(const Layer& layer, const PageTable& table)
   const std::int64_t length = table.length();
   const std::int64_t room = room_in(list_of(layer, length, table.prefix(), table.hot()));
   std::int64_t steps = std::min(room > 0 ? room : kPageTokens, AttendCall::kUnbounded - 1 - length);
-  if (layer.cold != layer.exact && length >= layer.exact_prefix) {
+  if (length >= layer.exact_prefix) {
     const std::int64_t oldest = table.hot().empty() ? length : table.hot().front().position;
-    steps = std::clamp<std::int64_t>(oldest + kPageTokens + layer.hot_tokens - length - 1, 1, steps);
+    steps = std::clamp<std::int64_t>(oldest + kPageTokens + layer.hot_tokens - length, 1, steps);
   }
   return static_cast<int>(steps);
 }
 
-Reservation::Reservation(const Layer& layer, PageTable& table, int steps) : steps_(steps) {
+Reservation::Reservation(const Layer& layer, const PageTable& table, int steps) : steps_(steps) {
   const std::int64_t start = table.length();
   const bool copies = last_page_is_shared(list_of(layer, start, table.prefix(), table.hot()));
   prefix_ = table.prefix();
@@ -58,14 +58,16 @@ Reservation::Reservation(const Layer& layer, PageTable& table, int steps) : step
   state_.hot_position = first_position(hot_);
   state_.cold_position = first_position(table.cold().empty() ? hot_ : table.cold());
   state_.hot_tokens = static_cast<std::int32_t>(layer.hot_tokens);
+}
 
-  const int ageing = state_.aged_at(state_.start + steps);
+void Reservation::take_aged_pages(const Layer& layer, PageTable& table) {
+  const int ageing = state_.aged_at(state_.start + steps_);
+  table.make_room_for_cold(ageing);
   aged_ = layer.cold == layer.exact ? std::vector(hot_.begin(), hot_.begin() + ageing) : layer.cold->take(ageing);
   for (int i = 0; i < ageing; ++i) {
     aged_[i].position = hot_[i].position;
     aged_[i].count = kPageTokens;
   }
-  table.make_room_for_cold(ageing);
 }
 
 void Reservation::catch_up(PageTable& table, int taken) {

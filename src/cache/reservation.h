@@ -15,14 +15,16 @@ class Reservation {
  public:
   static constexpr int kMaxSteps = 1 << 16;
 
-  /// The steps from now on that need no page before an ordinary step would take it: until the last page is full, or one
-  /// must age. A step that ages one stands alone.
+  /// The steps from now on that need no page before an ordinary step would take it. The last of them fills the last
+  /// page or ages one.
   static int steps_without_waste(const Layer& layer, const PageTable& table);
 
-  Reservation(const Layer& layer, PageTable& table, int steps);
+  Reservation(const Layer& layer, const PageTable& table, int steps);
+  /// Before the first step that ages a page.
+  void take_aged_pages(const Layer& layer, PageTable& table);
 
   int steps() const { return steps_; }
-  bool ages() const { return !aged_.empty(); }
+  bool ages() const { return state_.aged_at(state_.start + steps_) > 0; }
   /// Every page that a step will see, as if it were full. The cold pages of the table come before the aged ones.
   std::span<const Span> prefix() const { return prefix_; }
   std::span<const Span> hot() const { return hot_; }

@@ -62,61 +62,71 @@ class SteppingCpu final : public core::HostBackend, core::DeviceTables {
     // A graph keeps no page alive, and nothing of the call but its tensors.
     auto work = [this, exact = call.exact, cold = call.cold, rows = std::vector(call.rows.begin(), call.rows.end()),
                  tensors = std::array{call.queries, call.keys, call.values, call.out}, scores = call.scores,
-                 may_age = call.may_age, kept = std::vector(call.kept.begin(), call.kept.end()),
-                 flag = call.fault_flag] {
+                 kept = std::vector(call.kept.begin(), call.kept.end()), flag = call.fault_flag] {
       for (std::int64_t i = 0; i < std::ssize(rows); ++i) {
         const auto [q, k, v, out] =
             std::apply([&](auto&... all) { return std::array{core::slice(all, i, 1)...}; }, tensors);
-        if (kept.empty() || rows[i]->length < rows[i]->replay_end) {
-          step_row(*rows[i], {exact, cold, {}, q, k, v, out, nullptr, scores, flag, may_age, {}});
-        } else {
-          core::write_as(flag->host(), core::StepCall::kNoRoom);
+        const core::StepCall own{exact, cold, {}, q, k, v, out, nullptr, scores, flag, {}, {}};
+        core::RowState& state = *rows[i].state;
+        if (kept.empty()) {
+          step_row(state, state.start + rows[i].steps_taken, own);
+        } else if (state.length >= state.replay_end) {
+          core::write_as(flag->host(), core::kNoRoomFault);
+        } else if (const core::StepPages pages = step_row(state, state.length++, own); pages.ageing != nullptr) {
+          core::BorrowedHostBuffer source(pages.ageing->keys);
+          core::BorrowedHostBuffer target(pages.aged_into->keys);
+          if (cold.is_quantized()) age({{&source}, {&target}}, own);
         }
       }
     };
     if (is_capturing_) {
       graph_ = work;
-    } else {
-      work();
-      may_fail();
+      return;
     }
+    work();
+    for (const core::Ageing& ageing : call.ageings) age(ageing, call);
+    may_fail();
   }
 
-  void step_row(core::RowState& row, const core::StepCall& call) {
-    const int heads = call.scores.kv_heads;
-    const core::StepPages pages = row.next_step(static_cast<int>(call.scores.window));
+  core::Location values_of(core::Location page, const core::PageFormat& format, const core::StepCall& call) const {
+    return page + call.scores.kv_heads * head_bytes(format.keys);
+  }
+
+  core::StepPages step_row(const core::RowState& row, int length, const core::StepCall& call) {
+    const core::StepPages pages = row.pages_of_step(length, static_cast<int>(call.scores.window));
     std::deque<core::BorrowedHostBuffer> buffers;
-    const auto span_of = [&](const core::PageEntry& entry, const core::PageFormat& format) {
-      const core::Location keys{&buffers.emplace_back(entry.keys)};
-      return core::Span{keys, keys + heads * head_bytes(format.keys), entry.position,
-                        std::min(entry.count, row.length + 1 - entry.position), nullptr};
-    };
     const auto spans_of = [&](core::EntryRange range, const core::PageFormat& format) {
       std::vector<core::Span> spans;
-      for (const core::PageEntry& entry : std::span(range.first, range.count)) spans.push_back(span_of(entry, format));
+      for (const core::PageEntry& entry : std::span(range.first, range.count)) {
+        const core::Location keys{&buffers.emplace_back(entry.keys)};
+        spans.push_back({keys, values_of(keys, format, call), entry.position,
+                         std::min(entry.count, length + 1 - entry.position), nullptr});
+      }
       return spans;
     };
-    const core::Span target = span_of(*pages.target, call.exact);
+    const std::array lists{spans_of(pages.prefix, call.exact), spans_of(pages.cold, call.cold),
+                           spans_of(pages.hot, call.exact)};
+    const core::Span& target = lists[2].empty() ? lists[0].back() : lists[2].back();
+    const int heads = call.scores.kv_heads;
     write({call.exact.keys, heads, &call.keys, std::array{core::WriteJob{target.keys, target.count - 1, 1}}});
     write({call.exact.values, heads, &call.values, std::array{core::WriteJob{target.values, target.count - 1, 1}}});
 
-    const std::array lists{spans_of(pages.prefix, call.exact), spans_of(pages.cold, call.cold),
-                           spans_of(pages.hot, call.exact)};
     const core::AttendItem item{
-        call.queries, call.out,   std::nullopt,
-        std::nullopt, row.length, {{&call.exact, lists[0]}, {&call.cold, lists[1]}, {&call.exact, lists[2]}}};
+        call.queries, call.out, std::nullopt,
+        std::nullopt, length,   {{&call.exact, lists[0]}, {&call.cold, lists[1]}, {&call.exact, lists[2]}}};
     core::AttendCall attention = call.scores;
     attention.items = {&item, 1};
     cpu_->attend(attention);
-
-    for (const core::SideFormat* side : {&call.cold.keys, &call.cold.values}) {
-      if (pages.ageing == nullptr || !call.may_age || !call.cold.is_quantized()) continue;
-      const core::WriteJob job{span_of(*pages.aged_into, call.cold).side(side->side), 0, core::kPageTokens, 0,
-                               span_of(*pages.ageing, call.exact).side(side->side)};
-      write({*side, heads, nullptr, {&job, 1}});
-    }
-    ++row.length;
     ++steps_taken;
+    return pages;
+  }
+
+  void age(const core::Ageing& ageing, const core::StepCall& call) {
+    const auto encode = [&](const core::SideFormat& side, core::Location target, core::Location source) {
+      write({side, call.scores.kv_heads, nullptr, std::array{core::WriteJob{target, 0, core::kPageTokens, 0, source}}});
+    };
+    encode(call.cold.keys, ageing.cold, ageing.exact);
+    encode(call.cold.values, values_of(ageing.cold, call.cold, call), values_of(ageing.exact, call.exact, call));
   }
 
   /// A real device reads the entries in place of the spans.

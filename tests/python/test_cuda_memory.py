@@ -59,7 +59,7 @@ def test_memory_that_pytorch_has_cached_is_usable():
         sequence.append(0, k, k)
         assert sequence.length() == len(k)
     finally:
-        del sequence
+        sequence.truncate(0)  # Its pages hold on to the hoard's memory.
         torch.cuda.empty_cache()
 
 

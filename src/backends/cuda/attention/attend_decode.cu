@@ -9,6 +9,7 @@
 
 #include "backends/cuda/attention/decode_basis.cuh"
 #include "backends/cuda/attention/rotation.cuh"
+#include "backends/cuda/attention/step_item.cuh"
 
 namespace longfold::cuda {
 namespace {
@@ -32,6 +33,7 @@ struct Shared {
   float scales[kRows];
   Weights weights[kDecodeWarps][kRows];
   RateTable<kDim> rates;
+  BlockStep step;
   int next_block;
 };
 
@@ -55,7 +57,7 @@ __device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&ope
 
 /// Warp r prepares row r for each list. A power of two brings the query into the range of f16.
 template <int kDim, bool kHasBasis>
-__device__ void place_queries(const Task& task, const Plan& plan, Shared<kDim, kHasBasis>& shared) {
+__device__ void place_queries(const Task& task, Shared<kDim, kHasBasis>& shared) {
   const Attend& p = task.p;
   const int row = task.first_row + warp();
   float q[kDim / kWarp] = {};
@@ -78,7 +80,7 @@ __device__ void place_queries(const Task& task, const Plan& plan, Shared<kDim, k
 
 #pragma unroll 1
   for (int list = kLists - 1; list >= 0; --list) {
-    if (uniform(plan.first_warps[list] == plan.first_warps[list + 1])) continue;
+    if (uniform(task.item.first_warps[list] == task.item.first_warps[list + 1])) continue;
     if (list == kQuantizedList) rotate(p.codecs[0].stages[0], q, kDim, nullptr);
     place_query(q, list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16, shared.queries[list]);
   }
@@ -374,12 +376,12 @@ class WarpAttention {
 
 /// Warp r adds up row r, and rotates back what came from codes.
 template <int kDim, bool kHasBasis>
-__device__ void join_warps(const Task& task, const Plan& plan, const Shared<kDim, kHasBasis>& shared) {
+__device__ void join_warps(const Task& task, const Shared<kDim, kHasBasis>& shared) {
   Weights joined{kNoScore, 0};
   for (const auto& of_warp : shared.weights) joined.reference = fmaxf(joined.reference, of_warp[warp()].reference);
   float sums[kDim / kWarp] = {};
   float rotated[kDim / kWarp] = {};
-  const int code_warps = kHasBasis ? kDecodeWarps : uniform(plan.first_warps[kQuantizedList + 1]);
+  const int code_warps = kHasBasis ? kDecodeWarps : uniform(task.item.first_warps[kQuantizedList + 1]);
 #pragma unroll
   for (int other = 0; other < kDecodeWarps; ++other) {
     const Weights& weights = shared.weights[other][warp()];
@@ -401,19 +403,23 @@ __device__ void join_warps(const Task& task, const Plan& plan, const Shared<kDim
 
 /// Leaves the sums of each warp in shared memory.
 template <int kDim, bool kHasBasis>
-__device__ void run_warps(const Task& task, const Plan& plan, Shared<kDim, kHasBasis>& shared) {
+__device__ void run_warps(const Task& task, Shared<kDim, kHasBasis>& shared) {
   const Attend& p = task.p;
   int list = 0;
-  for (int i = 1; i < kLists && !kHasBasis; ++i) list += warp() >= plan.first_warps[i] ? 1 : 0;
+  for (int i = 1; i < kLists && !kHasBasis; ++i) list += warp() >= task.item.first_warps[i] ? 1 : 0;
   list = uniform(list);
 
-  Walk walk(task, list, uniform(plan.first_warps[list]), kHasBasis ? kDecodeWarps : uniform(plan.first_warps[list + 1]),
+  Walk walk(task, list, uniform(task.item.first_warps[list]),
+            kHasBasis ? kDecodeWarps : uniform(task.item.first_warps[list + 1]),
             unit_tiles_of<kDim, kHasBasis>(p, list));
   walk.prefetch_first_page();
-  if (uniform(plan.first_warps[kQuantizedList + 1]) > 0) shared.table.fill(p.codecs);
+  if (uniform(task.item.first_warps[kQuantizedList + 1]) > 0) shared.table.fill(p.codecs);
   wait_for_earlier_kernels();
   if constexpr (kHasBasis) shared.rates.fill(p.codecs[0].basis);
-  place_queries(task, plan, shared);
+  if (uniform(p.step_tiles > 0 && warp() == kDecodeWarps - 1 && task.split == task.item.splits - 1)) {
+    shared.step.template store_token<kDim / kWarp>(p, task.kv_head);
+  }
+  place_queries(task, shared);
   __syncthreads();
   WarpAttention<kDim, kHasBasis> attention(task, shared);
   if constexpr (kHasBasis) {
@@ -445,12 +451,13 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __
   wait_for_table(p);
   const Plan& plan = plan_of(p);
   for (int block = blockIdx.x; block < uniform(plan.blocks); block = uniform(shared.next_block)) {
-    const Task task(p, block, kRows);
-    run_warps(task, plan, shared);
+    const Task task(p, p.step_tiles > 0 ? shared.step.begin(p, block) : Task::item_of(p, block), block, kRows);
+    run_warps(task, shared);
     const bool are_blocks_left = uniform(plan.blocks) > gridDim.x;
     if (are_blocks_left && threadIdx.x == 0) shared.next_block = gridDim.x + atomicAdd(&p.device_plan->blocks_taken, 1);
     __syncthreads();
-    if (uniform(task.first_row + warp() < task.end_row)) join_warps(task, plan, shared);
+    if (uniform(task.first_row + warp() < task.end_row)) join_warps(task, shared);
+    if (p.step_tiles > 0 && threadIdx.x == blockDim.x - 1) shared.step.end(p);
     if (!are_blocks_left) return;
     __syncthreads();
   }

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/attention/page_side.cuh"
 #include "backends/cuda/attention/rotation.cuh"
+#include "backends/cuda/attention/step_item.cuh"
 
 namespace longfold::cuda {
 namespace {
@@ -183,7 +184,14 @@ __global__ void __launch_bounds__(kThreads) attend_general(const __grid_constant
   wait_for_earlier_kernels();
   if (p.suspicion != nullptr && *p.suspicion == 0) return;
   const int blocks = plan_of(p).blocks;
-  for (int block = blockIdx.x; block < blocks; block += gridDim.x) run_task(Task(p, block, kRows));
+  for (int block = blockIdx.x; block < blocks; block += gridDim.x) {
+    __shared__ BlockStep step;  // A step's grid has all of its blocks.
+    const bool is_step = p.step_tiles > 0;
+    const Task task(p, is_step ? step.begin(p, block) : Task::item_of(p, block), block, kRows);
+    if (is_step && warp() == 0 && task.split == task.item.splits - 1) step.store_token<kMostPerLane>(p, task.kv_head);
+    run_task(task);
+    if (is_step && threadIdx.x == 0) step.end(p);
+  }
 }
 
 }  // namespace

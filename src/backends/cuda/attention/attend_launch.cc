@@ -9,7 +9,7 @@ namespace longfold::cuda {
 namespace {
 
 constexpr std::size_t kMostPartialBytes = std::size_t{64} << 20;
-/// Memory that a kernel plans with is taken whether it is used or not. The first leaves room in a context's arena.
+/// Memory that a kernel plans with is taken whether it is used or not.
 constexpr std::size_t kMostPlannedPartialBytes = std::size_t{8} << 20;
 constexpr std::size_t kMostPlannedPrefillPartialBytes = std::size_t{18} << 20;
 constexpr std::size_t kAlignment = 256;
@@ -36,13 +36,10 @@ int send_schedule(Call& call, Attend& params, std::span<const Work> works, const
   const Schedule made = schedule(team, items.data(), params.items, costs);
   params.host_plan = made.plan;
 
-  const std::span of_items = std::as_bytes(std::span(items));
-  const std::span of_entries = std::as_bytes(std::span(entries));
-  const std::size_t bytes = of_items.size() + of_entries.size();
-  std::vector<std::byte> large(bytes > SmallTable::kBytes ? bytes : 0);
-  std::byte* table = large.empty() ? std::begin(params.small_table.bytes) : large.data();
-  std::ranges::copy(of_entries, std::ranges::copy(of_items, table).out);
-  params.large_table = large.empty() ? nullptr : call.table<std::byte>(large);
+  std::vector<std::byte> table(items.size() * sizeof(Item) + entries.size() * sizeof(PageEntry));
+  std::ranges::copy(std::as_bytes(std::span(entries)),
+                    std::ranges::copy(std::as_bytes(std::span(items)), table.begin()).out);
+  set_table(call, params, table);
   return made.partials;
 }
 
@@ -51,6 +48,12 @@ void launch(Call& call, const Attend& params, const AttendKernel& kernel, std::i
 }
 
 }  // namespace
+
+void set_table(Call& call, Attend& params, std::span<const std::byte> table) {
+  const bool fits = table.size() <= SmallTable::kBytes;
+  params.large_table = fits ? nullptr : call.table(table);
+  if (fits) std::ranges::copy(table, std::begin(params.small_table.bytes));
+}
 
 Costs costs_of(const cudaDeviceProp& gpu, const Attend& params, const AttendKernel& kernel) {
   Costs costs{.page_loads = {1, 1, 1},

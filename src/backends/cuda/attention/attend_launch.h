@@ -16,6 +16,8 @@ struct Work {
   std::array<std::vector<PageEntry>, kLists> rest;
 };
 
+/// In the parameters if it fits there, and otherwise by a small launch.
+void set_table(Call& call, Attend& params, std::span<const std::byte> table);
 Costs costs_of(const cudaDeviceProp& gpu, const Attend& params, const AttendKernel& kernel);
 
 /// Restores pages if the parameters say so, runs the kernel with the keys split to fill the GPU, and joins the splits.

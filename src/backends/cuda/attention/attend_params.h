@@ -1,15 +1,17 @@
 // What the attention kernels are told, and their launches.
 //
 // A launch is a list of items, each with lists of pages, and a plan that shares them out among blocks. The host makes
-// these for `attention` and a cache's prompts. A kernel makes them for a decoding step and for the caller's own tables.
+// these for `attention` and a cache's prompts, and a kernel makes them from the caller's own tables. In a cache's step
+// each block makes its own item.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "backends/cuda/attention/page_layout.h"
+#include "backends/cuda/attention/write_params.h"
 #include "backends/cuda/runtime/call.h"
-#include "ops/page_entry.h"
+#include "ops/row_state.h"
 
 // NOLINTBEGIN(*-avoid-c-arrays): kernels index these.
 namespace longfold::cuda {
@@ -49,8 +51,10 @@ struct alignas(16) Item {
   int begin;
   int end;  ///< No token lies here or later, whatever an entry counts.
   PageList lists[kLists];
+  bool is_void;  ///< Its results are NaN.
 
-  /// The schedule. Each `first_` is a sum over the items before this one.
+  /// The schedule. Each later `first_` is a sum over the items before this one.
+  std::uint8_t first_warps[kLists + 1];  ///< Of the decode kernel, for each list.
   int splits;
   int first_block;      ///< Its blocks are [tile of rows, from the last][split][KV head].
   int first_partial;    ///< With several splits, its partial results are [KV head][row][split],
@@ -58,13 +62,31 @@ struct alignas(16) Item {
   int first_restored;   ///< Its restored pages are those of its lists in turn.
 };
 
+/// In a step's table, in place of an item.
+struct StepRow {
+  core::RowState* state;
+  int first_split;  ///< A sum over the rows before this one.
+  std::int16_t splits;
+  std::int16_t steps_taken;
+};
+
+/// What a step does besides attention. Its pairs are by side.
+struct Step {
+  const std::byte* tokens[2];
+  SideLayout sources[2];
+  float ranges[2];
+  int* fault_flag;
+  Job* ageings;  ///< One for each row, to be filled by a replay over quantized pages; or else null.
+  int cold_list;
+  float cold_load;  ///< Of a quantized page, in exact pages.
+};
+
 /// The totals of a launch's schedule.
 struct Plan {
   int blocks;
   int split_rows;
   int restored_pages;
-  int first_warps[kLists + 1];  ///< Of the decode kernel, for each list.
-  int blocks_taken;             ///< Beyond the grid's own, by blocks that have finished one.
+  int blocks_taken;  ///< Beyond the grid's own, by blocks that have finished one.
 };
 
 struct ListLayout {
@@ -82,6 +104,8 @@ struct AttendRules {
   View mask;
   View sinks;
   int items;
+  int step_tiles;  ///< The tiles of rows of each `StepRow`; zero if the table holds items.
+  bool is_replayed;
   int first_head;  ///< The KV heads of this launch.
   int heads;
   int group;
@@ -118,6 +142,7 @@ struct SmallTable {
 struct Attend : AttendRules {
   ListLayout layouts[kLists];
   SideCodec codecs[2];  ///< Of the quantized list's keys and values.
+  Step step;
   bool is_dense;
   /// The prefill kernel reads the lists with a bit here from pages that `restore_pages` has written: rows of the
   /// queries' type, with the keys and then the values of this launch's heads.

@@ -189,7 +189,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
   let_later_kernels_start();
   wait_for_earlier_kernels();
   if (blockIdx.x >= uniform(plan_of(p).blocks)) return;
-  const Task task(p, blockIdx.x, 64 * kSquares);
+  const Task task(p, Task::item_of(p, blockIdx.x), blockIdx.x, 64 * kSquares);
   const std::int64_t key_bytes = p.is_dense ? p.layouts[kExactList].keys.token_bytes : 2 * p.key_dim;
   const std::int64_t value_bytes = p.is_dense ? p.layouts[kExactList].values.token_bytes : 2 * p.value_dim;
   Walk walk(task, shared.shares[warp()]);

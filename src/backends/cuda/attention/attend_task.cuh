@@ -11,8 +11,11 @@ constexpr float kNoScore = -3e38F;
 
 /// One split of the keys, for one tile of the rows of one KV head.
 struct Task {
-  __device__ Task(const Attend& params, int block, int tile_rows)
-      : p(params), item(items_of(p)[last_at_most(p.items, block, [&](int i) { return items_of(p)[i].first_block; })]) {
+  __device__ static const Item& item_of(const Attend& p, int block) {
+    return items_of(p)[last_at_most(p.items, block, [&](int i) { return items_of(p)[i].first_block; })];
+  }
+
+  __device__ Task(const Attend& params, const Item& of_item, int block, int tile_rows) : p(params), item(of_item) {
     const int index = block - item.first_block;
     kv_head = p.first_head + index % p.heads;
     split = index / p.heads % item.splits;
@@ -125,6 +128,7 @@ __device__ inline float* partial_row(const Task& task, int row, Weights weights,
 /// For a row whose sums a warp holds.
 template <int kPerLane>
 __device__ void hand_in(const Task& task, int row, Weights weights, float (&sums)[kPerLane]) {
+  if (task.item.is_void) weights.total = NAN;
   if (task.item.splits > 1) {
     float* partial = partial_row(task, row, weights, lane() == 0);
     for_each_own(sums, task.p.value_dim, [&](float own, int j) { partial[j] = own; });

@@ -122,9 +122,15 @@ struct PairTable {
     }
   }
 
-  __device__ unsigned look_up(int side, unsigned word, int byte) const {
+  /// In shared memory. A reduction leaves it in a uniform register, which a load adds for free; in any other it would
+  /// cost each pair a third instruction.
+  __device__ unsigned address() const {
+    return __reduce_max_sync(kAllLanes, static_cast<unsigned>(__cvta_generic_to_shared(entries)));
+  }
+
+  __device__ static unsigned look_up(unsigned table, int side, unsigned word, int byte) {
     const unsigned offset = __byte_perm(word, 4 * lane(), 0x7604 + 0x10 * byte);
-    return *reinterpret_cast<const unsigned*>(reinterpret_cast<const std::byte*>(entries[0][side]) + offset);
+    return static_cast<const unsigned*>(__cvta_shared_to_generic(table + offset))[side * kWarp];
   }
 
   unsigned entries[256][2][kWarp];
@@ -162,7 +168,7 @@ struct Codes {
     }
   }
 
-  __device__ void operand(const PairTable& table, int side, int tile, int step, unsigned (&pairs)[4]) const {
+  __device__ void operand(unsigned table, int side, int tile, int step, unsigned (&pairs)[4]) const {
     const int fragment = tile * kDim / 16 + step;
     const auto word = [&](int first_plane) {
       return words[fragment / 16][first_plane + fragment % 4][fragment / 4 % 4];
@@ -176,7 +182,7 @@ struct Codes {
         };
         pairs[byte] = __byte_perm(level(word(0)), level(word(4)), 0x7632);
       } else {
-        pairs[byte] = table.look_up(side, word(0), byte);
+        pairs[byte] = PairTable::look_up(table, side, word(0), byte);
       }
     }
   }
@@ -194,7 +200,7 @@ struct CodeReader {
   static constexpr bool kHasBasis = false;
 
   __device__ CodeReader(const Attend& p, const PairTable& pair_table)
-      : table(pair_table), key_bits(p.codecs[0].stages[0].bits), value_bits(p.codecs[1].stages[0].bits) {}
+      : table(pair_table.address()), key_bits(p.codecs[0].stages[0].bits), value_bits(p.codecs[1].stages[0].bits) {}
 
   __device__ void load_keys(const Unit& unit) {
     keys.load(unit.page.keys, unit.first, key_bits);
@@ -211,7 +217,7 @@ struct CodeReader {
   /// The mean is eight more keys, each of which has 32 of its dimensions and zeros for the rest.
   __device__ unsigned mean_operand(int step, int i) const { return quad() == step / 2 ? mean[step % 2 * 2 + i] : 0; }
 
-  const PairTable& table;
+  unsigned table;
   int key_bits;
   int value_bits;
   Codes<kDim, kTiles, kFewestKeyBits> keys;

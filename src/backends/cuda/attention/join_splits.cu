@@ -1,5 +1,6 @@
 // Joins the partial results of a launch that split its keys.
 #include "backends/cuda/attention/attend_task.cuh"
+#include "backends/cuda/attention/step_item.cuh"
 
 namespace longfold::cuda {
 namespace {
@@ -58,9 +59,12 @@ __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kH
   const Item* items = p.all_items();
   const int split_rows = plan_of(p).split_rows;
   for (int index = blockIdx.x; index < split_rows; index += gridDim.x) {
-    const Item item = items[last_at_most(p.items, index, [&](int i) { return items[i].first_split_row; })];
+    const bool is_step = p.step_tiles > 0;  // All of its rows are listed, split or not.
+    const Item item = is_step ? step_item(p, reinterpret_cast<const StepRow*>(items)[index / p.group], index / p.group)
+                              : items[last_at_most(p.items, index, [&](int i) { return items[i].first_split_row; })];
     wait_for_earlier_kernels();
-    join_row(p, item, p.first_head + blockIdx.y, index - item.first_split_row);
+    if (item.splits > 1)
+      join_row(p, item, p.first_head + blockIdx.y, is_step ? index % p.group : index - item.first_split_row);
   }
 }
 

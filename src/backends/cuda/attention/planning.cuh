@@ -1,4 +1,4 @@
-// What the kernels that plan a launch share.
+// What the kernels that plan a launch from the caller's tables work with.
 #pragma once
 
 #include "backends/cuda/attention/attend_launch.h"

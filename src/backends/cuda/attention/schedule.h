@@ -76,21 +76,31 @@ __host__ __device__ int choose_waves(Team& team, const Item* items, int count, c
   return best;
 }
 
-/// In proportion to the lists' loads, and at least one for each that has any.
-constexpr void deal_out_warps(std::array<float, kLists> loads, Plan& plan) {
-  if (loads[0] + loads[1] + loads[2] == 0) loads[kLists - 1] = 1;
-  std::array<int, kLists> warps{};
-  for (int dealt = 0; dealt < kDecodeWarps; ++dealt) {
-    int neediest = 0;
-    float most = -1;
-    for (int list = 0; list < kLists; ++list) {
-      const float need = loads[list] / (static_cast<float>(warps[list]) + 1e-12F);
-      if (need > most) neediest = list;
-      most = std::max(most, need);
-    }
-    for (int list = 0; list < kLists; ++list) warps[list] += list == neediest ? 1 : 0;
+/// One warp for each list that has pages. Each of the others goes to the list whose warps then have the most to read.
+constexpr void deal_out_warps(Item& item, std::array<float, kLists> page_loads) {
+  std::array<float, kLists> loads{};
+  std::array<float, kLists> warps{};
+  int dealt = 0;
+  for (int list = 0; list < kLists; ++list) {
+    loads[list] = page_loads[list] * static_cast<float>(item.lists[list].pages);
+    warps[list] = loads[list] > 0 ? 1 : 0;
+    dealt += loads[list] > 0 ? 1 : 0;
   }
-  for (int list = 0; list < kLists; ++list) plan.first_warps[list + 1] = plan.first_warps[list] + warps[list];
+  const auto needs_more = [&](int list, int other) {
+    return loads[other] == 0 || (loads[list] > 0 && loads[list] * warps[other] >= loads[other] * warps[list]);
+  };
+  for (; dealt < kDecodeWarps; ++dealt) {
+    if (loads[0] > 0 && needs_more(0, 1) && needs_more(0, 2)) {
+      ++warps[0];
+    } else if (needs_more(1, 2)) {
+      ++warps[1];
+    } else {
+      ++warps[2];
+    }
+  }
+  for (int list = 0; list < kLists; ++list) {
+    item.first_warps[list + 1] = item.first_warps[list] + static_cast<int>(warps[list]);
+  }
 }
 
 struct Schedule {
@@ -101,13 +111,12 @@ struct Schedule {
 /// Fills in the schedule of each item, from its rows and the lengths of its lists.
 template <typename Team>
 __host__ __device__ Schedule schedule(Team& team, Item* items, int count, const Costs& costs) {
-  std::array<float, kLists + 1> loads{};  // Of each list, and then of all the blocks.
+  std::array<float, 1> total{};
   for (int i = team.rank(); i < count; i += team.size()) {
-    for (int list = 0; list < kLists; ++list) loads[list] += costs.load(items[i], list);
-    loads[kLists] += costs.load(items[i]) * static_cast<float>(costs.blocks_of_a_split(items[i]));
+    total[0] += costs.load(items[i]) * static_cast<float>(costs.blocks_of_a_split(items[i]));
   }
-  team.sum(loads);
-  const int waves = choose_waves(team, items, count, costs, loads[kLists]);
+  team.sum(total);
+  const int waves = choose_waves(team, items, count, costs, total[0]);
 
   enum Count : std::uint8_t { kBlocks, kPartials, kSplitRows, kRestored, kCounts };
   std::array<int, kCounts> before{};
@@ -116,7 +125,8 @@ __host__ __device__ Schedule schedule(Team& team, Item* items, int count, const 
     std::array<int, kCounts> own{};
     if (i < count) {
       Item& item = items[i];
-      item.splits = costs.splits(costs.load(item), loads[kLists], waves);
+      item.splits = costs.splits(costs.load(item), total[0], waves);
+      deal_out_warps(item, costs.page_loads);
       const int split_rows = item.splits > 1 ? item.rows : 0;
       own = {item.splits * costs.blocks_of_a_split(item), item.splits * split_rows * costs.heads, split_rows,
              item.rows > 0 ? costs.restored_pages(item) : 0};
@@ -131,9 +141,7 @@ __host__ __device__ Schedule schedule(Team& team, Item* items, int count, const 
     }
     for (int k = 0; k < kCounts; ++k) before[k] += totals[k];
   }
-  Schedule made{{before[kBlocks], before[kSplitRows], before[kRestored], {}, 0}, before[kPartials]};
-  deal_out_warps({loads[0], loads[1], loads[2]}, made.plan);
-  return made;
+  return {{before[kBlocks], before[kSplitRows], before[kRestored], 0}, before[kPartials]};
 }
 
 /// The host.

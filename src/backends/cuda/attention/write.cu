@@ -49,16 +49,26 @@ void write_listed(Call& call, const Write& write, const Job* jobs, int count, in
   launch(call, {write, jobs, {}}, dim3(count, heads, 2));
 }
 
+void write_jobs(Call& call, const Write& write, std::span<const Job> jobs, dim3 blocks) {
+  ListedWrite params{write, nullptr, {}};
+  if (jobs.size() <= kJobsInParameters) {
+    std::copy(jobs.begin(), jobs.end(), params.few_jobs);
+  } else {
+    params.many_jobs = call.table(jobs);
+  }
+  launch(call, params, blocks);
+}
+
 void write(Call& call, const core::WriteCall& write) {
   const core::SideFormat& format = write.format;
   const auto side = static_cast<int>(format.side);
-  ListedWrite params{};
-  params.write.first_side = side;
-  params.write.codecs[side] = codec_of(format);
-  Transfer& transfer = params.write.sides[side];
+  Write params{};
+  params.first_side = side;
+  params.codecs[side] = codec_of(format);
+  Transfer& transfer = params.sides[side];
   transfer = {layout_of(format.exact()), layout_of(format), 0, write.range};
   if (write.source_head_stride) transfer.source.head_stride = *write.source_head_stride;
-  if (write.fault_flag != nullptr) params.write.fault_flag = reinterpret_cast<int*>(address_of({write.fault_flag}));
+  if (write.fault_flag != nullptr) params.fault_flag = reinterpret_cast<int*>(address_of({write.fault_flag}));
 
   // Only the tokens that the jobs read need to leave the host.
   std::int64_t begin = write.jobs.front().source_token;
@@ -70,32 +80,27 @@ void write(Call& call, const core::WriteCall& write) {
   const std::byte* tensors[2] = {};
   const auto place = [&](int which, const Tensor& tensor) {
     const View view = call.input(core::slice(tensor, begin, end - begin));
-    params.write.sides[which].source = layout_of(view, static_cast<int>(tensor.shape()[2]));
+    params.sides[which].source = layout_of(view, static_cast<int>(tensor.shape()[2]));
     tensors[which] = static_cast<const std::byte*>(view.data);
   };
   if (write.source != nullptr) place(side, *write.source);
   if (write.values != nullptr) {
     place(1, *write.values);
-    params.write.sides[1].range = write.value_range;
-    params.write.checks_values = true;
+    params.sides[1].range = write.value_range;
+    params.checks_values = true;
   }
 
   std::vector<Job> jobs;
   jobs.reserve(write.jobs.size());
   for (const core::WriteJob& job : write.jobs) {
     const auto first_token = [&](int which) {
-      return tensors[which] + (job.source_token - begin) * params.write.sides[which].source.token_bytes;
+      return tensors[which] + (job.source_token - begin) * params.sides[which].source.token_bytes;
     };
     const std::byte* own = write.source != nullptr ? first_token(side) : address_of(job.source_page);
     jobs.push_back(
         {address_of(job.target), {own, write.values != nullptr ? first_token(1) : own}, job.slot, job.count});
   }
-  if (jobs.size() <= kJobsInParameters) {
-    std::copy(jobs.begin(), jobs.end(), params.few_jobs);
-  } else {
-    params.many_jobs = call.table<Job>(jobs);
-  }
-  launch(call, params, dim3(jobs.size(), write.heads));
+  write_jobs(call, params, jobs, dim3(jobs.size(), write.heads));
 }
 
 }  // namespace longfold::cuda

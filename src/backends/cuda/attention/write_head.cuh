@@ -20,6 +20,8 @@ constexpr int kBlocksPerMultiprocessor = kPerLane <= 4 ? 4 : (kPerLane <= 8 ? 2 
 template <int kPerLane>
 class Tokens {
  public:
+  static constexpr int kAtOnce = kPerLane <= 8 ? 32 / kPerLane : 1;  ///< So that a warp seldom waits for the memory.
+
   __device__ Tokens(const Write& write, const Job& job)
       : side(write.first_side + blockIdx.z),
         transfer(write.sides[side]),
@@ -33,20 +35,30 @@ class Tokens {
     }
   }
 
-  /// Into a warp, which takes every eighth token. A bad one becomes zeros, and true is returned.
+  /// A warp takes every eighth token. These are its next few, as they are.
+  __device__ void load_several(int first, int count, float (&x)[kAtOnce][kPerLane]) const {
+    if (known_bad_ != ~0U) load_rows(transfer.source, source_, first, count, x);
+  }
+
+  __device__ bool is_bad(int token, const float (&x)[kPerLane]) const {
+    const bool is_out = is_out_of_range(x, transfer.range);
+    if (is_out && fault_flag_ != nullptr) *fault_flag_ = 1;
+    return is_out || (known_bad_ >> token / kWarps & 1) != 0;
+  }
+
+  /// Rounded to the exact type. A bad token becomes zeros, and true is returned.
   __device__ bool load(int token, float (&x)[kPerLane]) const {
-    if ((known_bad_ >> token / kWarps & 1) != 0) return true;
+    if (known_bad_ == ~0U) return true;
     load_vector(transfer.source, source_ + token * transfer.source.token_bytes, x);
-    const bool is_bad = is_out_of_range(x, transfer.range);
-    if (is_bad && fault_flag_ != nullptr) *fault_flag_ = 1;
+    const bool is_cleared = is_bad(token, x);
     const DType dtype = transfer.target.dtype;
     const bool rounds = transfer.source.dtype != dtype && dtype != DType::kF32;
     for (float& own : x) {
       if (rounds)
         own = dtype == DType::kF16 ? __half2float(__float2half_rn(own)) : __bfloat162float(__float2bfloat16_rn(own));
-      if (is_bad) own = 0;
+      if (is_cleared) own = 0;
     }
-    return is_bad;
+    return is_cleared;
   }
 
   const int side;
@@ -54,18 +66,26 @@ class Tokens {
   std::byte* const head;
 
  private:
+  /// The type is chosen once, so that no branch lies between the loads.
+  __device__ static void load_rows(SideLayout layout, const std::byte* rows, int first, int count,
+                                   float (&x)[kAtOnce][kPerLane]) {
+    const auto load_as = [&](DType dtype) {
+      layout.dtype = dtype;
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        load_vector(layout, rows + min(first + i * kWarps, count - 1) * layout.token_bytes, x[i]);
+    };
+    if (layout.dtype == DType::kF16) return load_as(DType::kF16);
+    if (layout.dtype == DType::kBF16) return load_as(DType::kBF16);
+    load_as(DType::kF32);
+  }
+
   __device__ void find_bad_values(const Transfer& values, const Job& job) {
-    constexpr int kAtOnce =
-        kPerLane <= 8 ? 32 / kPerLane : 1;  // So that a warp waits for the memory only once or twice.
-    const std::byte* first = job.sources[1] + blockIdx.y * values.source.head_stride;
+    const std::byte* rows = job.sources[1] + blockIdx.y * values.source.head_stride;
 #pragma unroll 1
     for (int turn = 0; turn * kWarps < job.count; turn += kAtOnce) {
       float x[kAtOnce][kPerLane] = {};
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const int token = min((turn + i) * kWarps + warp(), job.count - 1);
-        load_vector(values.source, first + token * values.source.token_bytes, x[i]);
-      }
+      load_rows(values.source, rows, turn * kWarps + warp(), job.count, x);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) known_bad_ |= is_out_of_range(x[i], values.range) ? 1U << (turn + i) : 0;
     }
@@ -73,16 +93,23 @@ class Tokens {
 
   int* fault_flag_;
   const std::byte* source_;
-  unsigned known_bad_ = 0;  ///< A bit for each of the warp's turns.
+  unsigned known_bad_ = 0;  ///< A bit for each of the warp's turns, or all of them if there is no source.
 };
 
 template <int kPerLane>
 __device__ void store(const Tokens<kPerLane>& tokens, const Job& job) {
   const SideLayout& target = tokens.transfer.target;
-  for (int token = uniform(warp()); token < job.count; token += kWarps) {
-    float x[kPerLane] = {};
-    const bool is_bad = tokens.load(token, x);
-    store_vector(target, tokens.head + (job.slot + token) * target.token_bytes, x, is_bad, tokens.side);
+  constexpr int kAtOnce = Tokens<kPerLane>::kAtOnce;
+  for (int first = uniform(warp()); first < job.count; first += kAtOnce * kWarps) {
+    float x[kAtOnce][kPerLane] = {};
+    tokens.load_several(first, job.count, x);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int token = first + i * kWarps;
+      if (token >= job.count) break;
+      store_vector(target, tokens.head + (job.slot + token) * target.token_bytes, x[i], tokens.is_bad(token, x[i]),
+                   tokens.side);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "backends/cuda/attention/page_layout.h"
 #include "backends/cuda/runtime/call.h"
@@ -41,6 +42,8 @@ inline SideLayout layout_of(const View& tokens, int dim) {
   return {0, tokens.strides[1] * size, tokens.strides[0] * size, tokens.strides[2], dim, tokens.dtype, false};
 }
 
+/// The grid is [job, head, side].
+void write_jobs(Call& call, const Write& write, std::span<const Job> jobs, dim3 blocks);
 /// Runs `count` jobs that will lie in the GPU's memory, on both sides.
 void write_listed(Call& call, const Write& write, const Job* jobs, int count, int heads);
 

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "backends/cuda/delta/delta_round.h"
-#include "backends/cuda/runtime/errors.h"
 #include "common/numbers.h"
 #include "common/text.h"
 #include "longfold/error.h"
@@ -114,8 +113,7 @@ class Rounds {
   }
 
   void clear_marks() {
-    marks_ = call_.scratch<int>(delta_.sequences.size());
-    check(cudaMemsetAsync(marks_, 0, delta_.sequences.size() * sizeof(int), call_.stream()), "clearing marks");
+    marks_ = const_cast<int*>(call_.table<int>(std::vector<int>(delta_.sequences.size())));  // It is scratch memory.
   }
 
   void align_rows() {

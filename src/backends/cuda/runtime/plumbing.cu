@@ -99,16 +99,22 @@ void add_words(Call& call, const std::byte* words, std::size_t bytes, std::byte*
 }
 
 void send_as_parameters(Call& call, std::span<const std::byte> bytes, std::byte* target) {
+  constexpr int kTiny = 16;  // A launch takes longer with larger parameters.
   constexpr int kSmall = 250;
+  constexpr int kMedium = 512;
   constexpr int kLarge = 2000;
   for (std::size_t sent = 0; sent < bytes.size();) {
-    const auto send = bytes.size() - sent <= kSmall * sizeof(uint4) ? send_parcel<kSmall> : send_parcel<kLarge>;
+    const std::size_t pieces = (bytes.size() - sent + sizeof(uint4) - 1) / sizeof(uint4);
+    const auto send = pieces <= kTiny
+                          ? send_parcel<kTiny>
+                          : (pieces <= kSmall ? send_parcel<kSmall>
+                                              : (pieces <= kMedium ? send_parcel<kMedium> : send_parcel<kLarge>));
     sent += send(call, bytes.subspan(sent), target + sent);
   }
 }
 
 void send_patches(Call& call, std::span<const core::Patch> patches) {
-  constexpr std::size_t kFew = 32;  // A launch takes longer with larger parameters.
+  constexpr std::size_t kFew = 32;
   constexpr std::size_t kSome = 160;
   constexpr std::size_t kMany = 1300;
   while (!patches.empty()) {
