@@ -30,11 +30,42 @@ void require_distinct(const LayerBatch& batch, const Layer& layer) {
   require(!is_repeated, "step: a sequence is in the batch twice");
 }
 
+template <typename T>
+void prefetch(std::span<T> objects) {
+  constexpr std::size_t kLineBytes = 64;
+  for (std::size_t at = 0; at < objects.size_bytes(); at += kLineBytes) __builtin_prefetch(&std::as_bytes(objects)[at]);
+}
+
 /// Gives a reservation to each row that has none, and returns the pages that the step must encode.
 std::vector<Ageing> prepare_calls(const LayerBatch& batch, const Layer& layer) {
+  // What a row needs once for each page has long left the CPU's caches. These loads overlap, where the work's would
+  // not.
+  std::vector<const BatchMember*> due;
+  for (const BatchMember& member : batch.members) {
+    if ((*member.row)->has(Steps::kCalled) && !(*member.row)->is_ageing()) continue;
+    due.push_back(&member);
+    prefetch(std::span(member.row->get(), 1));
+    prefetch(std::span(member.table, 1));
+  }
+  for (const BatchMember* member : due) {
+    prefetch(std::span(member->table->prefix()));
+    prefetch(std::span(member->table->hot()));
+    if (const std::span cold(member->table->cold()); !cold.empty()) {
+      prefetch(cold.first(1));
+      prefetch(cold.last(1));
+    }
+  }
+  for (const BatchMember* member : due) {
+    for (const Span& span : member->table->hot()) {
+      __builtin_prefetch(span.page.get());
+      __builtin_prefetch(span.keys.buffer);
+    }
+  }
+
   std::vector<Ageing> ageings;
   Patches patches(*layer.device.backend()->device_tables());
-  for (const auto& [table, tokens, of_device] : batch.members) {
+  for (const BatchMember* member : due) {
+    const auto& [table, tokens, of_device] = *member;
     DeviceRow& row = **of_device;
     if (!row.has(Steps::kCalled)) {
       require_room("step", *table, 1);

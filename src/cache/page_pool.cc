@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory_resource>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "common/text.h"
@@ -19,7 +20,7 @@ constexpr std::size_t kCudaSlabsPerAppend = 16;
 constexpr std::size_t kWebGpuSlabBytes = std::size_t{8} << 20;
 constexpr std::size_t kWebGpuGrowth = 3;
 /// An exact page that ages is needed again a step later, and by default a sequence has three others.
-constexpr std::size_t kUsedPagesPerEmptyPage = 3;
+constexpr std::size_t kUsedPagesPerSpare = 3;
 /// Free pages keep their memory while they are no more than these and half of those in use.
 constexpr std::size_t kSparePages = 8;
 
@@ -59,7 +60,7 @@ PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int head
       options_(options),
       key_bytes_(heads * backend_->head_bytes(format_.keys)),
       page_bytes_(key_bytes_ + heads * backend_->head_bytes(format_.values)),
-      keeps_empty_slabs_(backend_->info().backend == "cuda" && !format_.is_quantized() && !options.keeps_spare) {
+      keeps_spares_(backend_->info().backend == "cuda" && !format_.is_quantized() && !options.keeps_spare) {
   require(page_bytes_ <= backend_->max_buffer_bytes(), "a page of ", kPageTokens, " tokens and ", heads,
           " heads takes ", page_bytes_, " bytes, but a buffer on ", backend_->info().id, " holds at most ",
           backend_->max_buffer_bytes());
@@ -89,30 +90,38 @@ std::shared_ptr<Buffer> PagePool::take_bytes(std::size_t bytes) {
 Span PagePool::take_one(std::size_t still_needed, std::size_t count, std::size_t sequences) {
   auto lease = std::allocate_shared<Lease>(std::pmr::polymorphic_allocator<>(lease_memory()));
   const std::scoped_lock lock(mutex_);
-  if (open_.empty() && !empty_.empty()) {
-    empty_pages_ -= empty_.begin()->second.pages;
-    open_.insert(empty_.extract(empty_.begin()));
+  if (spares_.empty()) {
+    std::tie(lease->slab, lease->page) = take_from_slab(still_needed, count, sequences);
+  } else {
+    lease->slab = spares_.back();
+    spares_.pop_back();
   }
+  lease->pool = shared_from_this();
+  ++used_pages_;
+  const Location start = Location{lease->slab->second.buffer.get()} + lease->page * page_bytes_;
+  return {.keys = start, .values = start + key_bytes_, .page = std::move(lease)};
+}
+
+std::pair<PagePool::Slabs::value_type*, std::size_t> PagePool::take_from_slab(std::size_t still_needed,
+                                                                              std::size_t count,
+                                                                              std::size_t sequences) {
   if (open_.empty()) {
     const std::size_t most = largest_slab(count / sequences);
     add_slab(still_needed,
              count > most ? std::min(most, still_needed) : most);  // Several slabs leave no room for later.
   }
-  lease->slab = &*open_.begin();
-  Slab& slab = lease->slab->second;
+  Slabs::value_type& entry = *open_.begin();
+  Slab& slab = entry.second;
   if (slab.free.size() == slab.discarded) {
     --discarded_pages_;
     if (--slab.discarded == 0) slab.mapped->use_huge_pages();
   } else if (slab.mapped != nullptr) {
     --discardable_pages_;
   }
-  lease->page = slab.free.back();
+  const std::size_t page = slab.free.back();
   slab.free.pop_back();
   if (slab.free.empty()) full_.insert(open_.extract(open_.begin()));
-  lease->pool = shared_from_this();
-  ++used_pages_;
-  const Location start = Location{slab.buffer.get()} + lease->page * page_bytes_;
-  return {.keys = start, .values = start + key_bytes_, .page = std::move(lease)};
+  return {&entry, page};
 }
 
 std::size_t PagePool::largest_slab(std::size_t for_each_sequence) const {
@@ -131,6 +140,7 @@ void PagePool::add_slab(std::size_t needed, std::size_t most) {
   needed = std::min(needed, most);
   const std::size_t least = slab_pages_ == 0 ? options_.first_slab_pages : options_.later_slab_pages;
   Slab slab{nullptr, nullptr, std::min(std::max({needed, least, slab_pages_ / 8}), most), {}, 0};
+  if (keeps_spares_ && kUsedPagesPerSpare * spares_.capacity() <= slab_pages_) spares_.reserve(slab_pages_ + 1);
   while (!slab.buffer) {
     try {
       slab.buffer = backend_->allocate(slab.pages * page_bytes_);
@@ -150,25 +160,27 @@ void PagePool::add_slab(std::size_t needed, std::size_t most) {
 
 void PagePool::give_back(Slabs::value_type& entry, std::size_t page) noexcept {
   const std::scoped_lock lock(mutex_);
+  --used_pages_;
+  if (entry.second.pages == 1 && spares_.size() < spares_.capacity()) {
+    spares_.push_back(&entry);
+  } else {
+    return_to_slab(entry, page);
+  }
+  for (; kUsedPagesPerSpare * spares_.size() > used_pages_; spares_.pop_back()) return_to_slab(*spares_.back(), 0);
+}
+
+void PagePool::return_to_slab(Slabs::value_type& entry, std::size_t page) noexcept {
   const std::size_t age = entry.first;
   Slab& slab = entry.second;
   if (slab.free.empty()) open_.insert(full_.extract(age));
   slab.free.push_back(page);  // Within the capacity that the list began with.
-  --used_pages_;
   if (slab.mapped != nullptr) ++discardable_pages_;
   const bool is_spare = options_.keeps_spare && slab_pages_ <= options_.first_slab_pages;
-  if (slab.free.size() == slab.pages && keeps_empty_slabs_) {
-    empty_pages_ += slab.pages;
-    empty_.insert(open_.extract(age));
-  } else if (slab.free.size() == slab.pages && !is_spare) {
+  if (slab.free.size() == slab.pages && !is_spare) {
     slab_pages_ -= slab.pages;
     discarded_pages_ -= slab.discarded;
     discardable_pages_ -= slab.discardable();
     open_.erase(age);
-  }
-  for (; kUsedPagesPerEmptyPage * empty_pages_ > used_pages_; empty_.erase(empty_.begin())) {
-    empty_pages_ -= empty_.begin()->second.pages;
-    slab_pages_ -= empty_.begin()->second.pages;
   }
   if (discardable_pages_ > kSparePages + used_pages_ / 2) discard_free_pages();
 }

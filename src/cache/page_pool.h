@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 #include "ops/backend.h"
@@ -77,6 +78,9 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   std::size_t largest_slab(std::size_t for_each_sequence) const;
   void add_slab(std::size_t needed, std::size_t most);
   void give_back(Slabs::value_type& entry, std::size_t page) noexcept;
+  std::pair<Slabs::value_type*, std::size_t> take_from_slab(std::size_t still_needed, std::size_t count,
+                                                            std::size_t sequences);
+  void return_to_slab(Slabs::value_type& entry, std::size_t page) noexcept;
   void discard_free_pages() noexcept;
 
   std::shared_ptr<Backend> backend_;
@@ -85,13 +89,13 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   Options options_;
   std::size_t key_bytes_;
   std::size_t page_bytes_;
-  bool keeps_empty_slabs_;  ///< A few, where a slab is hardly more than a page.
+  bool keeps_spares_;
 
   mutable std::mutex mutex_;
   Slabs open_;  ///< Those with a page to give.
   Slabs full_;
-  Slabs empty_;
-  std::size_t empty_pages_ = 0;
+  /// Free slabs of one exact page on CUDA, which still count as full. They spare an allocation for every 64 steps.
+  std::vector<Slabs::value_type*> spares_;
   std::size_t slabs_made_ = 0;
   std::size_t slab_pages_ = 0;
   std::size_t used_pages_ = 0;

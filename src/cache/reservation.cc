@@ -28,6 +28,10 @@ int Reservation::steps_without_waste(const Layer& layer, const PageTable& table)
     const std::int64_t oldest = table.hot().empty() ? length : table.hot().front().position;
     steps = std::clamp<std::int64_t>(oldest + kPageTokens + layer.hot_tokens - length, 1, steps);
   }
+  for (const std::vector<Span>* spans : {&table.prefix(), &table.cold(), &table.hot()}) {
+    if (spans->empty() || layer.window == AttendCall::kUnbounded) continue;
+    steps = std::clamp<std::int64_t>(spans->front().end() - table.first_kept(length), 1, steps);
+  }
   return static_cast<int>(steps);
 }
 

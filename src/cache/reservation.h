@@ -16,7 +16,7 @@ class Reservation {
   static constexpr int kMaxSteps = 1 << 16;
 
   /// The steps from now on that need no page before an ordinary step would take it. The last of them fills the last
-  /// page or ages one.
+  /// page, ages one, or moves the window past one.
   static int steps_without_waste(const Layer& layer, const PageTable& table);
 
   Reservation(const Layer& layer, const PageTable& table, int steps);

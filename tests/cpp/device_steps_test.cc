@@ -133,8 +133,7 @@ TEST_F(DeviceSteps, OneGraphServesEveryLaterReservation) {
 }
 
 TEST_F(DeviceSteps, CallsTakeNoMoreMemoryAndSendLittle) {
-  for (const Format format : {Format::kInt4, Format::kF16}) {
-    CacheOptions options = options_of(format);
+  for (CacheOptions options : {options_of(Format::kInt4), options_of(Format::kF16), options_of(Format::kInt4, 1000)}) {
     options.capacity = {.tokens = 10'640};
     Sequence sequence = Tokens::normal(10'000, kHeads, kDim, 1).stored_in(Cache(options));
     Sequence eager = Tokens::normal(10'000, kHeads, kDim, 1).stored_in(Cache(planned_by_host(options)));

@@ -166,7 +166,7 @@ class WarpAttention {
     if (index >= end) return;
     Unit unit = unit_at(index);
     reader.load_keys(unit);
-    reader.load_values(unit);
+    reader.load_values(unit, true);
 
     const float scale = shared_.scales[quad()];
     while (index < end) {
@@ -186,7 +186,7 @@ class WarpAttention {
         if (reader.value_basis.exists) add_basis_values(reader.value_basis, scores);
       }
       add_values(reader, scores);
-      if (index < end) reader.load_values(unit);
+      reader.load_values(unit, index < end);
     }
   }
 

@@ -102,8 +102,9 @@ struct BasisReader : CodeReader<kDim, 1, 1> {
     key_basis.load_names(unit.page.keys, unit.first);
   }
 
-  __device__ void load_values(const Unit& unit) {
-    Residuals::load_values(unit);
+  __device__ void load_values(const Unit& unit, bool is_wanted) {
+    if (!is_wanted) return;
+    Residuals::load_values(unit, true);
     if (value_basis.exists) value_basis.load_names(unit.page.values, unit.first);
   }
 

@@ -73,7 +73,8 @@ struct ExactReader {
     }
   }
 
-  __device__ void load_values(const Unit& unit) {
+  __device__ void load_values(const Unit& unit, bool is_wanted) {
+    if (!is_wanted) return;
 #pragma unroll
     for (int row = 0; row < 4 * kTiles; ++row) {
       const int token = unit.first + value_token(row);
@@ -144,17 +145,17 @@ struct Codes {
   static constexpr int kGroups = kTiles * kDim / 256;  ///< Of 128 bundles.
   static constexpr int kPlanes = kHasBytes ? 8 : 4;
 
-  __device__ void load(const std::byte* head, int first_token, int bits) {
+  __device__ void load(const std::byte* head, int first_token, int bits, bool is_wanted = true) {
     const std::byte* own = head + first_token * kDim / 8 + 16 * lane();
 #pragma unroll
     for (int i = 0; i < kGroups * kPlanes; ++i) {
       const int plane = i % kPlanes;
       load_once(words[i / kPlanes][plane], own + 8 * kDim * plane + i / kPlanes * 512,
-                plane < kFewestBits || plane < bits);
+                is_wanted && (plane < kFewestBits || plane < bits));
     }
 #pragma unroll
     for (int i = 0; i < kTiles / 2; ++i) {
-      load_once(&scales[4 * i], head + 8 * kDim * bits + 32 * place_in_quad() + first_token / 2 + 16 * i);
+      load_once(&scales[4 * i], head + 8 * kDim * bits + 32 * place_in_quad() + first_token / 2 + 16 * i, is_wanted);
     }
   }
 
@@ -207,7 +208,10 @@ struct CodeReader {
     const std::byte* tail = unit.page.keys + 8 * kDim * key_bits + 2 * kPageTokens;
     load_once(mean, tail + 16 * lane(), lane() < kDim / 8);
   }
-  __device__ void load_values(const Unit& unit) { values.load(unit.page.values, unit.first, value_bits); }
+  /// With no branch around them, the loads can leave as soon as their registers are free, among the last products.
+  __device__ void load_values(const Unit& unit, bool is_wanted) {
+    values.load(unit.page.values, unit.first, value_bits, is_wanted);
+  }
   __device__ void key_operands(int tile, int step, unsigned (&words)[4]) const {
     keys.operand(table, 0, tile, step, words);
   }

@@ -58,6 +58,7 @@ struct DeltaRound {
   int record_bytes;
   /// [sequence of this round], or null. The chunked form sets marks, and the recurrence skips a sequence without one.
   int* marks;
+  bool clears_marks;  ///< Before the chunked form sets any. Without chunks they stay as they fall, which does no harm.
 
   bool is_packed;  ///< Sequences follow each other in one row of the batch. Otherwise each has a row.
   std::int64_t first_row;

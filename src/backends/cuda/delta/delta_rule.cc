@@ -73,7 +73,8 @@ class Rounds {
     const std::size_t budget = std::min(kWorkspaceBytes, max_buffer_bytes);
     if (suits_tensor_cores()) {
       // bf16 has the range of f32, and a NaN reaches the gradients of earlier tokens in the recurrence too.
-      if (round_.pass == DeltaPass::kOutputs || round_.inputs.v.dtype == DType::kF16) clear_marks();
+      if (round_.pass == DeltaPass::kOutputs || round_.inputs.v.dtype == DType::kF16)
+        marks_ = call_.scratch<int>(delta_.sequences.size());
       const DeltaRound given = round_;
       call_.reusing_memory([&] {
         align_rows();
@@ -91,6 +92,7 @@ class Rounds {
     for (std::size_t next = 0; next < delta_.sequences.size();) {
       begin_round(delta_.sequences[next], 0);
       round_.marks = marks_ == nullptr ? nullptr : marks_ + next;
+      round_.clears_marks = marks_ != nullptr;
       for (const int direction : {kForward, kReverse}) {
         round_.states.at(direction) = {states_from(states_.at(direction).source, next),
                                        states_from(states_.at(direction).target, next)};
@@ -110,10 +112,6 @@ class Rounds {
     const DType dtype = round_.inputs.v.dtype;
     const bool is_step = round_.pass == DeltaPass::kOutputs && longest() < kFewestTiledTokens;
     return !is_step && round_.out.dtype == dtype && tiled::takes(dtype, round_.key_dim, round_.value_dim);
-  }
-
-  void clear_marks() {
-    marks_ = const_cast<int*>(call_.table<int>(std::vector<int>(delta_.sequences.size())));  // It is scratch memory.
   }
 
   void align_rows() {
@@ -202,6 +200,7 @@ class Rounds {
 
   void launch() {
     method_.scan(call_, round_);
+    round_.clears_marks = false;  // The later pieces of a sequence keep the marks of the earlier ones.
     if (round_.pass == DeltaPass::kGradients && round_.chunks() > 0) method_.find_gradients(call_, round_);
   }
 

@@ -71,6 +71,8 @@ __global__ void __launch_bounds__(kThreads) prepare_chunk(const __grid_constant_
   const int head = blockIdx.x % round.heads;
   const Chunk chunk = Chunk::numbered(round, blockIdx.x / round.heads);
   const int warp = threadIdx.x / kWarp;
+  for (int i = threadIdx.x; i < round.sequences && round.clears_marks && blockIdx.x == 0; i += kThreads)
+    round.marks[i] = 0;
 
   rows[0].fetch<kThreads>(rows_of(round.inputs.q, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
   rows[1].fetch<kThreads>(rows_of(round.inputs.k, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
