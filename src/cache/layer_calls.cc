@@ -42,6 +42,10 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
   for (const std::int64_t id : token_ids)
     require(id >= 0, operation, ": token_ids holds ", id, ", but no id is negative");
 
+  for (const BatchMember& member : batch.members) {
+    if (member.tokens > 1) require_room(operation, *member.table, member.tokens);  // Before the tokens are read.
+  }
+
   const auto require_side = [&](std::string_view name, const Tensor& tensor, const SideFormat& side, Format named) {
     require_float(operation, name, tensor);
     require_reachable(operation, name, tensor, layer.device);

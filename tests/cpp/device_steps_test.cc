@@ -134,7 +134,7 @@ TEST_F(DeviceSteps, OneGraphServesEveryLaterReservation) {
 
 TEST_F(DeviceSteps, CallsTakeNoMoreMemoryAndSendLittle) {
   for (CacheOptions options : {options_of(Format::kInt4), options_of(Format::kF16), options_of(Format::kInt4, 1000)}) {
-    options.capacity = {.tokens = 10'640};
+    if (!options.layers[0].window) options.capacity = {.tokens = 10'640};
     Sequence sequence = Tokens::normal(10'000, kHeads, kDim, 1).stored_in(Cache(options));
     Sequence eager = Tokens::normal(10'000, kHeads, kDim, 1).stored_in(Cache(planned_by_host(options)));
     sequence.attend(0, q_);
