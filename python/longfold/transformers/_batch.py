@@ -74,10 +74,11 @@ class Batch:
             raise ValueError("the cache is within a forward pass, which must end before another begins")
         after = self._extended(new, maker)
         step = after.pages._prepare_steps(after.rows, new.counts, new.packed_ids)
-        measurement = _due_measurement(after, new)
+        measurement = _due_measurement(self.contents, after, new)
         try:
             self._pass = _Pass(after, new, step, _runs(after, new, scored), measurement)
             result = run_layers()
+            after = replace(after, token_ids=_joined_ids(self.contents, new))  # A long copy, while a GPU is still busy.
             after.pages.check()  # Tensors on a GPU could not be checked as they came.
             if measurement:
                 after = replace(after, errors=measurement.finish(), measured_ids=measurement.token_ids)
@@ -133,6 +134,7 @@ class Batch:
             pages._require_same(facts(), complaint)
 
     def _extended(self, new: NewColumns, maker: str | None) -> Contents:
+        """The token ids have their shape, and are unknown until the pass has been launched."""
         before, length = self.contents, self.length + new.width
         last = new.edge_positions(-1)
         offsets = [0] * len(new.counts) if last is None else [position + 1 - length for position in last]
@@ -149,7 +151,7 @@ class Batch:
             rows=rows or [before.pages.sequence() for _ in new.counts],
             padding=new.padding,
             position_offsets=offsets,
-            token_ids=torch.cat([before.token_ids, new.token_ids], dim=1) if before.length else new.token_ids,
+            token_ids=torch.tensor(UNKNOWN).expand(len(new.counts), length),
             states=before.states.fork(),
             maker=maker,
         )
@@ -174,14 +176,18 @@ def _require_continuation(before: Contents, new: NewColumns) -> None:
             )
 
 
-def _due_measurement(after: Contents, new: NewColumns) -> Measurement | None:
+def _joined_ids(before: Contents, new: NewColumns) -> torch.Tensor:
+    return torch.cat([before.token_ids, new.token_ids], dim=1) if before.length else new.token_ids
+
+
+def _due_measurement(before: Contents, after: Contents, new: NewColumns) -> Measurement | None:
     if after.errors is not None:
         return None
     row = after.padding.index(min(after.padding))
     tokens, count = after.length - after.padding[row], new.counts[row]
     if not tokens - count < after.recipe.first_compression <= tokens:
         return None
-    return Measurement(after.recipe, row, after.rows[row], count, after.token_ids[row, after.padding[row] :])
+    return Measurement(after.recipe, row, after.rows[row], count, _joined_ids(before, new)[row, after.padding[row] :])
 
 
 def _runs(after: Contents, new: NewColumns, scored: int) -> list[tuple[slice, LayerStep]]:
