@@ -65,6 +65,14 @@ def test_another_encoding_must_be_named(read):
         read(data, "klingon")
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"), [("これは日本語の文章です。", "cp932"), ("오늘은날씨가좋아서공원에갑니다", "cp949")]
+)
+def test_a_code_page_of_two_bytes_is_not_taken_for_utf_16(read, text, encoding):
+    with pytest.raises(CommandError, match="--encoding"):
+        read((text * 9).encode(encoding))
+
+
 def test_a_coloured_log_is_text(read):
     log = "\x1b[31merror\x1b[0m\x07\x0c\n"
     assert read(log.encode()) == log

@@ -111,6 +111,13 @@ def test_a_cache_goes_only_to_a_model_with_the_same_weights():
     assert_continues(model, cache)
 
 
+def test_a_setting_that_changes_in_a_live_model():
+    model = tiny_model("gemma2")
+    cache = filled_cache(model)
+    model.config.attn_logit_softcapping = 5.0
+    assert_refuses(model, cache, widths=[10])
+
+
 def test_a_model_made_in_inference_mode():
     with torch.inference_mode():
         model = tiny_model()
@@ -222,6 +229,53 @@ class TestAdapters:
             wrapped(tokens[:, 30:], past_key_values=cache, adapter_names=["second", "first"])
         found = wrapped(tokens[:, 30:], past_key_values=cache, adapter_names=["first", "second"]).logits
         assert_same_logits(found, wrapped(tokens, adapter_names=["first", "second"]).logits[:, 30:])
+
+    def test_a_row_keeps_its_adapter_when_rows_are_picked(self):
+        model, tokens = tiny_model(), random_tokens(2, 31)
+        wrapped, cache = self.with_adapters(model), exact_cache(model)
+        wrapped(tokens[:, :30], past_key_values=cache, adapter_names=["first", "second"])
+        wrapped.base_model.set_adapter(["first", "second"])
+        with pytest.raises(ValueError, match=REFUSAL):
+            wrapped(tokens[:, 30:], past_key_values=cache)
+        wrapped.set_adapter("first")
+        rows, names = [1, 0, 1], ["second", "first", "second"]
+        cache.batch_select_indices(rows[:2])
+        with pytest.raises(ValueError, match=REFUSAL):
+            wrapped(tokens[rows[:2], 30:], past_key_values=cache, adapter_names=["first", "second"])
+        cache.batch_select_indices([0, 1, 0])
+        found = wrapped(tokens[rows, 30:], past_key_values=cache, adapter_names=names).logits
+        assert_same_logits(found, wrapped(tokens[rows], adapter_names=names).logits[:, 30:])
+
+    def test_activated_lora_whose_invocation_moves(self):
+        tokens = TOKENS.clone()
+        tokens[0, 5:7] = tokens[0, 35:37] = torch.tensor([255, 256])
+        wrapped = self.with_adapters(tiny_model(), task_type="CAUSAL_LM", alora_invocation_tokens=[255, 256])
+        cache = exact_cache(wrapped)
+        generate(wrapped, tokens[:, :30], cache, max_new_tokens=1)
+        assert_same_generation(generate(wrapped, tokens, cache), generate(wrapped, tokens))
+
+    @staticmethod
+    def with_learned_prompt(model, kind):
+        peft = pytest.importorskip("peft")
+        return peft.get_peft_model(model, getattr(peft, kind)(task_type="CAUSAL_LM", num_virtual_tokens=4)).eval()
+
+    @pytest.mark.filterwarnings("ignore:Position ids are not supported")
+    def test_prompt_tuning_does_not_take_the_base_models_tokens(self):
+        model = tiny_model()
+        cache, wrapped = filled_cache(model), self.with_learned_prompt(model, "PromptTuningConfig")
+        assert_same_generation(generate(wrapped, TOKENS, cache), generate(wrapped, TOKENS))
+
+    def test_prefix_tuning_is_refused_by_name(self):
+        model = tiny_model()
+        cache, wrapped = filled_cache(model), self.with_learned_prompt(model, "PrefixTuningConfig")
+        for call in (
+            lambda: exact_cache(wrapped),
+            lambda: generate(wrapped, TOKENS, cache),
+            lambda: wrapped(TOKENS, past_key_values=cache),
+        ):
+            with pytest.raises(ValueError, match="prefix tuning"):
+                call()
+        assert_continues(model, cache)
 
     def test_transformers_own_adapter_calls(self):
         model = tiny_model()

@@ -10,6 +10,8 @@ from longfold.cli.output import CommandError, note
 # Other code pages cannot be told from each other reliably, so they must be named.
 _CODE_PAGE = "cp1252"
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", _CODE_PAGE]
+# Their pairs of bytes can pass for UTF-16 that has no byte order mark.
+_TWO_BYTE_PAGES = ["cp932", "euc_jp", "gb18030", "big5", "cp949"]
 
 # Control characters that text has no use for. Logs and old files do hold bells, backspaces, form feeds and escapes.
 _BINARY_CHARACTER = re.compile(r"[\x00-\x06\x0e-\x19\x1c-\x1f]")
@@ -44,7 +46,9 @@ def python_reference() -> str:
 def _decode(path: Path, data: bytes, encoding: str | None) -> str:
     if encoding is None:
         match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS).best()
-        if match is None:
+        if match is not None and match.encoding.startswith("utf_16"):
+            match = charset_normalizer.from_bytes(data, cp_isolation=_ENCODINGS + _TWO_BYTE_PAGES).best()
+        if match is None or match.encoding in _TWO_BYTE_PAGES:
             raise _not_text(path)
         if match.encoding == _CODE_PAGE:
             note(f"Reading {path} as {_CODE_PAGE}. If it is in another code page, name that with --encoding.")

@@ -21,7 +21,7 @@ from longfold import _options
 from longfold._device import device_id
 from longfold._formats import Formats, Tiers
 from longfold._sizes import parse_bytes
-from longfold.transformers import _capturable, _generate, _linear, _outer, _routing
+from longfold.transformers import _adapters, _capturable, _generate, _linear, _outer, _routing
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._cache import CompressedCache
@@ -35,7 +35,7 @@ __all__ = ["CompressedCache", "QualityWarning", "disable", "enable"]
 
 
 def enable(
-    model: PreTrainedModel,
+    model: torch.nn.Module,
     format: str | None = None,
     *,
     keys: str | list[str] | None = None,
@@ -57,7 +57,7 @@ def enable(
 
     Args:
         model: A Llama, Mistral, Phi-3, Gemma 2 or 3, gpt-oss, GPT-2, Qwen2, Qwen3, Qwen3-Next or Qwen3.5 model, on
-            the CPU or on CUDA GPUs.
+            the CPU or on CUDA GPUs; or a PEFT model around one.
         format: The format of keys and values, one of `longfold.FORMATS`. By default "int4".
         keys: The format of keys, if it differs; or a list with one for each layer.
         values: The same for values.
@@ -77,6 +77,8 @@ def enable(
     Raises:
         ValueError: The model cannot be served, or an option is wrong. The model is left as it was.
     """
+    _adapters.refuse_prefix_tuning(model)
+    model = _adapters.unwrapped(model)
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"enable: model must be a Transformers PreTrainedModel, not {type(model).__name__}")
     geometry = Geometry.of(model.config)
@@ -138,12 +140,13 @@ def enable(
     return CompressedCache(Batch(Contents(recipe, pages)), decoder, budget)
 
 
-def disable(model: PreTrainedModel) -> None:
+def disable(model: torch.nn.Module) -> None:
     """Undo `enable`. A model that is not enabled is left alone."""
-    _routing.uninstall(model)
-    _linear.uninstall(_routing.text_decoder(model))
-    _outer.uninstall(model)
-    _generate.uninstall(model)
+    inner = _adapters.unwrapped(model)
+    _routing.uninstall(inner)
+    _linear.uninstall(_routing.text_decoder(inner))
+    _outer.uninstall(inner)
+    _generate.uninstall(inner)
 
 
 def _ropes(decoder: Any, geometry: Geometry, are_needed: list[bool]) -> tuple[lf.Rope | None, ...]:

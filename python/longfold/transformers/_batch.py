@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -65,14 +65,15 @@ class Batch:
         assert self._pass is not None
         return self._pass.new.is_decoding and self._pass.measurement is None
 
-    def extend(self, new: NewColumns, run_layers: Callable[[], _T], maker: str | None, scored: int = 0) -> _T:
+    def extend(self, new: NewColumns, run_layers: Callable[[], _T], scored: int = 0, **origin: Any) -> _T:
         """Add columns, which `run_layers` gives to each layer. If anything raises, the batch has all of them or none.
 
-        The caller will see the predictions of the last `scored` columns.
+        The caller will see the predictions of the last `scored` columns. `origin` has the fields of `Contents` that
+        say what computes them.
         """
         if self._pass is not None:
             raise ValueError("the cache is within a forward pass, which must end before another begins")
-        after = self._extended(new, maker)
+        after = self._extended(new, origin)
         step = after.pages._prepare_steps(after.rows, new.counts, new.packed_ids)
         measurement = _due_measurement(self.contents, after, new)
         try:
@@ -126,14 +127,14 @@ class Batch:
                 ids = new.packed_ids or None
                 self.pages.append(layer, self.rows, new.pack(k), new.pack(v), counts=new.counts, token_ids=ids)
 
-        self.extend(new, append_to_layers, self.contents.maker)
+        self.extend(new, append_to_layers)
 
     def require_ranks_agree(self, facts: Callable[[], object], complaint: str) -> None:
         """If the cache is sharded, raise ValueError on every rank unless all have the same facts."""
         if isinstance(pages := self.pages, distributed.Cache):
             pages._require_same(facts(), complaint)
 
-    def _extended(self, new: NewColumns, maker: str | None) -> Contents:
+    def _extended(self, new: NewColumns, origin: dict[str, Any]) -> Contents:
         """The token ids have their shape, and are unknown until the pass has been launched."""
         before, length = self.contents, self.length + new.width
         last = new.edge_positions(-1)
@@ -143,7 +144,7 @@ class Batch:
             "has other tokens, embeddings or positions",
         )
         if before.length:
-            _require_continuation(before, new)
+            require_continuation(before, new)
         # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
         rows = before.rows if new.width == 1 else [row.fork() for row in before.rows]
         return replace(
@@ -153,11 +154,11 @@ class Batch:
             position_offsets=offsets,
             token_ids=torch.tensor(UNKNOWN).expand(len(new.counts), length),
             states=before.states.fork(),
-            maker=maker,
+            **origin,
         )
 
 
-def _require_continuation(before: Contents, new: NewColumns) -> None:
+def require_continuation(before: Contents, new: NewColumns) -> None:
     rows = len(new.counts)
     if rows != len(before.rows):
         raise ValueError(
@@ -177,7 +178,8 @@ def _require_continuation(before: Contents, new: NewColumns) -> None:
 
 
 def _joined_ids(before: Contents, new: NewColumns) -> torch.Tensor:
-    return torch.cat([before.token_ids, new.token_ids], dim=1) if before.length else new.token_ids
+    token_ids = new.marked_at_jumps(before.next_positions(len(new.counts)))
+    return torch.cat([before.token_ids, token_ids], dim=1) if before.length else token_ids
 
 
 def _due_measurement(before: Contents, after: Contents, new: NewColumns) -> Measurement | None:

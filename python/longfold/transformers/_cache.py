@@ -19,7 +19,7 @@ from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._contents import Contents
 from longfold.transformers._damage import warn_of_ruin
 from longfold.transformers._graphs import StepGraphs
-from longfold.transformers._identity import Look, model_digest
+from longfold.transformers._identity import Look, model_digest, row_adapters
 from longfold.transformers._layers import AttentionLayer, LinearLayer
 
 _P = ParamSpec("_P")
@@ -245,7 +245,12 @@ class CompressedCache(Cache):
             digest = generation.maker
         else:
             digest = self._agreed_digest(decoder, look)
-        if self._batch.contents.maker not in (None, digest):
+        contents = self._batch.contents
+        is_in_other_order = contents.adapters and row_adapters(decoder, len(contents.rows)) not in (
+            [],
+            contents.adapters,
+        )
+        if contents.maker not in (None, digest) or is_in_other_order:
             raise ValueError(
                 "the cached tokens were computed by another model, or under other weights or adapters; "
                 "go back to those, or call cache.reset() and read the text again"

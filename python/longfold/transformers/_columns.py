@@ -2,6 +2,8 @@
 
 import torch
 
+from longfold.transformers._marks import UNKNOWN
+
 
 class NewColumns:
     """What the host knows of them. A GPU is waited for once, to read it all."""
@@ -10,7 +12,7 @@ class NewColumns:
         self, held: int, token_ids: torch.Tensor, mask: torch.Tensor | None, positions: torch.Tensor | None
     ) -> None:
         """They follow `held` columns. `token_ids` are [rows, columns], and `mask` covers the held columns too."""
-        rows, self.width = token_ids.shape
+        self._held, (rows, self.width) = held, token_ids.shape
         self.token_ids, mask_summary, positions = _on_host(
             token_ids, _summary(mask, rows, held + self.width), positions
         )
@@ -36,6 +38,20 @@ class NewColumns:
         if self.positions is None:
             return None
         return self.positions[:, :, column].amax(dim=0).expand(len(self.counts)).tolist()
+
+    def reach(self) -> int:
+        """The length of the text, as a RoPE takes it: one more than the furthest position."""
+        return self._held + self.width if self.positions is None else int(self.positions.max()) + 1
+
+    def marked_at_jumps(self, due: list[int]) -> torch.Tensor:
+        """The ids, with UNKNOWN where a position does not follow the last token's. `due` has each row's next one."""
+        if self.positions is None or len(self.positions) > 1:  # With several axes, the pictures settle them.
+            return self.token_ids
+        if self.width == 1 and self.edge_positions(0) == due:
+            return self.token_ids
+        steps = self.positions[0].expand_as(self.token_ids).diff(prepend=torch.tensor(due)[:, None] - 1)
+        follows_a_token = self._held + torch.arange(self.width) > torch.tensor(self.padding)[:, None]
+        return self.token_ids.masked_fill(follows_a_token & (steps != 1), UNKNOWN)
 
     def has_packed_samples(self) -> bool:
         """Whether positions start again within a row."""

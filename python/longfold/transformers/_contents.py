@@ -29,6 +29,8 @@ class Contents:
     token_ids: torch.Tensor = _NO_IDS  # [rows, columns], with marks for what has no id.
     states: LinearStates = field(default_factory=LinearStates)
     maker: str | None = None  # The digest of the model that computed the tokens.
+    adapters: list[str] = field(default_factory=list)  # Of each row, if PEFT's `adapter_names` gave each its own.
+    has_long_rope: bool = False  # Whether the keys were turned by a RoPE that had changed for a long text.
     errors: Errors | None = None  # Until they are measured.
     measured_ids: torch.Tensor | None = None  # The start of the row that they were measured on.
 
@@ -52,6 +54,10 @@ class Contents:
         starts = torch.tensor(self.next_positions(rows, of_first_token=self.length))
         return (starts[:, None] + torch.arange(width)).to(device)
 
+    def token_positions(self) -> torch.Tensor:
+        """[rows, columns]. They hold for the tokens after a row's last picture or jump."""
+        return torch.arange(self.length) + torch.tensor(self.position_offsets)[:, None]
+
     def selected(self, indices: Sequence[int]) -> "Contents":
         """The rows at `indices`, in that order. A row that is named again is forked."""
         if (capacity := self.recipe.capacity) and len(indices) > capacity.rows:
@@ -70,6 +76,7 @@ class Contents:
             rows=rows,
             padding=[self.padding[index] for index in indices],
             position_offsets=[self.position_offsets[index] for index in indices],
+            adapters=self.adapters and [self.adapters[index] for index in indices],
             token_ids=self.token_ids[list(indices)],
             states=self.states.select(indices),
         )

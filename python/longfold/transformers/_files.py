@@ -18,6 +18,7 @@ from longfold.transformers._damage import Errors, sample_of
 from longfold.transformers._fingerprint import fingerprint
 from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._recipe import Recipe
+from longfold.transformers._rope import changes_at
 from longfold.transformers._states import LinearStates
 
 _RECORD = "transformers"
@@ -35,6 +36,7 @@ def save(contents: Contents, maker: str, path: Path) -> None:
         "token_ids": contents.token_ids[0].tolist(),
         "padding": contents.padding[0],
         "position_offset": contents.position_offsets[0],
+        "long_rope": contents.has_long_rope,
         "errors": _own_errors(contents),
     }
     extras: dict[str, object] = {_RECORD: np.frombuffer(json.dumps(record).encode(), np.int8)}
@@ -99,6 +101,7 @@ def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.
         position_offsets=[offset],
         token_ids=token_ids,
         states=states,
+        has_long_rope=bool(record.get("long_rope", length + offset > changes_at(decoder))),
         errors=errors,
         measured_ids=measured_ids,
     )

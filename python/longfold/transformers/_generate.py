@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 import torch
 import torch.nn.functional as F
 
-from longfold.transformers import _pictures, _prompts
+from longfold.transformers import _adapters, _pictures, _prompts
 from longfold.transformers._cache import CompressedCache, Generation, cache_among
 from longfold.transformers._identity import Look
 from longfold.transformers._marks import UNKNOWN, embedding_marks
@@ -33,10 +33,14 @@ class _Generate(MethodWrapper):
     def _prepare(
         self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any]
     ) -> tuple[Generation, Callable[[], Any]]:
+        _adapters.refuse_prefix_tuning(self.model)
         decoder, contents = text_decoder(self.model), cache._batch.contents
         generation = Generation(decoder, cache._require_maker(decoder, Look.SAMPLE))
         token_ids = next((x for x in (*args[:1], *map(options.get, ("inputs", "input_ids"))) if x is not None), None)
         embeddings, mask = options.get("inputs_embeds"), options.get("attention_mask")
+        is_prompt_remade = _adapters.depend_on_whole_prompt(self.model) or self._setting(options, "token_healing")
+        if is_prompt_remade or (token_ids is None and embeddings is None):
+            contents = contents.truncated(0)
         prompt = None
         if isinstance(embeddings, torch.Tensor) and embeddings.ndim == 3:
             prompt = embedding_marks(embeddings).cpu()
@@ -56,12 +60,12 @@ class _Generate(MethodWrapper):
                 contents, options = _prompts.fit(self.model, contents, prompt, pictured_ids, options)
             generation.prompts = len(prompt)
             # The last token is never stored, but a draft from prompt lookup may reach past it.
-            new_tokens = max(self._count(options, "max_new_tokens") - 1, 0)
-            cache._require_room(columns + new_tokens + self._count(options, "prompt_lookup_num_tokens"))
+            new_tokens = max(self._setting(options, "max_new_tokens") - 1, 0)
+            cache._require_room(columns + new_tokens + self._setting(options, "prompt_lookup_num_tokens"))
         generation.fitted = contents
         return generation, functools.partial(self.__wrapped__, *args, **options)
 
-    def _count(self, options: dict[str, Any], name: str) -> int:
+    def _setting(self, options: dict[str, Any], name: str) -> int:
         """A setting of this call, or 0."""
         configs = options.get("generation_config"), self.model.generation_config
         values = [options[name]] if name in options else [getattr(config, name, None) for config in configs]

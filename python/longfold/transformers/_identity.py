@@ -38,7 +38,8 @@ class _Reading:
 
     def __init__(self, module: Any, earlier: "_Reading | None") -> None:
         self._survey = survey = Survey(module)
-        self._places = [place for places in survey.everything for place in places.weight_places()]
+        self.settings, self.row_adapters = settings(module), survey.row_adapters
+        self._places = [place for places in survey.everything for place in places.weight_places]
         self._indices: dict[object, torch.Tensor] = earlier._indices if earlier else {}
         weights = [table[key] for table, key in self._places]
         self._samples, self._glances = self._sample(weights), list(map(self._glance, weights))
@@ -53,7 +54,7 @@ class _Reading:
             for sign, weight in zip(signs, weights, strict=True)
         }
         names = [name for places in survey.everything for name in places.names]
-        digest = hashlib.sha256(json.dumps(settings(module) | survey.adapter_settings, sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(self.settings | survey.adapter_settings, sort_keys=True).encode())
         for name, sign in sorted(zip(names, signs, strict=True), key=operator.itemgetter(0)):
             digest.update(name.encode() + self._digests[sign])
         self.digest = digest.hexdigest()
@@ -121,6 +122,12 @@ _readings: weakref.WeakKeyDictionary[torch.nn.Module, _Reading] = weakref.WeakKe
 def model_digest(module: torch.nn.Module, look: Look) -> str:
     """The same for the same model in any process and on any device."""
     reading = None if look is Look.WHOLE else _readings.get(module)
-    if reading is None or not reading.holds(look):
+    if reading is None or not reading.holds(look) or (look is Look.SAMPLE and reading.settings != settings(module)):
         reading = _readings[module] = _Reading(module, reading)
     return reading.digest
+
+
+def row_adapters(module: torch.nn.Module, rows: int) -> list[str]:
+    """As of the latest digest: the adapter of each of `rows`, if the call under way names one for each. Else empty."""
+    names = _readings[module].row_adapters
+    return names and [names[row * len(names) // rows] for row in range(rows)]  # `generate` repeats them for its beams.

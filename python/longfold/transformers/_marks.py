@@ -7,7 +7,7 @@ import torch
 
 from longfold.transformers._checksums import row_checksums
 
-UNKNOWN = -1  # It matches nothing.
+UNKNOWN = -1  # It matches nothing. A token at which the caller's positions jump has it too.
 
 
 def as_marks(checksums: torch.Tensor) -> torch.Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from transformers import Cache
 
 from longfold.transformers import _pictures
 from longfold.transformers._cache import CompressedCache, cache_among
@@ -45,6 +46,11 @@ class _HeadForward(ForwardWrapper):
         arguments = self.by_name(args, kwargs)
         if cache_among(arguments) is None:
             return self.__wrapped__(*args, **kwargs)
+        if len({id(value) for value in arguments.values() if isinstance(value, Cache)}) > 1:
+            raise ValueError(
+                "the model was given two caches, and would ignore one; PEFT's prefix tuning, which adds its own, "
+                "is not served"
+            )
         return call_with(logits_to_keep, arguments.get("logits_to_keep", 0), lambda: self.__wrapped__(*args, **kwargs))
 
 

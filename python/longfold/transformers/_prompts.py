@@ -7,8 +7,6 @@ import torch
 from longfold.transformers import _pictures
 from longfold.transformers._contents import Contents
 from longfold.transformers._marks import UNKNOWN, embedding_marks
-from longfold.transformers._rope import changes_at
-from longfold.transformers._routing import text_decoder
 
 
 def fit(
@@ -34,11 +32,14 @@ def fit(
     is_same = is_padding | (is_left_out & (cached != UNKNOWN)) | _are_same_inputs(model, cached, given, is_left_out)
     if (mask := options.get("attention_mask")) is not None:
         is_same &= (mask[:, :width].cpu()[given_rows] == 0) == is_padding
+    if (positions := _required_positions(model, options.get("position_ids"), prompt, is_padding)) is not None:
+        is_same &= is_padding | (positions == contents.token_positions()[cached_rows, :width])
     shared = int(is_same.all(dim=0).cumprod(dim=0).sum())
 
-    # `generate` guesses a missing mask, and some RoPEs turn every key differently once the text is long.
-    is_doubtful = mask is None and shared <= max(contents.padding)
-    if is_doubtful or shared < contents.length > changes_at(text_decoder(model)):
+    # `generate` guesses a missing mask, an unknown input may hide a jump in the positions, and some RoPEs turn every
+    # key differently once the text is long.
+    is_doubtful = (mask is None and shared <= max(contents.padding)) or contents.token_ids.eq(UNKNOWN).any()
+    if is_doubtful or (contents.has_long_rope and shared < contents.length):
         shared = 0
     kept = _start_of(contents, shared)
     if kept.length and pictured_ids is not None:
@@ -52,6 +53,14 @@ def fit(
     if len(kept.rows) > len(prompt):
         kept = kept.selected(range(0, more, more // len(prompt)))
     return kept, options
+
+
+def _required_positions(model: Any, given: Any, prompt: torch.Tensor, is_padding: torch.Tensor) -> torch.Tensor | None:
+    """In the shape of `is_padding`. None if a row may go on from wherever it is, since RoPE sees only distances."""
+    rows, width = is_padding.shape
+    if isinstance(given, torch.Tensor) and given.shape in (prompt.shape, (1, prompt.shape[1])):
+        return given[:, :width].cpu().repeat_interleave(rows // len(given), dim=0)
+    return (~is_padding).cumsum(dim=1) - 1 if model.config.model_type == "gpt2" else None
 
 
 def _are_same_inputs(model: Any, cached: torch.Tensor, given: torch.Tensor, is_skipped: torch.Tensor) -> torch.Tensor:

@@ -10,16 +10,25 @@ _CHANGING_TYPES = ("dynamic", "longrope")
 
 
 def changes_with_length(decoder: Any) -> bool:
-    kind = decoder.rotary_emb.rope_type if hasattr(decoder, "rotary_emb") else {}
-    return any(each in _CHANGING_TYPES for each in (kind.values() if isinstance(kind, dict) else [kind]))
+    return changes_at(decoder) < math.inf
 
 
 def changes_at(decoder: Any) -> float:
     """The length beyond which the RoPE has other frequencies."""
-    if not changes_with_length(decoder):
-        return math.inf
-    config = decoder.config
-    return float(config.rope_parameters.get("original_max_position_embeddings") or config.max_position_embeddings)
+    return min(
+        switches_at(decoder), decoder.config.max_position_embeddings if _of_type(decoder, "dynamic") else math.inf
+    )
+
+
+def switches_at(decoder: Any) -> float:
+    """The length at which longrope takes its second set of frequencies. A dynamic RoPE changes little by little."""
+    return min((each["original_max_position_embeddings"] for each in _of_type(decoder, "longrope")), default=math.inf)
+
+
+def _of_type(decoder: Any, rope_type: str) -> list[dict[str, Any]]:
+    """The parameters of such RoPEs. A model has one set, or one for each type of layer."""
+    rope = getattr(decoder.config, "rope_parameters", None) or {}
+    return [each for each in (rope, *rope.values()) if isinstance(each, dict) and each.get("rope_type") == rope_type]
 
 
 def layer_rope(decoder: Any, layer: int) -> lf.Rope | None:

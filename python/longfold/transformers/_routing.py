@@ -6,18 +6,22 @@ models may share and `save_pretrained` writes, is never touched.
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from longfold.transformers import _outer, _pictures
 from longfold.transformers._attention import IMPLEMENTATION, active_batch
+from longfold.transformers._batch import Batch, require_continuation
 from longfold.transformers._cache import CompressedCache, cache_among
 from longfold.transformers._columns import NewColumns
 from longfold.transformers._geometry import Geometry
-from longfold.transformers._identity import Look
+from longfold.transformers._identity import Look, row_adapters
 from longfold.transformers._marks import UNKNOWN, embedding_marks
+from longfold.transformers._rope import changes_at, switches_at
 from longfold.transformers._wrappers import ForwardWrapper
 
 # Keywords with which Transformers' own attention keeps parts of a row apart, or lets them attend in both directions.
@@ -45,6 +49,7 @@ class _RoutedForward(ForwardWrapper):
         super().__init__(module)
         self.decoder = getattr(module, "language_model", module)
         self.geometry = geometry
+        self.rope_changes_at, self.rope_switches_at = changes_at(self.decoder), switches_at(self.decoder)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self.by_name(args, kwargs)
@@ -74,6 +79,11 @@ class _RoutedForward(ForwardWrapper):
                 "position_ids start again within a row, but Longfold's cache does not serve packed samples"
             )
         cache._require_room(batch.length + width)
+        reach = new.reach() if self.rope_changes_at < math.inf else 0
+        has_long_rope = reach > self.rope_changes_at
+        is_rope_stale = not has_long_rope if batch.contents.has_long_rope else reach > self.rope_switches_at
+        if batch.length and is_rope_stale:
+            return self._read_again(cache, new, arguments | {"attention_mask": mask})
         cache._begin_pass(self.decoder)
         if cache._budget and not batch.length:
             self._plan(cache, inputs, new.padding, arguments)
@@ -82,7 +92,34 @@ class _RoutedForward(ForwardWrapper):
         run_layers = functools.partial(
             _outer.call_with, active_batch, batch, lambda: cache._forward(decoder, arguments)
         )
-        return batch.extend(new, run_layers, maker, _outer.scored_columns(width))
+        origin = {"maker": maker, "adapters": row_adapters(self.decoder, rows), "has_long_rope": has_long_rope}
+        return batch.extend(new, run_layers, _outer.scored_columns(width), **origin)
+
+    def _read_again(self, cache: CompressedCache, new: NewColumns, arguments: dict[str, Any]) -> Any:
+        """The pass needs other frequencies than those of the cached keys, so it takes the cached tokens along."""
+        before, token_ids = cache._batch.contents, arguments.get("input_ids")
+        require_continuation(before, new)
+        if token_ids is None or before.token_ids.min() < 0:
+            raise ValueError(
+                f"the model's RoPE changes at {self.rope_changes_at:,} tokens, so the cached ones must be read again, "
+                "which takes input_ids without jumps in their positions; call cache.reset(), and give the whole text"
+            )
+        rows, width = token_ids.shape
+        own = torch.arange(width) + before.length if new.positions is None else new.positions[0]
+        positions = torch.cat([before.token_positions().clamp(min=0), own.expand(rows, width)], dim=1)
+        fresh = CompressedCache(Batch(before.truncated(0)), self.decoder, cache._budget)
+        whole = {name: fresh if value is cache else value for name, value in arguments.items()} | {
+            "input_ids": torch.cat([before.token_ids.to(token_ids), token_ids], dim=1),
+            "position_ids": positions.to(token_ids.device),
+        }
+        output = _outer.call_with(_outer.logits_to_keep, _outer.scored_columns(width), lambda: self(**whole))
+        cache._begin_pass(self.decoder)
+        cache._batch.contents = fresh._batch.contents
+
+        def as_asked(x: Any) -> Any:
+            return x[:, -width:] if isinstance(x, torch.Tensor) and x.ndim == 3 else cache if x is fresh else x
+
+        return tree_map(as_asked, output)
 
     def _token_ids(self, inputs: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
         """[rows, columns], with marks for what has no id."""

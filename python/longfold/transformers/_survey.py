@@ -1,5 +1,6 @@
 """Where a module's weights and adapters are, in lists that are quick to compare with the module later."""
 
+import gc
 import itertools
 import operator
 from typing import Any
@@ -16,26 +17,24 @@ class Places:
 
     def __init__(self, adapter_layer: torch.nn.Module | None = None) -> None:
         self.names: list[str] = []  # Of the weights.
+        self.weight_places: list[tuple[dict[str, Any], str]] = []
         self._adapter_layer = adapter_layer
         self._switches = [_copy(x) for x in self._read_switches()]
-        self._tables: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._is_weight: list[bool] = []
-        self._has_version: list[bool] = []
+        self._tables: dict[int, dict[str, Any]] = {}  # By id.
+        self._has_version: list[bool] = []  # For each of `_members`.
         self._stamp = 0
 
     def add(self, table: dict[str, Any], key: str, name: str) -> None:
         member = table[key]
-        is_weight = isinstance(member, torch.Tensor) and not member.is_meta and member.numel() > 0
-        self._tables.append(table)
-        self._keys.append(key)
-        self._is_weight.append(is_weight)
-        self._has_version.append(is_weight and not member.is_inference())
-        if is_weight:
+        self._tables[id(table)] = table
+        if isinstance(member, torch.Tensor) and not member.is_meta and member.numel() > 0:
             self.names.append(name)
+            self.weight_places.append((table, key))
 
     def close(self) -> None:
         """After the last `add`."""
+        counted = {id(table[key]) for table, key in self.weight_places if not table[key].is_inference()}
+        self._has_version = [id(member) in counted for member in self._members()]
         self._stamp = self._read_stamp()
 
     def are_unchanged(self) -> bool:
@@ -45,12 +44,13 @@ class Places:
         except (AttributeError, RuntimeError):  # A weight has given way to something else.
             return False
 
-    def weight_places(self) -> list[tuple[dict[str, Any], str]]:
-        return list(itertools.compress(zip(self._tables, self._keys, strict=True), self._is_weight))
+    def _members(self) -> list[Any]:
+        """All that the dictionaries hold. A step leaves the CPU's caches cold, and lookups then take twice as long."""
+        return gc.get_referents(*self._tables.values())
 
     def _read_stamp(self) -> int:
         """A decoding step waits for this, so its loops run in C."""
-        members = list(map(dict.get, self._tables, self._keys))
+        members = self._members()
         versions = map(_VERSION, itertools.compress(members, self._has_version))
         return hash((*map(id, members), *versions))
 
@@ -63,6 +63,7 @@ class Survey:
         self.base = Places()
         self.adapters: list[Places] = []  # Of each layer of PEFT.
         self.adapter_settings: dict[str, float] = {}
+        self.row_adapters: list[str] = []
         self._visit(root, "", self.base)
         self.everything = [self.base, *self.adapters]
         for places in self.everything:
@@ -88,7 +89,9 @@ class Survey:
         in_use = [] if layer.disable_adapters or getattr(layer, "merged", False) else layer.active_adapters
         for hook in layer._forward_pre_hooks.values():  # They carry `adapter_names=`, an adapter for each row.
             if by_row := getattr(hook, "keywords", {}).get("adapter_names"):
-                in_use = list(by_row)
+                in_use, self.row_adapters = sorted(set(by_row)), list(by_row)
+                if len(in_use) > 1:  # Else they would look like adapters that all act on every row.
+                    self.adapter_settings["by_row"] = 1.0
         kinds = (*layer.adapter_layer_names, *layer.other_param_names)
         for kind, (index, adapter) in itertools.product(kinds, enumerate(in_use)):
             members, name = getattr(layer, kind, {}), f"{path}.{kind}.{index}"
