@@ -32,7 +32,8 @@ def describe(info: _core.DeviceInfo) -> Device:
 def open_device(device: Device | str) -> _core.Device:
     opened = _core.Device(device_id(device))
     torch = sys.modules.get("torch")
-    if opened.info.backend == "cuda" and torch is not None and torch.cuda.is_initialized():
+    can_share = torch is not None and hasattr(torch.Tensor, "__dlpack_c_exchange_api__") and torch.cuda.is_initialized()
+    if can_share and opened.info.backend == "cuda":
         _core.use_pytorch(torch)  # A cache may load a file before it meets a tensor.
     return opened
 

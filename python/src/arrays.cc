@@ -62,7 +62,11 @@ Argument::Argument(const char* name, nb::handle object) {
 }
 
 nb::object share(const Tensor& result, bool as_numpy) {
-  auto* tensor = new Tensor(result.device() ? result.to_host() : result);
+  const auto download = [&] {
+    const nb::gil_scoped_release release;
+    return result.to_host();
+  };
+  auto* tensor = new Tensor(result.device() ? download() : result);
   const nb::capsule owner(tensor, [](void* held) noexcept { delete static_cast<Tensor*>(held); });
   const std::vector<std::size_t> shape(tensor->shape().begin(), tensor->shape().end());
   const nb::dlpack::dtype dtype = kTypes.at(static_cast<std::size_t>(tensor->dtype()));

@@ -37,10 +37,19 @@ using python::ScoreTuple;
 using python::share;
 using python::to_options;
 
-/// Calls run without the GIL, so threads that share a sequence take turns.
+/// Calls run without the GIL, which PyTorch's allocator may ask for under the library's locks. So threads that share a
+/// sequence take turns.
 class SharedSequence {
  public:
   explicit SharedSequence(Sequence sequence) : sequence_(std::move(sequence)) {}
+  SharedSequence(const SharedSequence&) = delete;
+  SharedSequence& operator=(const SharedSequence&) = delete;
+  /// Freeing pages takes the library's locks, and may wait for a GPU.
+  ~SharedSequence() {
+    std::optional<nb::gil_scoped_release> release;
+    if (PyGILState_Check() != 0) release.emplace();
+    const Sequence freed = std::move(sequence_);
+  }
 
   template <typename Call>
   auto with(const Call& call) {
@@ -109,7 +118,11 @@ void bind_device(nb::module_& module) {
       .def_prop_ro("info", &Device::info)
       .def("self_test", &Device::self_test, nb::call_guard<nb::gil_scoped_release>())
       .def("time", &Device::time)
-      .def("upload", [](const Device& device, nb::handle array) { return (*Argument("array", array)).to(device); });
+      .def("upload", [](const Device& device, nb::handle array) {
+        const Argument source("array", array);
+        const nb::gil_scoped_release release;
+        return (*source).to(device);
+      });
   nb::class_<ReadProbe>(module, "ReadProbe")
       .def(nb::init<const Device&, std::size_t>())
       .def_prop_ro("bytes", &ReadProbe::bytes)
@@ -257,8 +270,8 @@ void bind_cache(nb::module_& module) {
              return cache.measure_error(layer, *queries, *keys, *values, to_options(scores), ids);
            })
       .def("max_bytes", &Cache::max_bytes)
-      .def_prop_ro("nbytes", &Cache::nbytes)
-      .def_prop_ro("reserved_bytes", &Cache::reserved_bytes)
+      .def_prop_ro("nbytes", &Cache::nbytes, nb::call_guard<nb::gil_scoped_release>())
+      .def_prop_ro("reserved_bytes", &Cache::reserved_bytes, nb::call_guard<nb::gil_scoped_release>())
       .def("device", &Cache::device)
       .def("check", &Cache::check, nb::call_guard<nb::gil_scoped_release>());
   module.def("saved_formats", [](const nb::bytes& path) {

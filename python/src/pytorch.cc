@@ -104,7 +104,7 @@ class PyTorch final : public cuda::Framework {
     return stream;
   }
 
-  /// This needs no GIL, which a thread that holds the library's locks must not wait for.
+  /// This takes the GIL only under a dispatch mode, or while PyTorch records the history of its memory.
   Memory allocate(int ordinal, std::size_t bytes) const override {
     auto size = static_cast<std::int64_t>(bytes);
     dltensor like{

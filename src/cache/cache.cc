@@ -59,7 +59,15 @@ Sequence::Sequence(std::shared_ptr<core::CacheState> cache)
 }
 
 Sequence::Sequence(Sequence&&) noexcept = default;
-Sequence& Sequence::operator=(Sequence&&) noexcept = default;
+
+Sequence& Sequence::operator=(Sequence&& other) noexcept {
+  Sequence replaced(std::move(other));
+  std::swap(cache_, replaced.cache_);
+  std::swap(tables_, replaced.tables_);
+  std::swap(device_rows_, replaced.device_rows_);
+  return *this;  // The destructor stops any replays before it frees their pages.
+}
+
 Sequence::~Sequence() = default;
 
 core::BatchMember Sequence::member(std::string_view operation, int layer, std::int64_t tokens) const {

@@ -71,7 +71,8 @@ class DeviceTables {
 
   /// Whether this thread's work is being captured in a graph.
   virtual bool is_capturing() = 0;
-  /// These three wait for all work on the device, since nothing tells where a graph is replayed.
+  /// These three wait for all work on the device, since nothing tells where a graph is replayed. Under a
+  /// capture the last does not wait, and the others throw.
   virtual void wait_for_replays() = 0;
   virtual std::int32_t read_after_replays(Location word) = 0;
   virtual void clear_after_replays(Location word) noexcept = 0;

@@ -72,22 +72,23 @@ struct MakePlans {
   int most_restored_pages;
 };
 
-/// One block. It moves the items of many rows to the prefill launch, in order, while there is room to restore them.
+/// One block. It moves the items of many rows to the prefill launch, in order, each if there is room to restore it.
 __global__ void __launch_bounds__(kPlanThreads) make_plans(const __grid_constant__ MakePlans p) {
   let_later_kernels_start();
   wait_for_earlier_kernels();
-  const BlockTeam team;
-  int restored = 0;
-  for (int first = 0; first < p.prefill.count; first += kPlanThreads) {
-    const int index = first + threadIdx.x;
+  int room = p.most_restored_pages;
+  for (int first = 0; first < p.prefill.count && uniform(warp()) == 0; first += kWarp) {
+    const int index = first + lane();
     Item item = index < p.prefill.count ? p.few.items[index] : Item{};
-    const int pages = p.prefill.costs.restored_pages(item);
-    const bool applies = item.rows > 0 && item.rows >= p.least_prefill_rows && pages <= p.most_restored_pages;
-    std::array<int, 1> before{applies ? pages : 0};
-    std::array<int, 1> total{};
-    team.scan(before, total);
-    const bool moves = applies && restored + before[0] + pages <= p.most_restored_pages;
-    restored += total[0];
+    const int own_pages = p.prefill.costs.restored_pages(item);
+    bool moves = false;
+    for (unsigned left = __ballot_sync(kAllLanes, item.rows >= p.least_prefill_rows); left != 0; left &= left - 1) {
+      const int next = __ffs(left) - 1;
+      const int pages = __shfl_sync(kAllLanes, own_pages, next);
+      if (pages > room) continue;
+      room -= pages;
+      moves = moves || lane() == next;
+    }
     if (moves) p.few.items[index].rows = 0;
     if (!moves) item.rows = 0;
     if (index < p.prefill.count) p.prefill.items[index] = item;
