@@ -12,19 +12,16 @@ std::int32_t first_position(std::span<const Span> spans) {
   return static_cast<std::int32_t>(spans.empty() ? AttendCall::kUnbounded : spans.front().position);
 }
 
-/// The list that takes the token at `position`.
-template <typename List>
-List& list_of(const Layer& layer, std::int64_t position, List& prefix, List& hot) {
-  return position < layer.exact_prefix ? prefix : hot;
-}
+/// Whether the token at `position` goes to the prefix, and not to the hot tier.
+bool is_in_prefix(const Layer& layer, std::int64_t position) { return position < layer.exact_prefix; }
 
 }  // namespace
 
 int Reservation::steps_without_waste(const Layer& layer, const PageTable& table) {
   const std::int64_t length = table.length();
-  const std::int64_t room = room_in(list_of(layer, length, table.prefix(), table.hot()));
+  const std::int64_t room = room_in(is_in_prefix(layer, length) ? table.prefix() : table.hot());
   std::int64_t steps = std::min(room > 0 ? room : kPageTokens, AttendCall::kUnbounded - 1 - length);
-  if (length >= layer.exact_prefix) {
+  if (!is_in_prefix(layer, length)) {
     const std::int64_t oldest = table.hot().empty() ? length : table.hot().front().position;
     steps = std::clamp<std::int64_t>(oldest + kPageTokens + layer.hot_tokens - length, 1, steps);
   }
@@ -37,10 +34,10 @@ int Reservation::steps_without_waste(const Layer& layer, const PageTable& table)
 
 Reservation::Reservation(const Layer& layer, const PageTable& table, int steps) : steps_(steps) {
   const std::int64_t start = table.length();
-  const bool copies = last_page_is_shared(list_of(layer, start, table.prefix(), table.hot()));
+  const bool copies = last_page_is_shared(is_in_prefix(layer, start) ? table.prefix() : table.hot());
   prefix_ = table.prefix();
   hot_ = table.hot();
-  std::vector<Span>& last = list_of(layer, start, prefix_, hot_);
+  std::vector<Span>& last = is_in_prefix(layer, start) ? prefix_ : hot_;
   std::int64_t position = start + room_in(last) - (copies ? kPageTokens : 0);
   std::vector<Span> pages = layer.exact->take(ceil_div(start + steps - position, kPageTokens));
   if (copies) {
@@ -52,7 +49,7 @@ Reservation::Reservation(const Layer& layer, const PageTable& table, int steps) 
   for (Span& page : pages) {
     page.position = std::exchange(position, position + kPageTokens);
     page.count = kPageTokens;
-    list_of(layer, page.position, prefix_, hot_).push_back(std::move(page));
+    (is_in_prefix(layer, page.position) ? prefix_ : hot_).push_back(std::move(page));
   }
 
   state_.length = state_.start = static_cast<std::int32_t>(start);

@@ -37,9 +37,8 @@ class GpuSteps : public OnEachDevice {
     AttendOptions scores{{.softcap = 30, .return_lse = true}};
     for (int head = 0; head < kKvHeads * shape.group; ++head)
       scores.sink_logits.push_back(static_cast<float>(head % 3));
-    ScoreOptions on_device = scores;
+    ScoreOptions on_device{.softcap = scores.softcap, .return_lse = true};
     on_device.sinks = Tensor::view(scores.sink_logits.data(), DType::kF32, {kKvHeads * shape.group}).to(device());
-    on_device.sink_logits.clear();
 
     for (int step = 0; step < shape.steps; ++step) {
       const Array q = Array::normal(rows, kKvHeads * shape.group, shape.dim, step).rounded(shape.dtype);

@@ -145,6 +145,7 @@ TEST_P(NonFinite, InF16TheyAreNotTakenForLargeNumbers) {
   problem.k_dtype = DType::kF16;
   problem.k = Values(problem.k.tensor(DType::kF16));
   add_mask(problem, {kHeads, 13, 150}, {DType::kF16, 0, -INFINITY});
+  if (!problem.mask) FAIL() << "the problem has no mask";
   std::fill_n(&problem.mask->at({0, 0, 0}), 150, -INFINITY);
   expect_right(problem, 5 * kHeads / kKvHeads, 1);
 }
