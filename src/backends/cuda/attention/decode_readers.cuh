@@ -177,9 +177,11 @@ struct Codes {
 #pragma unroll
     for (int byte = 0; byte < 4; ++byte) {
       if constexpr (kHasBytes) {
-        // A byte in the second place of the float 2^15 adds itself to it.
+        // A byte in the second place of the float 2^15 adds itself to it. The lane's number there is never read: it
+        // keeps the float in a register, so that the selector can be the one constant that `prmt` takes.
+        const unsigned two_to_15 = 0x47000000U | lane() << 8;
         const auto level = [&](unsigned codes) {
-          return __float_as_uint(__uint_as_float(__byte_perm(codes, 0x47000000, 0x7404 + 0x10 * byte)) - 32895.5F);
+          return __float_as_uint(__uint_as_float(__byte_perm(codes, two_to_15, 0x7404 + 0x10 * byte)) - 32895.5F);
         };
         pairs[byte] = __byte_perm(level(word(0)), level(word(4)), 0x7632);
       } else {
