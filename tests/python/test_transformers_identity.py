@@ -83,6 +83,22 @@ def test_changed_weights_are_refused_until_a_reset(change, tmp_path):
     assert_same_generation(generate(model, TOKENS, cache), generate(model, TOKENS))
 
 
+@pytest.mark.parametrize(("architecture", "name"), [("llama", "hidden_act"), ("gpt2", "activation_function")])
+def test_the_same_weights_under_another_activation_are_another_model(architecture, name):
+    cache, other = filled_cache(tiny_model(architecture)), tiny_model(architecture, **{name: "relu"})
+    exact_cache(other)
+    assert_refuses(other, cache)
+
+
+def test_edited_rope_frequencies_are_noticed_at_the_next_prompt():
+    model = tiny_model()
+    cache = filled_cache(model)
+    model.model.rotary_emb.inv_freq /= 4
+    assert_refuses(model, cache, widths=(10,))
+    model.model.rotary_emb.inv_freq *= 4
+    assert_continues(model, cache)
+
+
 @pytest.mark.parametrize("index", [17, (slice(None), 45)], ids=["row", "column"])
 def test_a_row_or_column_written_through_data_is_noticed_at_the_next_prompt(index):
     model = tiny_model()
@@ -168,7 +184,7 @@ def test_the_digests_in_files_never_change(device):
     model = tiny_model()
     for weight in model.parameters():
         weight.copy_(numbers[: weight.numel()].view_as(weight))
-    assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "d51511805799b7d2"
+    assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "87a94bd01ad66aa1"
 
 
 class TestAdapters:

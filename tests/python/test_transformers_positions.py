@@ -123,3 +123,33 @@ def test_prompts_that_generate_makes_itself(tmp_path):
         cache, options = exact_cache(model), prompt | {"max_new_tokens": 5}
         model(text[:, :15], past_key_values=cache)
         assert model.generate(past_key_values=cache, **options).tolist() == model.generate(**options).tolist()
+
+
+@pytest.mark.parametrize("kept", [15, 20, 25, 30, 31])
+@pytest.mark.parametrize("through_file", [False, True])
+def test_a_crop_goes_back_to_the_position_that_followed_its_last_token(kept, through_file, tmp_path):
+    model, tokens = tiny_model(), TOKENS[:1]
+    positions = torch.cat([torch.arange(20), torch.arange(50, 60), torch.arange(90, 92)])[None]
+    cache = exact_cache(model)
+    for part in (slice(0, 30), slice(30, 31), slice(31, 32)):
+        model(tokens[:, part], position_ids=positions[:, part], past_key_values=cache)
+    if through_file:
+        cache.save(tmp_path / "file")
+        cache.load(tmp_path / "file")
+    cache.crop(kept - 32)
+    whole = torch.cat([positions[0, :kept], positions[0, kept - 1] + torch.arange(1, 61 - kept)])[None]
+    expected = model(tokens, position_ids=whole, attention_mask=torch.ones_like(tokens)).logits[:, kept:]
+    assert_same_logits(model(tokens[:, kept:], past_key_values=cache).logits, expected)
+
+
+def test_jumps_follow_their_row():
+    model, positions = tiny_model(), torch.arange(30).repeat(2, 1)
+    positions[0, 10:] += 7
+    positions[1, 25:] += 40
+    cache = exact_cache(model)
+    model(TOKENS[:, :30], position_ids=positions, past_key_values=cache)
+    cache.batch_select_indices(torch.tensor([1]))
+    cache.crop(-10)
+    with columns_read(model) as read:
+        assert_same_generation(generate(model, TOKENS[1:], cache), generate(model, TOKENS[1:]))
+    assert read[0] == 40

@@ -145,6 +145,10 @@ class Batch:
         )
         if before.length:
             require_continuation(before, new)
+        jumps = before.jumps or [()] * len(offsets)
+        if new.width > 1 or offsets != before.position_offsets:
+            added = new.jumps(before.position_offsets or offsets)
+            jumps = [earlier + later for earlier, later in zip(jumps, added, strict=True)]
         # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
         rows = before.rows if new.width == 1 else [row.fork() for row in before.rows]
         return replace(
@@ -152,6 +156,7 @@ class Batch:
             rows=rows or [before.pages.sequence() for _ in new.counts],
             padding=new.padding,
             position_offsets=offsets,
+            jumps=jumps,
             token_ids=torch.tensor(UNKNOWN).expand(len(new.counts), length),
             states=before.states.fork(),
             **origin,

@@ -4,6 +4,9 @@ import torch
 
 from longfold.transformers._marks import UNKNOWN
 
+# In order, each column of a row at which position less column changes, with what that offset was before.
+Jumps = tuple[tuple[int, int], ...]
+
 
 class NewColumns:
     """What the host knows of them. A GPU is waited for once, to read it all."""
@@ -52,6 +55,19 @@ class NewColumns:
         steps = self.positions[0].expand_as(self.token_ids).diff(prepend=torch.tensor(due)[:, None] - 1)
         follows_a_token = self._held + torch.arange(self.width) > torch.tensor(self.padding)[:, None]
         return self.token_ids.masked_fill(follows_a_token & (steps != 1), UNKNOWN)
+
+    def jumps(self, offsets: list[int]) -> list[Jumps]:
+        """Those among the new columns. `offsets` are the rows' own before them."""
+        if self.positions is None:
+            return [()] * len(offsets)
+        columns = self._held + torch.arange(self.width)
+        own = self.positions.amax(dim=0).expand_as(self.token_ids) - columns
+        before = torch.cat([torch.tensor(offsets)[:, None], own[:, :-1]], dim=1)
+        is_jump = (own != before) & (columns > torch.tensor(self.padding)[:, None])
+        return [
+            tuple(zip(columns[where].tolist(), row[where].tolist(), strict=True))
+            for row, where in zip(before, is_jump, strict=True)
+        ]
 
     def has_packed_samples(self) -> bool:
         """Whether positions start again within a row."""

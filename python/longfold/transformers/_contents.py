@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 import longfold as lf
+from longfold.transformers._columns import Jumps
 from longfold.transformers._damage import Errors
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._states import LinearStates
@@ -26,6 +27,7 @@ class Contents:
     padding: list[int] = field(default_factory=list)  # How many of the row's first columns are padding.
     # The position of the row's next token, less its column. Padding has no positions, and a picture fewer than tokens.
     position_offsets: list[int] = field(default_factory=list)
+    jumps: list[Jumps] = field(default_factory=list)  # The way back to the row's earlier offsets.
     token_ids: torch.Tensor = _NO_IDS  # [rows, columns], with marks for what has no id.
     states: LinearStates = field(default_factory=LinearStates)
     maker: str | None = None  # The digest of the model that computed the tokens.
@@ -76,6 +78,7 @@ class Contents:
             rows=rows,
             padding=[self.padding[index] for index in indices],
             position_offsets=[self.position_offsets[index] for index in indices],
+            jumps=[self.jumps[index] for index in indices],
             adapters=self.adapters and [self.adapters[index] for index in indices],
             token_ids=self.token_ids[list(indices)],
             states=self.states.select(indices),
@@ -91,7 +94,19 @@ class Contents:
         rows, padding = [row.fork() for row in self.rows], [min(count, length) for count in self.padding]
         for row, count in zip(rows, padding, strict=True):
             row.truncate(length - count)
-        return replace(self, rows=rows, padding=padding, states=states, token_ids=self.token_ids[:, :length])
+        offsets = [
+            next((before for column, before in jumps if column >= length), offset)
+            for jumps, offset in zip(self.jumps, self.position_offsets, strict=True)
+        ]
+        return replace(
+            self,
+            rows=rows,
+            padding=padding,
+            position_offsets=offsets,
+            jumps=[tuple(jump for jump in jumps if jump[0] < length) for jumps in self.jumps],
+            token_ids=self.token_ids[:, :length],
+            states=states,
+        )
 
     def forked(self) -> "Contents":
         return replace(self, rows=[row.fork() for row in self.rows], states=self.states.fork())

@@ -36,6 +36,7 @@ def save(contents: Contents, maker: str, path: Path) -> None:
         "token_ids": contents.token_ids[0].tolist(),
         "padding": contents.padding[0],
         "position_offset": contents.position_offsets[0],
+        "jumps": contents.jumps[0],
         "long_rope": contents.has_long_rope,
         "errors": _own_errors(contents),
     }
@@ -99,6 +100,7 @@ def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.
         contents,
         padding=[padding],
         position_offsets=[offset],
+        jumps=[tuple((int(column), int(before)) for column, before in record.get("jumps", ()))],
         token_ids=token_ids,
         states=states,
         has_long_rope=bool(record.get("long_rope", length + offset > changes_at(decoder))),

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from longfold.transformers._rope import edited_frequencies
+
 _SAMPLES_A_WEIGHT = 64
 _SETTINGS = (
     *("query_pre_attn_scalar", "attn_logit_softcapping", "rms_norm_eps", "layer_norm_epsilon"),
@@ -16,10 +18,22 @@ _ROPE_SETTINGS = (
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
     *("attention_factor", "short_factor", "long_factor"),
 )
+_MLP_SETTINGS = ("swiglu_limit", "norm_topk_prob")
+_NAMES_OF_ACTIVATION = ("hidden_activation", "activation_function", "hidden_act")  # The first that a model has counts.
 
 
 def settings(module: Any) -> dict[str, Any]:
     """Those that change keys or values but no shape."""
+    found = {name: getattr(module.config, name, None) for name in _MLP_SETTINGS}
+    found["activation"] = next(
+        filter(None, (getattr(module.config, name, None) for name in _NAMES_OF_ACTIVATION)), None
+    )
+    stated = {name: _as_floats(value) for name, value in found.items() if isinstance(value, str | int | float)}
+    return _first_settings(module) | stated | edited_frequencies(module)
+
+
+def _first_settings(module: Any) -> dict[str, Any]:
+    """Those that the first release's files know."""
     rope = getattr(module.config, "rope_parameters", None) or {}
     by_layer_type = {kind: each for kind, each in rope.items() if isinstance(each, dict)} or {"": rope}
     found = {name: getattr(module.config, name, None) for name in _SETTINGS}
@@ -30,7 +44,8 @@ def settings(module: Any) -> dict[str, Any]:
 def fingerprint(decoder: Any) -> str:
     """What the first release's files know of their model: the settings, and a sample from every weight in any order."""
     digests = sorted(_digest(weight) for weight in decoder.parameters() if not weight.is_meta and weight.numel())
-    return hashlib.sha256(json.dumps(settings(decoder), sort_keys=True).encode() + b"".join(digests)).hexdigest()
+    described = json.dumps(_first_settings(decoder), sort_keys=True).encode()
+    return hashlib.sha256(described + b"".join(digests)).hexdigest()
 
 
 def _is_unstated(name: str, value: Any) -> bool:

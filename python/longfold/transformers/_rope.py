@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import torch
+
 import longfold as lf
 
 _FIXED_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
@@ -29,6 +31,20 @@ def _of_type(decoder: Any, rope_type: str) -> list[dict[str, Any]]:
     """The parameters of such RoPEs. A model has one set, or one for each type of layer."""
     rope = getattr(decoder.config, "rope_parameters", None) or {}
     return [each for each in (rope, *rope.values()) if isinstance(each, dict) and each.get("rope_type") == rope_type]
+
+
+def edited_frequencies(module: Any) -> dict[str, list[float]]:
+    """Those of a fixed RoPE that are no longer what Transformers made of the configuration, and keeps a copy of."""
+    rotary = getattr(module, "rotary_emb", None)
+    if rotary is None or changes_with_length(module):
+        return {}
+    edited = {}
+    for name, original in rotary.named_buffers():
+        if name.endswith("original_inv_freq") and not original.is_meta:
+            used = getattr(rotary, name := name.replace("original_", ""))
+            if not torch.equal(used, original.to(used)):
+                edited[name] = used.tolist()
+    return edited
 
 
 def layer_rope(decoder: Any, layer: int) -> lf.Rope | None:
