@@ -65,7 +65,13 @@ def results_like(q: Array, result: tuple[_core.Tensor, _core.Tensor], return_lse
 
 
 @functools.cache  # Spelling a type takes longer than passing the array.
+def type_name(dtype: object) -> str:
+    """NumPy's name for a type of NumPy or PyTorch."""
+    return str(dtype).removeprefix("torch.")
+
+
+@functools.cache
 def _checked_type(name: str, dtype: object, also: str | None) -> str:
-    if str(dtype).removeprefix("torch.") not in ("float32", "float16", "bfloat16", also):
+    if type_name(dtype) not in ("float32", "float16", "bfloat16", also):
         raise TypeError(f"{name} must be {also + ', ' if also else ''}float32, float16 or bfloat16, not {dtype}")
     return str(dtype)

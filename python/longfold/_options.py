@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from longfold._arrays import is_torch, to_native
+from longfold._arrays import is_torch, to_native, type_name
 
 _DTYPE_NAMES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
@@ -91,7 +91,7 @@ def scores(
 
 def _is_cuda_vector(array: Any) -> bool:
     is_vector = is_torch(array) and array.is_cuda and array.ndim == 1
-    return is_vector and str(array.dtype).removeprefix("torch.") in _DTYPE_NAMES
+    return is_vector and type_name(array.dtype) in _DTYPE_NAMES
 
 
 def text(name: str, value: Any) -> str:

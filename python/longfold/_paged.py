@@ -1,6 +1,5 @@
 """Attention over pools of pages and block tables that the caller owns."""
 
-import functools
 import json
 import sys
 from typing import Any, NamedTuple
@@ -8,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from longfold import _core, _options
-from longfold._arrays import Array, is_torch, to_native
+from longfold._arrays import Array, is_torch, to_native, type_name
 from longfold._device import Device, describe, open_device
 from longfold._formats import PAGE_TOKENS
 from longfold._tracing import is_traced
@@ -94,7 +93,7 @@ class PagedKernels:
 
     def upload(self, array: Array) -> DeviceTensor:
         """A copy of an array on the kernels' device, which is how one gets to WebGPU. Its `numpy()` reads it back."""
-        is_table = _type_name(getattr(array, "dtype", None)) == "int32"
+        is_table = type_name(getattr(array, "dtype", None)) == "int32"
         return self._device.upload(to_native("array", array, "int32" if is_table else "uint8"))
 
     def store(self, batch: PagedBatch, k: Array, v: Array) -> None:
@@ -216,7 +215,7 @@ def _read(name: str, array: Array, dtype: str | None = None) -> object:
     """Floats, unless `dtype` names another type."""
     if isinstance(array, DeviceTensor):
         return array
-    if dtype and (found := _type_name(getattr(array, "dtype", dtype))) != dtype:
+    if dtype and (found := type_name(getattr(array, "dtype", dtype))) != dtype:
         raise TypeError(f"{name} must be {dtype}, not {found}")
     return to_native(name, array, dtype)
 
@@ -236,8 +235,3 @@ def _written(name: str, array: Array, dtype: str | None = None) -> object:
             f"not {type(array).__name__}"
         )
     return _read(name, array, dtype)
-
-
-@functools.cache  # Spelling a type takes longer than passing the array.
-def _type_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")

@@ -79,7 +79,7 @@ class Batch:
         try:
             self._pass = _Pass(after, new, step, _runs(after, new, scored), measurement)
             result = run_layers()
-            after = replace(after, token_ids=_joined_ids(self.contents, new))  # A long copy, while a GPU is still busy.
+            after = replace(after, token_ids=_joined_ids(self.contents, after, new))  # Copied while a GPU is busy.
             after.pages.check()  # Tensors on a GPU could not be checked as they came.
             if measurement:
                 after = replace(after, errors=measurement.finish(), measured_ids=measurement.token_ids)
@@ -182,8 +182,8 @@ def require_continuation(before: Contents, new: NewColumns) -> None:
             )
 
 
-def _joined_ids(before: Contents, new: NewColumns) -> torch.Tensor:
-    token_ids = new.marked_at_jumps(before.next_positions(len(new.counts)))
+def _joined_ids(before: Contents, after: Contents, new: NewColumns) -> torch.Tensor:
+    token_ids = new.marked_at(after.jumps)
     return torch.cat([before.token_ids, token_ids], dim=1) if before.length else token_ids
 
 
@@ -194,7 +194,8 @@ def _due_measurement(before: Contents, after: Contents, new: NewColumns) -> Meas
     tokens, count = after.length - after.padding[row], new.counts[row]
     if not tokens - count < after.recipe.first_compression <= tokens:
         return None
-    return Measurement(after.recipe, row, after.rows[row], count, _joined_ids(before, new)[row, after.padding[row] :])
+    token_ids = _joined_ids(before, after, new)[row, after.padding[row] :]
+    return Measurement(after.recipe, row, after.rows[row], count, token_ids)
 
 
 def _runs(after: Contents, new: NewColumns, scored: int) -> list[tuple[slice, LayerStep]]:

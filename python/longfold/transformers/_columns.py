@@ -46,16 +46,6 @@ class NewColumns:
         """The length of the text, as a RoPE takes it: one more than the furthest position."""
         return self._held + self.width if self.positions is None else int(self.positions.max()) + 1
 
-    def marked_at_jumps(self, due: list[int]) -> torch.Tensor:
-        """The ids, with UNKNOWN where a position does not follow the last token's. `due` has each row's next one."""
-        if self.positions is None or len(self.positions) > 1:  # With several axes, the pictures settle them.
-            return self.token_ids
-        if self.width == 1 and self.edge_positions(0) == due:
-            return self.token_ids
-        steps = self.positions[0].expand_as(self.token_ids).diff(prepend=torch.tensor(due)[:, None] - 1)
-        follows_a_token = self._held + torch.arange(self.width) > torch.tensor(self.padding)[:, None]
-        return self.token_ids.masked_fill(follows_a_token & (steps != 1), UNKNOWN)
-
     def jumps(self, offsets: list[int]) -> list[Jumps]:
         """Those among the new columns. `offsets` are the rows' own before them."""
         if self.positions is None:
@@ -68,6 +58,15 @@ class NewColumns:
             tuple(zip(columns[where].tolist(), row[where].tolist(), strict=True))
             for row, where in zip(before, is_jump, strict=True)
         ]
+
+    def marked_at(self, jumps: list[Jumps]) -> torch.Tensor:
+        """The ids, with UNKNOWN at those of the rows' jumps that are among the new columns."""
+        if self.positions is None or len(self.positions) > 1:  # With several axes, the pictures settle them.
+            return self.token_ids
+        places = [(row, at - self._held) for row, own in enumerate(jumps) for at, _ in own if at >= self._held]
+        if not places:
+            return self.token_ids
+        return self.token_ids.index_put(torch.tensor(places).unbind(dim=1), torch.tensor(UNKNOWN))
 
     def has_packed_samples(self) -> bool:
         """Whether positions start again within a row."""

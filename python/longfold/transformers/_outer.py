@@ -1,5 +1,6 @@
 """What the modules around the decoder know of a call, and do not pass on to it."""
 
+import abc
 import contextvars
 import inspect
 from collections.abc import Callable
@@ -54,8 +55,8 @@ class _HeadForward(ForwardWrapper):
         return call_with(logits_to_keep, arguments.get("logits_to_keep", 0), lambda: self.__wrapped__(*args, **kwargs))
 
 
-class _MultimodalForward(ForwardWrapper):
-    """Takes positions from the cache's rows. The model would take them from its latest call, whatever the cache."""
+class ForwardInTurn(ForwardWrapper, abc.ABC):
+    """A call with our cache goes to `_forward`, within the cache's turn. Any other is left alone."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self.by_name(args, kwargs)
@@ -63,6 +64,13 @@ class _MultimodalForward(ForwardWrapper):
         if cache is None:
             return self.__wrapped__(*args, **kwargs)
         return cache._in_turn(lambda: self._forward(cache, arguments))
+
+    @abc.abstractmethod
+    def _forward(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any: ...
+
+
+class _MultimodalForward(ForwardInTurn):
+    """Takes positions from the cache's rows. The model would take them from its latest call, whatever the cache."""
 
     def _forward(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
         token_ids, embeddings = arguments.get("input_ids"), arguments.get("inputs_embeds")

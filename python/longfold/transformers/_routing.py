@@ -16,13 +16,12 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from longfold.transformers import _outer, _pictures
 from longfold.transformers._attention import IMPLEMENTATION, active_batch
 from longfold.transformers._batch import Batch, require_continuation
-from longfold.transformers._cache import CompressedCache, cache_among
+from longfold.transformers._cache import CompressedCache
 from longfold.transformers._columns import NewColumns
 from longfold.transformers._geometry import Geometry
 from longfold.transformers._identity import Look, row_adapters
 from longfold.transformers._marks import UNKNOWN, embedding_marks
 from longfold.transformers._rope import changes_at, switches_at
-from longfold.transformers._wrappers import ForwardWrapper
 
 # Keywords with which Transformers' own attention keeps parts of a row apart, or lets them attend in both directions.
 _OTHER_MASKS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "block_sequence_ids", "block_table")
@@ -44,19 +43,12 @@ class _ConfigView:
         return getattr(self.viewed, name)
 
 
-class _RoutedForward(ForwardWrapper):
+class _RoutedForward(_outer.ForwardInTurn):
     def __init__(self, module: Any, geometry: Geometry) -> None:
         super().__init__(module)
         self.decoder = getattr(module, "language_model", module)
         self.geometry = geometry
         self.rope_changes_at, self.rope_switches_at = changes_at(self.decoder), switches_at(self.decoder)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self.by_name(args, kwargs)
-        cache = cache_among(arguments)
-        if cache is None:
-            return self.__wrapped__(*args, **kwargs)
-        return cache._in_turn(lambda: self._forward(cache, arguments))
 
     def _forward(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
         self._refuse_what_cannot_be_served(cache, arguments)
