@@ -43,7 +43,7 @@ bool is_affordable(std::string_view text, std::size_t& spent) {
   return cost.depth <= kMaxDepth && spent <= kMaxParsingBytes;
 }
 
-std::string hex(std::uint64_t checksum) { return core::text(std::hex, std::setw(16), std::setfill('0'), checksum); }
+std::string hex(std::uint64_t checksum) { return core::text(&std::hex, std::setw(16), std::setfill('0'), checksum); }
 
 std::string checksum_of(const std::string& text) { return hex(XXH3_64bits(text.data(), text.size())); }
 
