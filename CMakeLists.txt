@@ -25,6 +25,7 @@ set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/dependencies.cmake)
+include(cmake/precompile.cmake)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wshadow;$<$<BOOL:${LONGFOLD_WERROR}>:-Werror>>")
@@ -47,6 +48,7 @@ list(FILTER cuda_sources EXCLUDE REGEX "/absent\\.cc$")
 list(REMOVE_ITEM sources ${cuda_sources})
 add_library(longfold STATIC ${sources} "${PROJECT_BINARY_DIR}/wgsl_files.cc")
 add_library(longfold::longfold ALIAS longfold)
+longfold_precompile(longfold)
 target_compile_features(longfold PUBLIC cxx_std_20)
 target_include_directories(longfold PUBLIC include PRIVATE src)
 target_link_libraries(longfold PRIVATE hwy::hwy wgpu::native nlohmann_json::nlohmann_json xxhash::headers

@@ -1,8 +1,8 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
-add_executable(longfold_browser_tests EXCLUDE_FROM_ALL ${sources}
-  ../cpp/support.cc ../cpp/values.cc ../cpp/delta_problem.cc)
+add_executable(longfold_browser_tests EXCLUDE_FROM_ALL ${sources})
+target_compile_options(longfold_browser_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 target_include_directories(longfold_browser_tests PRIVATE
-  ../cpp "${PROJECT_SOURCE_DIR}/src" "$<TARGET_PROPERTY:longfold,INTERFACE_INCLUDE_DIRECTORIES>")
+  ../cpp "${PROJECT_SOURCE_DIR}/src")
 target_include_directories(longfold_browser_tests SYSTEM PRIVATE
   "$<TARGET_PROPERTY:wgpu::native,INTERFACE_INCLUDE_DIRECTORIES>")
 target_compile_definitions(longfold_browser_tests PRIVATE
@@ -13,5 +13,5 @@ target_compile_definitions(longfold_browser_tests PRIVATE
 get_target_property(libraries longfold LINK_LIBRARIES)
 list(REMOVE_ITEM libraries wgpu::native)
 target_link_libraries(longfold_browser_tests PRIVATE
-  "$<TARGET_FILE:longfold>" ${libraries} GTest::gtest GTest::gtest_main)
+  longfold_test_support "$<TARGET_FILE:longfold>" ${libraries} GTest::gtest_main)
 add_dependencies(longfold_browser_tests longfold)

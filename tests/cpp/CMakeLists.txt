@@ -1,10 +1,19 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
+# What the tests share with those in the browser, which link another WebGPU.
+add_library(longfold_test_support STATIC arithmetic.cc delta_problem.cc support.cc values.cc)
+target_include_directories(longfold_test_support PUBLIC "$<TARGET_PROPERTY:longfold,INTERFACE_INCLUDE_DIRECTORIES>")
+target_link_libraries(longfold_test_support PUBLIC GTest::gtest)
+target_compile_options(longfold_test_support PRIVATE $<$<CONFIG:Release>:-O1>)
+set_source_files_properties(arithmetic.cc PROPERTIES COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-sanitize=all")
+
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cc)
+get_target_property(shared_sources longfold_test_support SOURCES)
+list(REMOVE_ITEM sources ${shared_sources})
 if(LONGFOLD_SANITIZE STREQUAL thread)
-  set(sources support.cc threads_test.cc)
+  set(sources threads_test.cc)
 endif()
 add_executable(longfold_tests ${sources})
 target_include_directories(longfold_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(longfold_tests PRIVATE longfold hwy::hwy wgpu::native GTest::gtest GTest::gtest_main)
+target_link_libraries(longfold_tests PRIVATE longfold_test_support longfold hwy::hwy wgpu::native GTest::gtest_main)
 target_compile_definitions(longfold_tests PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd})")
 if(LONGFOLD_CUDA)
   target_link_libraries(longfold_tests PRIVATE CUDA::toolkit)
@@ -14,10 +23,11 @@ endif()
 
 # Optimising the tests further takes longer than it saves.
 target_compile_options(longfold_tests PRIVATE $<$<CONFIG:Release>:-O1>)
-
-# Not in the other trees, since clang-tidy cannot read GCC's precompiled headers.
 if(LONGFOLD_SANITIZE)
-  target_precompile_headers(longfold_tests PRIVATE <gtest/gtest.h> <algorithm> <cmath> <random>)
+  target_compile_options(longfold_tests PRIVATE -Og)
+endif()
+if(NOT LONGFOLD_SANITIZE STREQUAL thread)
+  longfold_precompile(longfold_tests <filesystem> <random> <gtest/gtest.h>)
 endif()
 
 # The programs of the outside project, so that the sanitizers and clang-tidy see them too.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "arithmetic.h"
+
 namespace longfold::test {
 namespace {
 
@@ -60,7 +62,7 @@ class Float64Attention {
     std::vector<double> sum(problem_.v.shape[3]);
     for (std::size_t t = 0; t < values.size() && total != 0; ++t) {
       const double weight = std::exp(scores[t] - top) / total;
-      for (std::size_t j = 0; j < sum.size(); ++j) sum[j] += weight * values[t][j];
+      add_weighted(sum.data(), weight, values[t], sum.size());
     }
     std::ranges::copy(sum, &result.out.at({b, head, i, 0}));
     result.lse.at({b, head, i}) = static_cast<float>(top + std::log(total));
@@ -81,8 +83,7 @@ class Float64Attention {
 
   double score(const double* query, const double* key) const {
     const std::int64_t dim = problem_.q.shape[3];
-    double sum = 0;
-    for (std::int64_t j = 0; j < dim; ++j) sum += query[j] * key[j];
+    double sum = dot(query, key, dim);
     sum *= options_.scale ? *options_.scale : 1 / std::sqrt(dim);
     return options_.softcap ? *options_.softcap * std::tanh(sum / *options_.softcap) : sum;
   }

@@ -4,7 +4,8 @@
 #include <cmath>
 #include <cstring>
 #include <iostream>
-#include <random>
+
+#include "arithmetic.h"
 
 namespace longfold::test {
 
@@ -20,9 +21,7 @@ Array::Array(const Tensor& tensor)
 
 Array Array::normal(std::int64_t tokens, int heads, int dim, unsigned seed) {
   Array array(tokens, heads, dim);
-  std::mt19937 random(seed);
-  std::normal_distribution<float> distribution;
-  std::ranges::generate(array.values, [&] { return distribution(random); });
+  fill_normal(array.values.data(), array.values.size(), seed);
   return array;
 }
 
@@ -66,12 +65,10 @@ Expected attention_in_float64(const Array& q, const Array& k, const Array& v, Po
     const std::int64_t end = options.causal ? std::min(own + 1, k.tokens) : k.tokens;
     for (int head = 0; head < q.heads; ++head) {
       const int kv_head = head / (q.heads / k.heads);
+      const float* query = &q.values[(i * q.heads + head) * q.dim];
       std::vector<double> scores;
       for (std::int64_t t = begin; t < end; ++t) {
-        const float* query = &q.values[(i * q.heads + head) * q.dim];
-        const float* key = &k.values[(t * k.heads + kv_head) * k.dim];
-        double score = 0;
-        for (int j = 0; j < q.dim; ++j) score += double{query[j]} * key[j];
+        const double score = dot(query, &k.values[(t * k.heads + kv_head) * k.dim], q.dim);
         scores.push_back(options.softcap ? *options.softcap * std::tanh(scale * score / *options.softcap)
                                          : scale * score);
       }
@@ -83,8 +80,7 @@ Expected attention_in_float64(const Array& q, const Array& k, const Array& v, Po
       std::vector<double> sum(v.dim);
       for (std::int64_t t = begin; t < end; ++t) {
         const double weight = std::exp(scores[t - begin] - lse);
-        const float* value = &v.values[(t * v.heads + kv_head) * v.dim];
-        for (int j = 0; j < v.dim; ++j) sum[j] += weight * value[j];
+        add_weighted(sum.data(), weight, &v.values[(t * v.heads + kv_head) * v.dim], v.dim);
       }
       std::ranges::copy(sum, &expected.out.at(i, head, 0));
       expected.lse.at(i, head, 0) = static_cast<float>(lse);

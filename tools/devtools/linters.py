@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ _CPP_UNITS = (".cpp", ".cc")
 _CPP = (*_CPP_UNITS, ".h", ".hpp", ".c", ".cu", ".cuh")
 _PYTHON = (".py", ".pyi")
 
+_PRECOMPILED_HEADER = re.compile(r" -Winvalid-pch .*?cmake_pch\.hxx(?:\\\")?(?= -o | -x )")
 _CLANG_TIDY_FLAGS = (
     # Highway would otherwise have every kernel parsed and checked again for each instruction set.
     "-DHWY_COMPILE_ONLY_STATIC",
@@ -80,22 +82,28 @@ def _select(files: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
     return [path for path in files if path.suffix in suffixes]
 
 
-def _borrow_openmp_header() -> Path:
-    """Returns a folder with the compiler's omp.h, which PyPI's clang-tidy lacks, and none of its other headers."""
-    compiler = json.loads((RELEASE_TREE / "compile_commands.json").read_text())[0]["command"].split()[0]
+def _prepare_clang_tidy() -> tuple[Path, str]:
+    """Returns a folder with the commands of the release tree and the compiler's omp.h, and the text of the commands.
+
+    PyPI's clang-tidy lacks that header, and must not see the compiler's others. It gets no precompiled header: it
+    cannot read GCC's, and without one it finds a missing #include.
+    """
+    commands = (RELEASE_TREE / "compile_commands.json").read_text()
+    compiler = json.loads(commands)[0]["command"].split()[0]
     header = subprocess.check_output([compiler, "-print-file-name=include/omp.h"], text=True).strip()
     folder = BUILD / "lint"
     folder.mkdir(exist_ok=True)
     (folder / "omp.h").write_text(f'#include "{header}"\n')
-    return folder
+    (folder / "compile_commands.json").write_text(_PRECOMPILED_HEADER.sub("", commands))
+    return folder, commands
 
 
 def _clang_tidy(units: Sequence[Path]) -> None:
+    folder, built = _prepare_clang_tidy()
     # A build has either src/backends/cuda or its stand-in, and no command for the other.
-    built = (RELEASE_TREE / "compile_commands.json").read_text()
     units = [unit for unit in units if "cuda" not in str(unit) or str(unit) in built]
-    command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", RELEASE_TREE]
-    command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{_borrow_openmp_header()}")]
+    command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", folder]
+    command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{folder}")]
 
     def is_clean(unit: Path) -> bool:
         result = subprocess.run([*command, unit], cwd=ROOT, capture_output=True, text=True, check=False)
