@@ -23,9 +23,15 @@ def demo(arguments: list[str]) -> None:
 
 
 def build(arguments: list[str]) -> None:
-    """Build the library, the Python module and the C++ tests in build/release."""
-    _refuse(arguments)
-    builds.build_release()
+    """Build the library, the Python module and the C++ tests. Takes release (the default), sanitize or threads."""
+    trees: dict[str, Callable[[], object]] = {
+        "release": builds.build_release,
+        "sanitize": sanitizers.build_for_memory,
+        "threads": sanitizers.build_for_threads,
+    }
+    _refuse([argument for argument in arguments if argument not in trees])
+    for tree in arguments or ["release"]:
+        trees[tree]()
 
 
 def test(arguments: list[str]) -> None:

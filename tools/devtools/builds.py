@@ -55,7 +55,7 @@ def build_wheel(folder: Path) -> Path:
 def build_tree(tree: Path, source: Path, options: Mapping[str, str], target: str = "all") -> None:
     """Configures and builds a tree other than the release one, which pip configures."""
     _require_compiler()
-    environment.prepare()
+    environment.prepare_build_tools()
     with exclusive(tree.name):
         definitions = [f"-D{name}={value}" for name, value in options.items()]
         configure: list[str | Path] = [_CMAKE, "-S", source, "-B", tree, "-G", "Ninja", *definitions]

@@ -18,20 +18,30 @@ SITE_PACKAGES = VENV / "lib" / f"python{sys.version_info.major}.{sys.version_inf
 # choosing this loader is all it takes: no variable is set, and no real GPU is hidden. It is offered from a folder of
 # its own, because the prefix also holds a libstdc++ and a libgomp that must not replace the system's.
 _VULKAN_LOADER = VENV / "vulkan-loader" / "libvulkan.so.1"
+_PROGRAMS = ("cmake", "ninja")
 
 
 def read_pyproject() -> dict[str, Any]:
     return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
 
-def prepare() -> None:
-    """Brings .venv up to date with everything but Longfold itself."""
-    with exclusive("venv"):
+def prepare_build_tools() -> None:
+    """Brings .venv as far as building C++ needs. That takes seconds, so a build need not wait for PyTorch."""
+    with exclusive("build-tools"):
         if not (PYTHON.exists() and (BIN / "pip").exists()):
             announce("Making .venv")
             # An environment whose interpreter is gone cannot be mended; one that only lacks pip can.
             options = [] if PYTHON.exists() else ["--clear"]
             run("making .venv (on Debian, install python3-venv)", [sys.executable, "-m", "venv", *options, VENV])
+        pyproject = read_pyproject()
+        programs = [name for name in pyproject["project"]["optional-dependencies"]["dev"] if name.startswith(_PROGRAMS)]
+        _install("build-tools", "Installing the build tools", [*pyproject["build-system"]["requires"], *programs])
+
+
+def prepare() -> None:
+    """Brings .venv up to date with everything but Longfold itself."""
+    prepare_build_tools()
+    with exclusive("venv"):
         _install_packages()
         if sys.platform == "linux":
             _install_software_vulkan()
@@ -55,9 +65,13 @@ def _install_packages() -> None:
     project = pyproject["project"]
     extras = project["optional-dependencies"]
     wanted = [*pyproject["build-system"]["requires"], *project["dependencies"], *extras["transformers"], *extras["dev"]]
-    receipt = Receipt(VENV / "packages.receipt", wanted)
+    _install("packages", "Installing Python packages (PyTorch is a large download the first time)", wanted)
+
+
+def _install(name: str, message: str, wanted: list[str]) -> None:
+    receipt = Receipt(VENV / f"{name}.receipt", wanted)
     if not receipt.is_current():
-        announce("Installing Python packages (PyTorch is a large download the first time)")
+        announce(message)
         run("installing Python packages", [PYTHON, "-m", "pip", "install", "--quiet", *wanted])
         receipt.write()
 

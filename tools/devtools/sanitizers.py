@@ -29,14 +29,22 @@ def _build(name: str, sanitizers: str, flags: str, target: str = "all", **option
     return BUILD / name
 
 
+def build_for_memory() -> Path:
+    return _build("sanitize", "address,undefined", _FLAGS, LONGFOLD_WERROR="ON")
+
+
+def build_for_threads() -> Path:
+    return _build("threads", "thread", f"{_FLAGS} {_ONE_INSTRUCTION_SET}", "longfold_tests")
+
+
 def check_memory(ctest_arguments: Sequence[str]) -> None:
-    tree = _build("sanitize", "address,undefined", _FLAGS, LONGFOLD_WERROR="ON")
-    builds.run_ctest(tree, ctest_arguments, variables=_VARIABLES)
+    environment.prepare()
+    builds.run_ctest(build_for_memory(), ctest_arguments, variables=_VARIABLES)
 
 
 def check_threads() -> None:
     """ThreadSanitizer cannot see the locks within OpenMP's runtime or a GPU's driver, so it gets neither."""
-    tree = _build("threads", "thread", f"{_FLAGS} {_ONE_INSTRUCTION_SET}", "longfold_tests")
+    tree = build_for_threads()
     command: list[str | Path] = [tree / "tests/cpp/longfold_tests", "--gtest_filter=*/cpu"]
     run("the tests of threads", command, env=environment.variables() | {"OMP_NUM_THREADS": "1"})
 
