@@ -25,6 +25,10 @@ class Formats:
         keys, slash, values = text.strip().partition("/")
         return cls(known_format(keys), known_format(values if slash else keys))
 
+    @property
+    def has_basis(self) -> bool:
+        return self.keys.startswith("basis-") or self.values.startswith("basis-")
+
     def __str__(self) -> str:
         return self.keys if self.keys == self.values else f"{self.keys}/{self.values}"
 

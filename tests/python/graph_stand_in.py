@@ -1,6 +1,7 @@
 """A CUDA graph's behaviour on the CPU: a replay repeats the recorded operations on the same tensors, and no Python."""
 
 import collections
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import longfold as lf
 from longfold.transformers import _capturable, _graphs
 from longfold.transformers._batch import Batch
+from longfold.transformers._measurement import Measurement
 
 # The last makes a tensor from Python's numbers, which a GPU would have to be sent.
 _WAITING = (
@@ -47,7 +49,8 @@ def install(monkeypatch):
         for row in rows:
             assert room[row, layer] > 0, "a replay without room"
             room[row, layer] -= 1
-        return step(batch, layer, *arguments)
+        with mock.patch.object(Measurement, "take"):  # It is Python, which only the capture runs.
+            return step(batch, layer, *arguments)
 
     def step_or_record(batch, layer, q, k, v, scores):
         if not tapes:
@@ -57,6 +60,7 @@ def install(monkeypatch):
         assert all(room[row, layer] for row in batch.rows), "a capture without room"
         out = torch.zeros(len(q), 1, q.shape[1], v.shape[-1], dtype=q.dtype)
         tapes[0].calls.append((replayed_step, (batch, list(batch.rows), layer, q, k, v, scores), {}, out))
+        batch._pass.measurement.take(layer, *(x.squeeze(2) for x in (q, k, v)), scores)
         return out
 
     def reserve(row, steps):

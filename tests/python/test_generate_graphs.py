@@ -90,15 +90,16 @@ def test_the_option_and_the_length_decide(device, counts, graphs, new_tokens, re
     assert counts["replays"] == replays
 
 
-def test_one_capture_outlasts_its_room_and_the_step_that_is_measured(device, counts, monkeypatch):
+def test_one_capture_outlasts_its_room_and_its_steps_are_measured(device, counts, monkeypatch):
     monkeypatch.setattr(_graphs, "_RESERVED_TOKENS", 0)
     monkeypatch.setattr(_graphs, "_LEAST_RESERVED_STEPS", 7)
     model, text = model_on(device), random_tokens(2, 100).to(device)
     options = {"dtype": "f32", "hot_tokens": 8, "exact_prefix": 0, "device": device}
     plain, graphed = (enable(model, "int8", cuda_graphs=graphs, **options) for graphs in (False, None))
-    assert error(forced_logits(model, graphed, text, 60), forced_logits(model, plain, text, 60)) < 1e-3
-    assert counts == {"captures": 1, "replays": 36}  # But for the prompt, two steps before, and the measured one.
-    assert graphed.errors == pytest.approx(plain.errors, rel=0.1)
+    assert error(forced_logits(model, graphed, text, 40), forced_logits(model, plain, text, 40)) < 1e-3
+    assert counts == {"captures": 1, "replays": 57}  # But for the prompt, and two steps before.
+    assert graphed.errors == pytest.approx(plain.errors, rel=0.02)
+    assert min(graphed.errors) > 0
     assert (graphed.get_seq_length(), graphed.nbytes) == (99, plain.nbytes)
 
 

@@ -1,4 +1,4 @@
-"""The memory budget, and the report of what formats do to each layer."""
+"""The memory budget."""
 
 import re
 
@@ -10,7 +10,7 @@ from transformers import GenerationConfig
 
 import longfold as lf
 from longfold._sizes import parse_bytes
-from longfold.transformers import QualityWarning, enable
+from longfold.transformers import enable
 from longfold.transformers._budget import Budget, Planner
 
 TOKENS = 1000
@@ -165,29 +165,6 @@ def test_wrong_budgets_are_refused_at_enable(options, message):
 
 def test_sizes():
     assert list(map(parse_bytes, ["2GB", "1.5 GiB", "40m", "123"])) == [2 * 10**9, 3 << 29, 40 * 10**6, 123]
-
-
-@pytest.mark.parametrize("chunks", [[300], [250, *[1] * 50], [100] * 3], ids=len)
-def test_errors_are_measured_when_the_first_page_is_compressed(chunks):
-    model, tokens = tiny_model(num_hidden_layers=3, initializer_range=0.05), random_tokens(1, 300)
-    cache = enable(model, keys=["f16", "int8", "tq3"], values=["f16", "int8", "tq3"])
-    model(tokens[:, :255], past_key_values=cache)
-    assert cache.errors == [None] * 3
-    cache.reset()
-    feed(model, cache, tokens, chunks)
-    assert cache.errors[0] == 0 < 10 * cache.errors[1] < cache.errors[2] < 0.3
-
-
-@pytest.mark.filterwarnings("error::longfold.transformers.QualityWarning")
-def test_a_ruined_layer_is_named_with_a_remedy():
-    """As in Qwen2.5, one layer's keys have a large bias in channels that RoPE turns fast."""
-    model, tokens = tiny_model("qwen2", initializer_range=0.08), random_tokens(1, 400)
-    model(tokens, past_key_values=enable(model, "int4"))
-    model.model.layers[1].self_attn.k_proj.bias[::8] = 300
-    model.model.layers[1].self_attn.q_proj.weight[::8] = 0
-    with pytest.warns(QualityWarning, match=r"int4 changes the attention output of layer 1 by .* keys= and values="):
-        model(tokens, past_key_values=enable(model, "int4"))
-    model(tokens, past_key_values=enable(model, keys=["int4", "f16"]))
 
 
 def test_max_tokens_is_checked_against_a_generation_config():

@@ -13,8 +13,8 @@ from longfold._cache import LayerStep, Scores
 from longfold._formats import PAGE_TOKENS
 from longfold.transformers._columns import NewColumns
 from longfold.transformers._contents import Contents
-from longfold.transformers._damage import Measurement
 from longfold.transformers._marks import UNKNOWN
+from longfold.transformers._measurement import LayerInputs, Measurement
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._states import LinearStates
 
@@ -28,6 +28,7 @@ class _Pass:
     step: LayerStep
     runs: list[tuple[slice, LayerStep]]  # In place of `step`, if scored tokens must see others of the pass compressed.
     measurement: Measurement | None
+    inputs: LayerInputs  # What the layers leave for the measurement.
 
 
 class Batch:
@@ -61,9 +62,15 @@ class Batch:
 
     @property
     def is_plain_step(self) -> bool:
-        """Within a pass: whether each row takes one token, and each layer does nothing but attend and append."""
+        """Within a pass: whether each row takes one token."""
         assert self._pass is not None
-        return self._pass.new.is_decoding and self._pass.measurement is None
+        return self._pass.new.is_decoding
+
+    @property
+    def layer_inputs(self) -> LayerInputs:
+        """Within a decoding step: the tensors that each layer has had. They must keep their numbers until it ends."""
+        assert self._pass is not None
+        return self._pass.inputs
 
     def extend(self, new: NewColumns, run_layers: Callable[[], _T], scored: int = 0, **origin: Any) -> _T:
         """Add columns, which `run_layers` gives to each layer. If anything raises, the batch has all of them or none.
@@ -75,15 +82,15 @@ class Batch:
             raise ValueError("the cache is within a forward pass, which must end before another begins")
         after = self._extended(new, origin)
         step = after.pages._prepare_steps(after.rows, new.counts, new.packed_ids)
-        measurement = _due_measurement(self.contents, after, new)
+        inputs: LayerInputs = {}
+        measurement = after.damage and Measurement(after.damage, after.recipe, new, after.length, inputs)
         try:
-            self._pass = _Pass(after, new, step, _runs(after, new, scored), measurement)
+            self._pass = _Pass(after, new, step, _runs(after, new, scored), measurement, inputs)
             result = run_layers()
-            after = replace(after, token_ids=_joined_ids(self.contents, after, new))  # Copied while a GPU is busy.
+            # Both are copied while a GPU is busy.
+            token_ids, damage = _joined_ids(self.contents, after, new), measurement and measurement.finish()
             after.pages.check()  # Tensors on a GPU could not be checked as they came.
-            if measurement:
-                after = replace(after, errors=measurement.finish(), measured_ids=measurement.token_ids)
-            self.contents = after
+            self.contents = replace(after, token_ids=token_ids, damage=damage and damage.after_warning(after.recipe))
             self._pass = None
         except BaseException:
             self.settle()
@@ -104,12 +111,14 @@ class Batch:
         """Attend and append, within a pass. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
         assert self._pass is not None
         new, runs = self._pass.new, self._pass.runs
-        if self._pass.measurement:
-            self._pass.measurement.take(layer, q, k, v, scores)
         q, k, v = new.pack(q), new.pack(k), new.pack(v)
         if runs and self.recipe.compresses_what_it_sees(layer):
-            return new.unpack(torch.cat([step(layer, q[run], k[run], v[run], scores) for run, step in runs]))
-        return new.unpack(self._pass.step(layer, q, k, v, scores))
+            out = torch.cat([step(layer, q[run], k[run], v[run], scores) for run, step in runs])
+        else:
+            out = self._pass.step(layer, q, k, v, scores)
+        if self._pass.measurement:
+            self._pass.measurement.take(layer, q, k, v, scores)
+        return new.unpack(out)
 
     def append(
         self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]], token_ids: torch.Tensor | None = None
@@ -185,17 +194,6 @@ def require_continuation(before: Contents, new: NewColumns) -> None:
 def _joined_ids(before: Contents, after: Contents, new: NewColumns) -> torch.Tensor:
     token_ids = new.marked_at(after.jumps)
     return torch.cat([before.token_ids, token_ids], dim=1) if before.length else token_ids
-
-
-def _due_measurement(before: Contents, after: Contents, new: NewColumns) -> Measurement | None:
-    if after.errors is not None:
-        return None
-    row = after.padding.index(min(after.padding))
-    tokens, count = after.length - after.padding[row], new.counts[row]
-    if not tokens - count < after.recipe.first_compression <= tokens:
-        return None
-    token_ids = _joined_ids(before, after, new)[row, after.padding[row] :]
-    return Measurement(after.recipe, row, after.rows[row], count, token_ids)
 
 
 def _runs(after: Contents, new: NewColumns, scored: int) -> list[tuple[slice, LayerStep]]:

@@ -4,7 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -17,7 +17,7 @@ from longfold.transformers import _files, _planning
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._contents import Contents
-from longfold.transformers._damage import warn_of_ruin
+from longfold.transformers._damage import Damage
 from longfold.transformers._graphs import StepGraphs
 from longfold.transformers._identity import Look, model_digest, row_adapters
 from longfold.transformers._layers import AttentionLayer, LinearLayer
@@ -83,11 +83,12 @@ class CompressedCache(Cache):
 
     @property
     def errors(self) -> list[float | None]:
-        """The relative error that its formats give each layer's attention, on the start of the first long text.
+        """The relative error that its formats give each layer's attention, at its worst in the text so far.
 
         None for a linear layer, and until the cache first compresses a token.
         """
-        return list(self._batch.contents.errors or [None] * len(self.layers))
+        contents = self._batch.contents
+        return (contents.damage or Damage()).errors(contents.recipe)
 
     @property
     def nbytes(self) -> int:
@@ -160,8 +161,7 @@ class CompressedCache(Cache):
             raise too_long
         if planner:
             print(planner.describe(recipe), file=sys.stderr)
-        warn_of_ruin(recipe, loaded.errors or ())
-        self._batch.contents = loaded
+        self._batch.contents = replace(loaded, damage=loaded.damage and loaded.damage.after_warning(recipe))
 
     def activate_past_recording(self, **options: int) -> None:
         """Transformers calls this as assisted decoding starts."""

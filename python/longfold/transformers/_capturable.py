@@ -33,7 +33,7 @@ def lasting_obstacle(decoder: Any, recipe: Recipe) -> str | None:
         return "a memory_budget"
     if recipe.group is not None:
         return "a sharded cache"
-    if any(name.startswith("basis-") for formats in recipe.formats for name in (formats.keys, formats.values)):
+    if any(formats.has_basis for formats in recipe.formats):
         return "basis formats"
     if recipe.dtype != (own_dtype := dtype_name(decoder.dtype)):
         return f"exact tokens in {recipe.dtype} for a model in {own_dtype}; pass dtype={own_dtype!r}"

@@ -7,7 +7,7 @@ import torch
 
 import longfold as lf
 from longfold.transformers._columns import Jumps
-from longfold.transformers._damage import Errors
+from longfold.transformers._damage import Damage
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._states import LinearStates
 
@@ -33,8 +33,7 @@ class Contents:
     maker: str | None = None  # The digest of the model that computed the tokens.
     adapters: list[str] = field(default_factory=list)  # Of each row, if PEFT's `adapter_names` gave each its own.
     has_long_rope: bool = False  # Whether the keys were turned by a RoPE that had changed for a long text.
-    errors: Errors | None = None  # Until they are measured.
-    measured_ids: torch.Tensor | None = None  # The start of the row that they were measured on.
+    damage: Damage | None = field(default_factory=Damage)  # None if nothing is to be measured.
 
     @property
     def length(self) -> int:
@@ -106,6 +105,7 @@ class Contents:
             jumps=[tuple(jump for jump in jumps if jump[0] < length) for jumps in self.jumps],
             token_ids=self.token_ids[:, :length],
             states=states,
+            damage=self.damage and self.damage.truncated(length, self.length - length),
         )
 
     def forked(self) -> "Contents":

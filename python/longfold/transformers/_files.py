@@ -14,7 +14,7 @@ from longfold._arrays import from_native, to_native
 from longfold._cache import Path
 from longfold._formats import Formats
 from longfold.transformers._contents import Contents
-from longfold.transformers._damage import Errors, sample_of
+from longfold.transformers._damage import Damage
 from longfold.transformers._fingerprint import fingerprint
 from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._recipe import Recipe
@@ -38,20 +38,12 @@ def save(contents: Contents, maker: str, path: Path) -> None:
         "position_offset": contents.position_offsets[0],
         "jumps": contents.jumps[0],
         "long_rope": contents.has_long_rope,
-        "errors": _own_errors(contents),
+        "errors": contents.damage and contents.damage.errors_to_save(contents.recipe, contents.token_ids[0]),
     }
     extras: dict[str, object] = {_RECORD: np.frombuffer(json.dumps(record).encode(), np.int8)}
     for kind in _STATES:
         extras |= {f"{kind}.{layer}": to_native(kind, x.cpu()) for layer, x in getattr(contents.states, kind).items()}
     contents.rows[0]._native.save(os.fsencode(path), extras)
-
-
-def _own_errors(contents: Contents) -> Errors | None:
-    """None if they were measured on tokens that have since been cropped, or on another row."""
-    measured = contents.measured_ids
-    if measured is None or not torch.equal(contents.token_ids[0, contents.padding[0] :][: len(measured)], measured):
-        return None
-    return contents.errors
 
 
 def saved_formats(path: Path) -> tuple[Formats, ...]:
@@ -81,14 +73,14 @@ def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.
     geometry, row = contents.recipe.geometry, contents.rows[0]
     length, padding = len(record["token_ids"]), int(record["padding"])
     token_ids = torch.tensor(record["token_ids"], dtype=torch.long).view(1, length)
-    errors = record["errors"] and tuple(None if error is None else float(error) for error in record["errors"])
+    errors = record["errors"] and [None if error is None else float(error) for error in record["errors"]]
     if errors is not None and len(errors) != geometry.layers:
         raise ValueError(f"{len(errors)} errors for {geometry.layers} layers")
     lengths = {row.length(layer) for layer in range(geometry.layers) if layer not in geometry.linear_layers}
     if lengths != {length - padding} or padding < 0 or not length:
         raise ValueError(f"{length} token ids for layers of {lengths} tokens")
     if "model_digest" in record:
-        offset, measured_ids = int(record["position_offset"]), sample_of(contents.recipe, token_ids[0, padding:])
+        offset, measured_ids = int(record["position_offset"]), token_ids[0]
     else:  # The first release wrote a position only for a multimodal model, and kept the errors of cropped tokens.
         offset, measured_ids = (int(record["next_rotary_position"]) or length - padding) - length, None
     states = LinearStates()
@@ -104,6 +96,5 @@ def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.
         token_ids=token_ids,
         states=states,
         has_long_rope=bool(record.get("long_rope", length + offset > changes_at(decoder))),
-        errors=errors,
-        measured_ids=measured_ids,
+        damage=Damage.saved(errors, measured_ids),
     )

@@ -172,7 +172,7 @@ class _Graph:
         try:
             _set_states(batch, own_states)
             self._replay, self._outputs = recorder.record(lambda: decoder(**own_arguments))
-            self._next_states = _states(batch)
+            self._next_states, self._layer_inputs = _states(batch), batch.layer_inputs.copy()
         finally:
             _set_states(batch, given_states)
 
@@ -190,6 +190,7 @@ class _Graph:
             own.copy_(given)
         self._length, self._steps_left = self._length + 1, self._steps_left - 1
         self._replay()
+        self._batch.layer_inputs.update(self._layer_inputs)
         _set_states(self._batch, [x.clone() for x in self._next_states])
         return _copied(self._outputs)
 

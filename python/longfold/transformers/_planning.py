@@ -10,12 +10,12 @@ from longfold._formats import Formats
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Planner
 from longfold.transformers._contents import Contents
-from longfold.transformers._damage import SAMPLE_TOKENS
 from longfold.transformers._probe import Probe, for_sample
 from longfold.transformers._recipe import Recipe
 
 Reader = Callable[[Batch, torch.Tensor], torch.Tensor]  # Runs the decoder, and gives its last hidden states.
 
+SAMPLE_TOKENS = 512
 TRIAL_TOKENS = 1024
 # The estimates suit some models and mislead on others, and a trial is noisy, so uneven formats must win it clearly.
 _CLEAR_WIN = 0.8
@@ -37,7 +37,7 @@ def plan(planner: Planner, recipe: Recipe, decoder: Any, head: Any, prompt: torc
     def second_half_with(candidate: Recipe) -> torch.Tensor:
         trial = for_sample(candidate, tokens)
         trial = replace(trial, tiers=replace(trial.tiers, hot_tokens=min(recipe.tiers.hot_tokens, tokens // 8)))
-        batch = Batch(Contents(trial, trial.make_pages(), errors=()))  # A trial warns of nothing.
+        batch = Batch(Contents(trial, trial.make_pages(), damage=None))  # A trial warns of nothing.
         first, second = text.tensor_split(2, dim=1)
         read(batch, first)
         return torch.cat([read(batch, chunk)[0] for chunk in second.chunk(4, dim=1)])

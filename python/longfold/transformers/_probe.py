@@ -36,7 +36,7 @@ class Probe(Batch):
 
     def __init__(self, recipe: Recipe, planner: Planner, decoder: Any, token_ids: torch.Tensor | None) -> None:
         """`recipe` is from `for_sample`."""
-        super().__init__(Contents(recipe, recipe.make_pages(), errors=()))  # Nothing is left for `Batch` to measure.
+        super().__init__(Contents(recipe, recipe.make_pages(), damage=None))  # Nothing is left for `Batch` to measure.
         self.harms: Harms = {}
         self._planner = planner
         self._blocks = decoder.h if decoder.config.model_type == "gpt2" else decoder.layers

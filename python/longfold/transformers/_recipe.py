@@ -1,5 +1,6 @@
 """All that `enable` settles about a cache, from which its pages can be made."""
 
+import functools
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -66,6 +67,10 @@ class Recipe:
     def first_compression(self) -> int:
         """The length at which a row first holds a compressed page."""
         return self.tiers.compressed(0).start + PAGE_TOKENS + self.tiers.hot_tokens
+
+    @functools.cached_property
+    def lossy_layers(self) -> frozenset[int]:
+        return frozenset(filter(self.compresses_what_it_sees, range(self.geometry.layers)))
 
     def compresses_what_it_sees(self, layer: int) -> bool:
         window, formats = self.geometry.windows[layer], self.formats[layer]
