@@ -46,6 +46,11 @@ class Tiers:
         pages = max(length - start - self.hot_tokens, 0) // PAGE_TOKENS
         return range(start, start + pages * PAGE_TOKENS)
 
+    def compressing_lengths(self, start: int, end: int) -> list[int]:
+        """The lengths between `start` and `end`, without either, at which a growing sequence compresses a page."""
+        first = self.compressed(0).start + PAGE_TOKENS + self.hot_tokens
+        return [length for length in range(first, end, PAGE_TOKENS) if length > start]
+
     def least_cold_share(self, positions: range) -> float:
         """Each token at `positions` finds at least this share of the tokens before it compressed."""
         return min(len(self.compressed(position)) / position for position in positions)

@@ -151,9 +151,22 @@ def test_eval(longfold, model_folder, document):
     assert all(row["decode_tokens_per_second"] > 0 and row["needle_retrieval"] == 0 for row in rows)
 
     table = longfold(*command, "--needles", 0)[1]  # Which changes no other figure.
-    assert all(f"{row['kl_divergence']:.2e}" in table and f"{row['perplexity']:,.3f}" in table for row in rows[1:])
+    assert all(f"{row['kl_divergence']:.2e}" in table and f"{row['perplexity']:#.4g}" in table for row in rows[1:])
     assert " transformers " in table  # Not folded.
     assert "At least 55% of each one's context is in the cold tier" in table
+
+
+def test_eval_pools_texts_and_adds_rows_for_chunks_and_outliers(longfold, model_folder, document):
+    command = ("eval", "--model", model_folder, "--tokens", 460, "--scored-tokens", 32, "--formats", "tq3")
+    command += ("--hot-tokens", 64, "--needles", 0, "--prefill-chunk-size", 100, "--outliers", "1:3x4", "--json")
+    both, *alone = (result_of(longfold(*command, *texts)) for texts in ([document, "--built-in"], [], [document]))
+    assert both["texts"] == ["the built-in text", str(document)]
+    assert [row["cache"] for row in both["results"]] == ["transformers", "tq3", "tq3 in chunks", "tq3 1:3x4"]
+    assert len({row["kl_divergence"] for row in both["results"]}) == 4
+    for row, *own in list(zip(both["results"], *(each["results"] for each in alone), strict=True))[1:]:
+        assert row["kl_by_text"] == pytest.approx([each["kl_divergence"] for each in own])
+        assert row["kl_interval"][0] < row["kl_divergence"] < row["kl_interval"][1]
+        assert row["kl_divergence"] == pytest.approx(sum(row["kl_by_text"]) / 2)
 
 
 def test_eval_plots_formats_and_peers(longfold, document, tmp_path):
@@ -201,6 +214,8 @@ def test_a_peer_that_is_not_installed_is_reported(longfold, model_folder, monkey
         ("eval notes.txt --tokens 1000", "notes.txt has 466"),
         ("eval --tokens 400", "only 20% of a scored token's context"),
         ("eval --scored-tokens 5000", "only 0%"),
+        ("eval --outliers 3", "expected RoPE pairs and a factor"),
+        ("eval --outliers 3x10", "a power of two"),
         ("eval --needles 33", "at most 32"),
         ("eval --needles 32", "no room for 32 needles"),
         ("eval --formats int4+int8", "expected +FORMAT@LAYERS"),

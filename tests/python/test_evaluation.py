@@ -14,10 +14,12 @@ import longfold as lf
 from longfold._evaluation.capture import Capture
 from longfold._evaluation.comparison import Comparison, kl_divergence
 from longfold._evaluation.needles import Haystack
+from longfold._evaluation.outliers import planted
 from longfold._evaluation.peer import PeerCache
 from longfold._evaluation.plot import Point, draw
 from longfold._evaluation.reading import Reading
-from longfold._evaluation.settings import LayerFormats, Peer
+from longfold._evaluation.scores import interval_of_mean, summarize
+from longfold._evaluation.settings import LayerFormats, Outliers, Peer, Trial
 from longfold._formats import Tiers
 from longfold.transformers import enable
 
@@ -66,10 +68,10 @@ def test_tiers_name_the_tokens_that_the_cache_compresses(tiers):
 @torch.no_grad()
 def test_one_prefill_and_runs_of_tokens_score_as_decoding_does(architecture):
     model, tokens = tiny_model(architecture), random_tokens(1, 340)
-    reading, formats = read(model, tokens[0].tolist(), 230), LayerFormats.parse("tq4+tq2/int4@0")
+    reading, trial = read(model, tokens[0].tolist(), 230), Trial(LayerFormats.parse("tq4+tq2/int4@0"))
     comparison = Comparison(reading)
-    own = comparison.score_transformers(ignore_progress)
-    score = comparison.score_longfold(formats, "cpu", ignore_progress)
+    own = summarize([comparison.score_transformers(ignore_progress)])
+    score = summarize([comparison.score_longfold(trial, "cpu", ignore_progress)])
 
     expected = model(tokens).logits[0, 230:]
     cache = enable(model, keys=["tq2", "tq4"], values=["int4", "tq4"], dtype="f16", device="cpu")
@@ -80,12 +82,60 @@ def test_one_prefill_and_runs_of_tokens_score_as_decoding_does(architecture):
         return np.exp(-logits.double().log_softmax(dim=-1)[range(109), tokens[0, 231:]].mean().item())
 
     divergence = np.mean(list(map(kl_divergence, expected[:-1], found[:-1])))
-    assert own.perplexity == pytest.approx(perplexity(expected), rel=1e-5)
-    assert score.perplexity == pytest.approx(perplexity(found), rel=1e-3)
-    assert score.kl_divergence == pytest.approx(divergence, rel=0.01)
-    assert (score.cache_bytes, score.bytes_per_token) == (cache.nbytes, cache.nbytes / 340)
-    in_runs = reading.predict(reading.longfold_cache(formats, "cpu"), ignore_progress).logits
+    assert own["perplexity"] == pytest.approx(perplexity(expected), rel=1e-5)
+    assert score["perplexity"] == pytest.approx(perplexity(found), rel=1e-3)
+    assert score["kl_divergence"] == pytest.approx(divergence, rel=0.01)
+    assert (score["cache_bytes"], score["bytes_per_token"]) == (cache.nbytes, cache.nbytes / 340)
+    in_runs = reading.predict(reading.longfold_cache(trial, "cpu", ignore_progress), ignore_progress).logits
     assert max(map(kl_divergence, found, in_runs)) < 0.01 * divergence
+
+
+@torch.no_grad()
+def test_a_prompt_in_chunks_and_planted_outliers_score_as_they_do_in_the_model():
+    model, tokens = tiny_model("qwen2"), random_tokens(1, 440)
+    for layer in model.model.layers:
+        torch.nn.init.normal_(layer.self_attn.k_proj.bias)
+    expected, weights = model(tokens).logits[0, 420:-1], [x.clone() for x in model.parameters()]
+    comparison, formats, outliers = (
+        Comparison(read(model, tokens[0].tolist(), 420)),
+        LayerFormats.parse("tq3"),
+        Outliers((1, 5), 4),
+    )
+    comparison.score_transformers(ignore_progress)
+
+    scores = []
+    for trial in (Trial(formats), Trial(formats, prefill_chunk_size=100), Trial(formats, outliers=outliers)):
+        with planted(model, trial.outliers):
+            cache = enable(model, "tq3", device="cpu")
+            for chunk in tokens[:, :420].split(trial.prefill_chunk_size or 420, dim=1):
+                model.model(chunk, past_key_values=cache)
+            found = model(tokens[:, 420:-1], past_key_values=cache).logits[0]
+        scores.append(comparison.score_longfold(trial, "cpu", ignore_progress).divergences)
+        assert scores[-1] == pytest.approx(list(map(kl_divergence, expected, found)), rel=0.02)
+    assert not any(other == pytest.approx(scores[0], rel=0.1) for other in scores[1:])
+    assert all(map(torch.equal, model.parameters(), weights))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pair", "message"),
+    [("qwen3", 1, "go straight to a RoPE"), ("gpt2", 1, "go straight to a RoPE"), ("llama", 8, "they have 0 to 7")],
+)
+def test_outliers_that_would_change_a_model_are_refused(architecture, pair, message):
+    model = tiny_model(architecture)
+    weights = [x.clone() for x in model.parameters()]
+    with pytest.raises(ValueError, match=message), planted(model, Outliers((pair,), 8)):
+        pass
+    assert all(map(torch.equal, model.parameters(), weights))
+
+
+def test_the_interval_holds_the_true_mean_nineteen_times_in_twenty():
+    """The values are skewed, and come in runs of four."""
+    random, hits = np.random.default_rng(1), []
+    for _ in range(200):
+        low, high = interval_of_mean([mean * random.exponential(size=130).repeat(4) for mean in (1, 3)])
+        hits.append(low < 2 < high)
+    assert 0.89 < np.mean(hits) < 0.98
+    assert interval_of_mean([np.ones(16)]) is None
 
 
 def test_needles_lie_at_every_depth_of_the_cold_tier_and_count_only_when_exact():
@@ -112,8 +162,8 @@ def test_needles_are_answered_through_the_cache_under_test():
     haystack = Haystack(answered[:399], answered[399:], [slice(start, start + 5) for start in range(1, 41, 5)])
     comparison = Comparison(read(model, tokens[0].tolist(), 390), (haystack, read(model, answered, 399)))
     assert comparison.score_transformers(ignore_progress).needle_retrieval == 1
-    assert comparison.score_longfold(LayerFormats.parse("f16"), "cpu", ignore_progress).needle_retrieval == 1
-    assert comparison.score_longfold(LayerFormats.parse("tq2"), "cpu", ignore_progress).needle_retrieval < 1
+    assert comparison.score_longfold(Trial(LayerFormats.parse("f16")), "cpu", ignore_progress).needle_retrieval == 1
+    assert comparison.score_longfold(Trial(LayerFormats.parse("tq2")), "cpu", ignore_progress).needle_retrieval < 1
 
 
 @pytest.mark.parametrize(
@@ -167,7 +217,8 @@ def test_the_peer_scores_in_runs_as_it_would_token_by_token():
     for token, expected in zip(tokens[:, 250:-1].split(1, dim=1), model(tokens).logits[0, 250:-1], strict=True):
         divergences.append(kl_divergence(expected, model(token, past_key_values=cache).logits[0, 0]))
         cache.compress_aged_tokens()
-    assert comparison.score_peer(peer, ignore_progress).kl_divergence == pytest.approx(np.mean(divergences), rel=0.02)
+    found = comparison.score_peer(peer, ignore_progress).divergences
+    assert found.mean() == pytest.approx(np.mean(divergences), rel=0.02)
 
 
 def test_the_plot_keeps_twenty_labels_apart():

@@ -3,32 +3,22 @@
 Needles go into a second reading of the text, which all caches share too, so they cannot change the other figures.
 """
 
-import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
 
+import numpy as np
 import torch
 from transformers import Cache
 
 from longfold._evaluation.needles import Haystack
+from longfold._evaluation.outliers import planted
 from longfold._evaluation.peer import PeerCache, keys_and_values_of
 from longfold._evaluation.reading import Reading
-from longfold._evaluation.settings import LayerFormats, Peer
+from longfold._evaluation.scores import Score
+from longfold._evaluation.settings import Peer, Trial
 from longfold.transformers import CompressedCache
 from longfold.transformers._calls import Advance
 
 _TIMED_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Score:
-    cache_bytes: int
-    bytes_per_token: float
-    decode_tokens_per_second: float | None
-    perplexity: float
-    kl_divergence: float  # The mean of KL(Transformers' own ‖ this cache), in nats.
-    top1_agreement: float
-    needle_retrieval: float | None
 
 
 class Comparison:
@@ -41,13 +31,19 @@ class Comparison:
         self._text = text
         self._needles = needles
         self._reference: torch.Tensor | None = None  # Logits, [scored, vocabulary].
-        self.tokens_fed = text.rest.shape[1] + (len(needles[0].questions) if needles else 0)  # To each cache.
+
+    def tokens_fed(self, trial: Trial | None = None) -> int:
+        """To one cache."""
+        readings = [self._text, self._needles[1]] if self._needles else [self._text]
+        reads_prompt = bool(trial and trial.prefill_chunk_size)
+        return sum(each.rest.shape[1] + reads_prompt * each.prompt.shape[1] for each in readings)
 
     def score_transformers(self, advance: Advance) -> Score:
         return self._score(Reading.transformers_cache, advance, _TIMED_TOKENS, is_reference=True)
 
-    def score_longfold(self, formats: LayerFormats, device: str, advance: Advance) -> Score:
-        return self._score(lambda reading: reading.longfold_cache(formats, device), advance, _TIMED_TOKENS)
+    def score_longfold(self, trial: Trial, device: str, advance: Advance) -> Score:
+        with planted(self._text.model, trial.outliers):
+            return self._score(lambda reading: reading.longfold_cache(trial, device, advance), advance, _TIMED_TOKENS)
 
     def score_peer(self, peer: Peer, advance: Advance) -> Score:
         return self._score(lambda reading: reading.peer_cache(peer), advance, timed_tokens=0)
@@ -67,14 +63,13 @@ class Comparison:
             self._reference = logits
         if self._reference is None:
             raise RuntimeError("score_transformers must come first")
-        cache_bytes = _bytes_of(cache)
         return Score(
-            cache_bytes=cache_bytes,
-            bytes_per_token=cache_bytes / cache.get_seq_length(),
+            cache_bytes=_bytes_of(cache),
+            tokens=cache.get_seq_length(),
             decode_tokens_per_second=predictions.decode_tokens_per_second,
-            perplexity=torch.nn.functional.cross_entropy(logits.float(), scored).double().exp().item(),
-            kl_divergence=statistics.fmean(map(kl_divergence, self._reference, logits)),
-            top1_agreement=(self._reference.argmax(dim=-1) == logits.argmax(dim=-1)).double().mean().item(),
+            log_probs=-torch.nn.functional.cross_entropy(logits.float(), scored, reduction="none").double().numpy(),
+            divergences=np.array(list(map(kl_divergence, self._reference, logits))),
+            agreements=(self._reference.argmax(dim=-1) == logits.argmax(dim=-1)).numpy(),
             needle_retrieval=retrieval,
         )
 

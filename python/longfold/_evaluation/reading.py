@@ -3,8 +3,7 @@
 The model reads the prompt with Transformers' own attention, and each cache is filled with those keys and values. That
 is what `generate` would leave in it, since a chunk attends over itself exactly and the prompt is one chunk.
 
-The rest of the text follows in runs that end where a page is compressed. Each token of a run then finds the same tokens
-compressed as it would if fed alone. The one difference is that it sees its own run before the rounding to 16 bits.
+The rest of the text goes through `longfold.transformers.predict`, so each token sees what it would in decoding.
 """
 
 import itertools
@@ -17,10 +16,11 @@ import torch
 from transformers import Cache, DynamicCache, PreTrainedModel
 
 import longfold.transformers
+from longfold._evaluation.outliers import channel_factors
 from longfold._evaluation.peer import PeerCache, keys_and_values_of
-from longfold._evaluation.settings import LayerFormats, Peer
+from longfold._evaluation.settings import LayerFormats, Peer, Trial
 from longfold._formats import Tiers
-from longfold.transformers._calls import Advance, cache_arguments, read_prompt
+from longfold.transformers._calls import Advance, read_prompt
 from longfold.transformers._planning import TRIAL_TOKENS
 
 
@@ -47,7 +47,7 @@ class Reading:
     ) -> None:
         self.prompt = torch.tensor([prompt])
         self.rest = torch.tensor([rest])
-        self._model = model
+        self.model = model
         self._tiers = tiers
 
         prefill = DynamicCache()  # Without a configuration it keeps every token, in sliding layers too.
@@ -57,46 +57,53 @@ class Reading:
     @torch.inference_mode()
     def transformers_cache(self) -> DynamicCache:
         """A new cache that holds the prompt, as do the next two."""
-        cache = DynamicCache(config=self._model.config)
+        cache = DynamicCache(config=self.model.config)
         for layer, (keys, values) in enumerate(self._keys_and_values):
             cache.update(keys, values, layer)
         return cache
 
     @torch.inference_mode()
     def peer_cache(self, peer: Peer) -> PeerCache:
-        return PeerCache(peer, self._tiers, self._model.config, self._keys_and_values)
+        return PeerCache(peer, self._tiers, self.model.config, self._keys_and_values)
 
-    def longfold_cache(self, formats: LayerFormats, device: str) -> longfold.transformers.CompressedCache:
-        layers = formats.per_layer(len(self._keys_and_values))
+    def longfold_cache(self, trial: Trial, device: str, advance: Advance) -> longfold.transformers.CompressedCache:
+        """Any outliers must be planted in the model. `advance` is told of a prompt that is read in chunks."""
+        layers = trial.formats.per_layer(len(self._keys_and_values))
         cache = longfold.transformers.enable(
-            self._model,
+            self.model,
             keys=[layer.keys for layer in layers],
             values=[layer.values for layer in layers],
             device=device,
             hot_tokens=self._tiers.hot_tokens,
             exact_prefix=self._tiers.exact_prefix,
         )
-        cache._batch.append(self._keys_and_values, self.prompt)
+        if trial.prefill_chunk_size:
+            read_prompt(self.model, self.prompt[0].tolist(), cache, advance, trial.prefill_chunk_size)
+        elif outliers := trial.outliers:
+            scaled = [(k * channel_factors(outliers, k.shape[-1]).to(k), v) for k, v in self._keys_and_values]
+            cache._batch.append(scaled, self.prompt)
+        else:
+            cache._batch.append(self._keys_and_values, self.prompt)
         return cache
 
     @torch.inference_mode()
     def predict(self, cache: Cache, advance: Advance, *, timed_tokens: int = 0) -> Predictions:
         """Feed the rest of the text to `cache`, the first `timed_tokens` one at a time."""
+        held, tokens = self.prompt.shape[1], self.rest.shape[1]
+        ends = {*range(1, min(timed_tokens, tokens) + 1), tokens}
+        if isinstance(cache, PeerCache):  # It compresses only between passes.
+            ends |= {length - held for length in self._tiers.compressing_lengths(held, held + tokens)}
         parts, seconds = [], []
-        for run in self.rest.split(self._run_lengths(timed_tokens), dim=1):
+        for first, end in itertools.pairwise([0, *sorted(ends)]):
             start = time.perf_counter()
-            parts.append(self._model(run, **cache_arguments(self._model, cache)).logits[0])
+            for logits in longfold.transformers.predict(self.model, self.rest[0, first:end], cache):
+                parts.append(logits)
+                advance(len(logits))
             seconds.append(time.perf_counter() - start)
             if isinstance(cache, PeerCache):
                 cache.compress_aged_tokens()
-            advance(run.shape[1])
         logits = torch.cat(parts)
         if not logits.isfinite().all():
-            raise ValueError(f"the model's logits are not finite in {self._model.dtype}; try a wider type")
+            raise ValueError(f"the model's logits are not finite in {self.model.dtype}; try a wider type")
         warm = seconds[1:timed_tokens]  # The first step may compile kernels.
         return Predictions(logits, 1 / statistics.median(warm) if warm else None)
-
-    def _run_lengths(self, single_tokens: int) -> list[int]:
-        positions = range(self.prompt.shape[1], self.prompt.shape[1] + self.rest.shape[1])
-        runs = itertools.groupby(positions[single_tokens:], self._tiers.compressed)
-        return [1] * len(positions[:single_tokens]) + [len(list(run)) for _, run in runs]

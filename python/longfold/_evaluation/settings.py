@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from longfold._formats import PAGE_TOKENS, Formats
 
 _GGUF_BLOCK = 32
+_OUTLIER_FACTORS = [2**power for power in range(1, 11)]
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,35 @@ class LayerFormats:
     def __str__(self) -> str:
         exceptions = (f"+{formats}@{':'.join(map(str, layers))}" for formats, layers in self.exceptions)
         return f"{self.base}{''.join(exceptions)}"
+
+
+@dataclass(frozen=True)
+class Outliers:
+    """RoPE pairs that are larger by `factor` in every key, and as much smaller in every query."""
+
+    pairs: tuple[int, ...]
+    factor: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Outliers":
+        """Read PAIR:PAIRxFACTOR, with any number of pairs."""
+        if not (match := re.fullmatch(r"([0-9]+(?::[0-9]+)*)x([0-9]+)", text.strip())):
+            raise ValueError(f"expected RoPE pairs and a factor, as in 20x64 or 5:20x8, not {text!r}")
+        if (factor := int(match[2])) not in _OUTLIER_FACTORS:
+            raise ValueError(f"the factor of outliers must be a power of two from 2 to 1,024, not {factor}")
+        return cls(tuple(map(int, match[1].split(":"))), factor)
+
+    def __str__(self) -> str:
+        return f"{':'.join(map(str, self.pairs))}x{self.factor}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One row of Longfold's in a comparison."""
+
+    formats: LayerFormats
+    prefill_chunk_size: int | None = None  # If the model reads the prompt through this cache.
+    outliers: Outliers | None = None
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from longfold._evaluation.capture import Capture, score_capture
-from longfold._evaluation.settings import LayerFormats
+from longfold._evaluation.settings import LayerFormats, Trial
 from longfold._formats import Formats, Tiers
 from longfold._sizes import format_bytes
 from longfold.cli.documents import python_reference
@@ -29,7 +29,7 @@ python -m longfold.cli.demo --device webgpu
 
 _MODELS = (DEFAULT_MODEL, "openai-community/gpt2")  # The first that can be had.
 _TOKENS = 4096
-_SCORED_TOKENS = 128
+_SCORED_SHARE = 0.25  # One sensitive token can outweigh a hundred others, so few tokens rank the formats by chance.
 _ANSWER_TOKENS = 64
 _ANSWER_FORMAT = LayerFormats(Formats("int4", "int4"))
 _QUESTION = 'What is the "while" statement used for?'
@@ -69,7 +69,8 @@ def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argpar
     # One reading of the text serves twice: the question follows it for the answer, and more text for the table.
     before, after = checkpoint.frame_question(_QUESTION)
     token_ids = (before + checkpoint.encode(python_reference()))[: min(_TOKENS, checkpoint.context_length)]
-    prompt, rest = token_ids[: -_SCORED_TOKENS - 1], token_ids[-_SCORED_TOKENS - 1 :]
+    scored = int(_SCORED_SHARE * len(token_ids))
+    prompt, rest = token_ids[: -scored - 1], token_ids[-scored - 1 :]
     note(f"{checkpoint.name} reads {len(prompt):,} tokens of Python's language reference.")
     with progress("Reading", len(prompt)) as advance:
         reading = Reading(model, prompt, rest, Tiers(), advance)
@@ -80,16 +81,16 @@ def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argpar
         model,
         checkpoint.tokenizer,
         prompt + after,
-        reading.longfold_cache(_ANSWER_FORMAT, args.device),
+        reading.longfold_cache(Trial(_ANSWER_FORMAT), args.device, lambda _: None),
         max_new_tokens=_ANSWER_TOKENS,
         stream=not args.json,
     )
     if not args.json:
         print("" if answer.finished else f"[stopped after {answer.tokens} tokens]\n", flush=True)
 
-    formats = {str(each): each for each in parse_formats(DEFAULT_FORMATS)}
-    rows = score_caches(Comparison(reading), formats, (), args.device)
-    setting = {"model": checkpoint.name, "dtype": _DTYPE, "tokens": len(token_ids), "scored_tokens": _SCORED_TOKENS}
+    trials = {str(each): Trial(each) for each in parse_formats(DEFAULT_FORMATS)}
+    rows = score_caches([Comparison(reading)], trials, (), args.device)
+    setting = {"model": checkpoint.name, "dtype": _DTYPE, "tokens": len(token_ids), "scored_tokens": scored}
     setting["cold_share"] = Tiers().least_cold_share(range(len(prompt), len(token_ids) - 1))
     if args.json:
         print_json({"source": "model", **setting, "question": _QUESTION, "answer": answer.text, "results": rows})

@@ -1,10 +1,12 @@
 """`longfold eval`."""
 
 import argparse
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from longfold._evaluation.needles import MAX_NEEDLES, Haystack
-from longfold._evaluation.settings import PEERS, Peer
+from longfold._evaluation.settings import PEERS, LayerFormats, Outliers, Peer, Trial
 from longfold._formats import Tiers
 from longfold._sizes import format_bytes
 from longfold.cli.documents import python_reference, read_document
@@ -18,28 +20,40 @@ HELP = "Measure what each format costs a model: bytes, speed, perplexity, KL div
 
 EXAMPLES = """
 longfold eval
-longfold eval book.txt --tokens 8192 --formats int8,int8/int4,int4 --peer all --plot quality.svg
+longfold eval book.txt code.py --tokens 8192 --formats int8,int8/int4,int4 --peer all --plot quality.svg
 longfold eval --formats tq3,tq3+int8@0:17    # int8 in layers 0 and 17
+longfold eval --formats int4 --prefill-chunk-size 512 --outliers 20x64
 longfold eval --model openai-community/gpt2 --formats int4 --peer q4_0,quanto4 --json
 """
 
 _DEFAULT_TOKENS = 4096
+_LEAST_SCORED, _MOST_SCORED = 128, 512  # By default an eighth of a text is scored, within these.
 _DEFAULT_NEEDLES = 16
 _TOKENS_A_NEEDLE = 128  # A shorter text gets fewer by default.
 _COLUMNS = {  # Short, to fit in 80 characters.
     "bytes_per_token": "Bytes a\ntoken",
     "decode_tokens_per_second": "Decode\ntokens/s",
-    "perplexity": "Perplexity",
+    "perplexity": "PPL",
     "kl_divergence": "KL",
     "top1_agreement": "Top-1",
     "needle_retrieval": "Needles",
 }
 
 
+@dataclass(frozen=True)
+class _Text:
+    name: str
+    token_ids: list[int]
+    prompt_tokens: int
+    cold_share: float
+    haystack: Haystack | None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, nargs="?", metavar="FILE", help="a plain text file (default: Python's language reference)"
+        "files", type=Path, nargs="*", metavar="FILE", help="plain text files (default: Python's language reference)"
     )
+    parser.add_argument("--built-in", action="store_true", help="take Python's language reference beside the files")
     parser.add_argument(
         "--formats",
         type=parsed_by(parse_formats),
@@ -51,14 +65,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens",
         type=at_least(1),
         metavar="N",
-        help=f"use the first N tokens (default: all of FILE, or {_DEFAULT_TOKENS} of the built-in text)",
+        help=f"use the first N tokens of each text (default: all of FILE, or {_DEFAULT_TOKENS} of the built-in text)",
     )
     parser.add_argument(
         "--scored-tokens",
         type=at_least(1),
-        default=128,
         metavar="N",
-        help="score the last N of them (default: %(default)s)",
+        help=f"score the last N of them (default: an eighth, from {_LEAST_SCORED} to {_MOST_SCORED})",
     )
     parser.add_argument(
         "--needles",
@@ -75,51 +88,68 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LIST",
         help=f"also score these, or all: {', '.join(PEERS)}; quanto and hqq take NAME:KEY_AXIS:VALUE_AXIS:GROUP_SIZE",
     )
-    add_budget_argument(parser, "also score the formats that are chosen to hold the text in SIZE")
+    parser.add_argument(
+        "--prefill-chunk-size",
+        type=at_least(1),
+        metavar="N",
+        help="also score each format after the model has read the prompt through it, N tokens at a time",
+    )
+    parser.add_argument(
+        "--outliers",
+        type=parsed_by(lambda text: [Outliers.parse(each) for each in text.split(",")]),
+        default=[],
+        metavar="LIST",
+        help="also score each format with RoPE pairs scaled up in keys and down in queries, as in 20x64,5:20x8",
+    )
+    add_budget_argument(parser, "also score the formats that are chosen to hold the longest text in SIZE")
     add_plot_argument(parser, "draw KL divergence against bytes a token")
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    text = read_document(args.file, args.encoding) if args.file else python_reference()
+    documents: dict[Path | None, str] = {None: python_reference()} if args.built_in or not args.files else {}
+    documents |= {file: read_document(file, args.encoding) for file in args.files}
     if args.plot:
         check_plot(args.plot)
     check_device(args.device)
     tiers = Tiers(args.hot_tokens, args.exact_prefix)
     checkpoint = Checkpoint(args.model)
     _check_caches(args, checkpoint)
-    token_ids = _choose_tokens(args, checkpoint, text)
-    prompt, rest = token_ids[: -args.scored_tokens - 1], token_ids[-args.scored_tokens - 1 :]
-    cold_share = tiers.least_cold_share(range(len(prompt), len(token_ids) - 1)) if prompt else 0
-    if cold_share <= 0.5:
-        raise CommandError(
-            f"with {len(token_ids):,} tokens, only {cold_share:.0%} of a scored token's context would be compressed, "
-            "and most of it must be; give more tokens, or lower --scored-tokens or --hot-tokens"
-        )
-    needles = min(len(token_ids) // _TOKENS_A_NEEDLE, _DEFAULT_NEEDLES) if args.needles is None else args.needles
-    haystack = Haystack.plant(token_ids, needles, tiers, checkpoint.encode) if needles else None
+    token_ids = {file: _choose_tokens(args, checkpoint, file, text) for file, text in documents.items()}
+    shortest, longest = min(map(len, token_ids.values())), max(token_ids.values(), key=len)
+    scored = args.scored_tokens or min(max(shortest // 8, _LEAST_SCORED), _MOST_SCORED)
+    needles = min(shortest // _TOKENS_A_NEEDLE, _DEFAULT_NEEDLES) if args.needles is None else args.needles
+    texts = [_divide(file, ids, scored, needles, tiers, checkpoint) for file, ids in token_ids.items()]
 
     from longfold._evaluation.comparison import Comparison
+    from longfold._evaluation.outliers import planted
     from longfold._evaluation.reading import Reading, plan_formats
 
     model = checkpoint.load(args.dtype)
-    planned = args.memory_budget is not None and plan_formats(model, token_ids, args.memory_budget, tiers, args.device)
+    for outliers in args.outliers:
+        with planted(model, outliers):  # It refuses a model that they would change, before any text is read.
+            pass
+    formats = {str(each): each for each in args.formats}
+    if (budget := args.memory_budget) is not None:
+        formats[f"{format_bytes(budget)} budget"] = plan_formats(model, longest, budget, tiers, args.device)
 
     def read(description: str, prompt: list[int], rest: list[int]) -> Reading:
         with progress(description, len(prompt)) as advance:
             return Reading(model, prompt, rest, tiers, advance)
 
-    comparison = Comparison(
-        read("Reading the text", prompt, rest),
-        (haystack, read("Reading it with needles", haystack.prompt, haystack.questions)) if haystack else None,
-    )
-    formats = {str(each): each for each in args.formats}
-    if planned:
-        formats[f"{format_bytes(args.memory_budget)} budget"] = planned
-    rows = score_caches(comparison, formats, args.peer, args.device)
+    def comparisons() -> Iterator[Comparison]:
+        for text in texts:
+            ids, haystack = text.token_ids, text.haystack
+            yield Comparison(
+                read(f"Reading {text.name}", ids[: text.prompt_tokens], ids[text.prompt_tokens :]),
+                (haystack, read("Reading it with needles", haystack.prompt, haystack.questions)) if haystack else None,
+            )
 
-    setting = {"model": args.model, "dtype": args.dtype, "tokens": len(token_ids), "scored_tokens": args.scored_tokens}
-    setting |= {"cold_share": cold_share, "needles": needles, "device": args.device, **vars(tiers)}
+    rows = score_caches(comparisons(), _trials(args, formats), args.peer, args.device)
+
+    setting = {"model": args.model, "dtype": args.dtype, "texts": [text.name for text in texts]}
+    setting |= {"tokens": len(longest), "scored_tokens": scored, "cold_share": min(text.cold_share for text in texts)}
+    setting |= {"needles": needles * len(texts), "device": args.device, **vars(tiers)}
     if args.json:
         print_json({**setting, "results": rows})
     else:
@@ -127,6 +157,30 @@ def run(args: argparse.Namespace) -> int:
     if args.plot:
         _plot(args, rows[1:], describe(setting))
     return 0
+
+
+def _divide(
+    file: Path | None, token_ids: list[int], scored: int, needles: int, tiers: Tiers, checkpoint: Checkpoint
+) -> _Text:
+    name, prompt_tokens = str(file or "the built-in text"), len(token_ids) - scored - 1
+    cold_share = tiers.least_cold_share(range(prompt_tokens, len(token_ids) - 1)) if prompt_tokens > 0 else 0
+    if cold_share <= 0.5:
+        raise CommandError(
+            f"with {len(token_ids):,} tokens of {name}, only {cold_share:.0%} of a scored token's context would be "
+            "compressed, and most of it must be; give more tokens, or lower --scored-tokens or --hot-tokens"
+        )
+    haystack = Haystack.plant(token_ids, needles, tiers, checkpoint.encode) if needles else None
+    return _Text(name, token_ids, prompt_tokens, cold_share, haystack)
+
+
+def _trials(args: argparse.Namespace, formats: dict[str, LayerFormats]) -> dict[str, Trial]:
+    trials = {}
+    for name, each in formats.items():
+        trials[name] = Trial(each)
+        if args.prefill_chunk_size:
+            trials[f"{name} in chunks"] = Trial(each, prefill_chunk_size=args.prefill_chunk_size)
+        trials |= {f"{name} {outliers}": Trial(each, outliers=outliers) for outliers in args.outliers}
+    return trials
 
 
 def _parse_peers(text: str) -> list[Peer]:
@@ -157,21 +211,21 @@ def _plot(args: argparse.Namespace, rows: list[Row], title: str) -> None:
     save(draw(points, title), args.plot)
 
 
-def _choose_tokens(args: argparse.Namespace, checkpoint: Checkpoint, text: str) -> list[int]:
+def _choose_tokens(args: argparse.Namespace, checkpoint: Checkpoint, file: Path | None, text: str) -> list[int]:
     limit = checkpoint.context_length
     context = f"the {limit:,}-token context of {args.model}"
     token_ids = checkpoint.start_of_text() + checkpoint.encode(text)
     if args.tokens is None:
-        if args.file is None:
+        if file is None:
             return token_ids[: min(_DEFAULT_TOKENS, limit)]
         if len(token_ids) > limit:
             raise CommandError(
-                f"{args.file} has at least {len(token_ids):,} tokens, more than {context}; "
+                f"{file} has at least {len(token_ids):,} tokens, more than {context}; "
                 f"pass --tokens {limit} to use its start"
             )
         return token_ids
     if args.tokens > limit:
         raise CommandError(f"--tokens {args.tokens} is more than {context}")
     if args.tokens > len(token_ids):
-        raise CommandError(f"--tokens is {args.tokens}, but {args.file or 'the built-in text'} has {len(token_ids):,}")
+        raise CommandError(f"--tokens is {args.tokens}, but {file or 'the built-in text'} has {len(token_ids):,}")
     return token_ids[: args.tokens]

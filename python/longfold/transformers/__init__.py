@@ -30,8 +30,9 @@ from longfold.transformers._damage import QualityWarning
 from longfold.transformers._geometry import Geometry
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._rope import layer_rope
+from longfold.transformers._scoring import TextScore, predict, score
 
-__all__ = ["CompressedCache", "QualityWarning", "disable", "enable"]
+__all__ = ["CompressedCache", "QualityWarning", "TextScore", "disable", "enable", "predict", "score"]
 
 
 def enable(

@@ -19,10 +19,12 @@ def cache_arguments(model: PreTrainedModel, cache: Cache) -> dict[str, Any]:
     return {name: cache, "use_cache": True}
 
 
-def read_prompt(model: PreTrainedModel, token_ids: Sequence[int], cache: Cache, advance: Advance) -> None:
+def read_prompt(
+    model: PreTrainedModel, token_ids: Sequence[int], cache: Cache, advance: Advance, chunk_size: int = _PREFILL_CHUNK
+) -> None:
     """Add tokens to `cache`, in chunks that keep the activations small."""
-    for start in range(0, len(token_ids), _PREFILL_CHUNK):
-        chunk = token_ids[start : start + _PREFILL_CHUNK]
+    for start in range(0, len(token_ids), chunk_size):
+        chunk = token_ids[start : start + chunk_size]
         with torch.inference_mode():
             model.base_model(torch.tensor([chunk]), **cache_arguments(model, cache))
         advance(len(chunk))
