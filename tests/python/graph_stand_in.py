@@ -11,6 +11,7 @@ import longfold as lf
 from longfold.transformers import _capturable, _graphs
 from longfold.transformers._batch import Batch
 from longfold.transformers._measurement import Measurement
+from longfold.transformers._mixed import MixedSequence
 
 # The last makes a tensor from Python's numbers, which a GPU would have to be sent.
 _WAITING = (
@@ -39,6 +40,10 @@ class _Tape(TorchDispatchMode):
                     kept.copy_(new)
 
 
+def _parts(rows, layer):
+    return [row.parts[row.cache.kinds[layer], 0] if isinstance(row, MixedSequence) else row for row in rows]
+
+
 def install(monkeypatch):
     """Sequences get the rules of reserved room: a replay needs some, and any other change gives it up."""
     room, tapes = collections.Counter(), []
@@ -46,7 +51,7 @@ def install(monkeypatch):
 
     def replayed_step(batch, rows, layer, *arguments):
         assert batch.rows == rows
-        for row in rows:
+        for row in _parts(rows, layer):
             assert room[row, layer] > 0, "a replay without room"
             room[row, layer] -= 1
         with mock.patch.object(Measurement, "take"):  # It is Python, which only the capture runs.
@@ -54,10 +59,10 @@ def install(monkeypatch):
 
     def step_or_record(batch, layer, q, k, v, scores):
         if not tapes:
-            for row in batch.rows:
+            for row in _parts(batch.rows, layer):
                 room[row, layer] = 0
             return step(batch, layer, q, k, v, scores)
-        assert all(room[row, layer] for row in batch.rows), "a capture without room"
+        assert all(room[row, layer] for row in _parts(batch.rows, layer)), "a capture without room"
         out = torch.zeros(len(q), 1, q.shape[1], v.shape[-1], dtype=q.dtype)
         tapes[0].calls.append((replayed_step, (batch, list(batch.rows), layer, q, k, v, scores), {}, out))
         batch._pass.measurement.take(layer, *(x.squeeze(2) for x in (q, k, v)), scores)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import torch
 
 from longfold.transformers import enable
+from longfold.transformers._admission import text_decoder
 
 
 def exact_cache(model, device="cpu"):
@@ -39,7 +40,7 @@ def assert_same_generation(found, expected):
 @contextmanager
 def columns_read(model):
     """A list of how many columns each forward pass has read."""
-    decoder, widths = getattr(model.base_model, "language_model", model.base_model), []
+    decoder, widths = text_decoder(model), []
     first_block = (decoder.h if hasattr(decoder, "h") else decoder.layers)[0]
     with first_block.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
         yield widths

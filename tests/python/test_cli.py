@@ -249,7 +249,7 @@ def test_a_model_that_cannot_be_used_is_refused(longfold, model_folder, document
         return shutil.copytree(model_folder, tmp_path / name)
 
     assert_refused(ask(tmp_path / "absent"), "no such folder")
-    assert_refused(ask(save_checkpoint(tiny_model("olmo2"), tmp_path / "olmo2")), "type 'olmo2'")
+    assert_refused(ask(save_checkpoint(tiny_model("diffllama"), tmp_path / "other")), "attends twice")
 
     cut = copy_of_model("cut")
     os.truncate(cut / "model.safetensors", 1000)

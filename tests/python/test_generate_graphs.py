@@ -10,6 +10,7 @@ from contextlib import contextmanager, nullcontext
 import graph_stand_in
 import pytest
 import torch
+from architecture_sweep import small_model
 from cuda_support import NEEDS_CUDA, error
 from plug_in_support import assert_same_generation, generate, left_padding
 from tiny_models import ARCHITECTURES, HYBRIDS, random_tokens, tiny_model
@@ -78,6 +79,28 @@ def test_steps_are_replayed_by_default(device, counts, architecture):
     assert counts == {"captures": 1, "replays": 4}
     for got, want in zip(found.hidden_states[1:], expected.hidden_states[1:], strict=True):
         assert error(torch.stack(got), torch.stack(want)) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "replays"),
+    [
+        ("gpt_neox", {}, 4),
+        ("gemma4_text", {}, 4),
+        ("minicpm3", {}, 4),
+        ("lfm2", {}, 4),
+        ("falcon_h1", {}, 4),
+        ("gemma4_text", {"num_kv_shared_layers": 2}, 0),
+        ("llama4_text", {}, 0),
+        ("llama4_text", {"layer_types": ["full_attention"] * 4}, 0),  # It scales queries by the cache's length.
+    ],
+)
+def test_other_kinds_of_layers_are_replayed_or_run_as_usual(device, counts, model_type, changes, replays):
+    model, prompt = small_model(model_type, **changes).to(device), (random_tokens(2, 38) % 250).to(device)
+    options = {"mask": left_padding([0, 9], 38).to(device), "max_new_tokens": 7}
+    assert_same_generation(
+        generate(model, prompt, exact_cache(model), **options), without_graphs(model, prompt, **options)
+    )
+    assert (counts["captures"], counts["replays"]) == (bool(replays), replays)
 
 
 @pytest.mark.parametrize(
@@ -181,13 +204,15 @@ def replace_class(module, note):
 @pytest.mark.parametrize("watch", [add_hook, add_pre_hook, add_global_hook, replace_forward, replace_class])
 def test_the_callers_python_runs_at_every_step(device, counts, watch):
     model, calls = model_on(device), []
+    cache = exact_cache(model)
     with watch(model.model.layers[1].mlp, lambda *_: calls.append(None)):
-        generate(model, random_tokens(1, 20).to(device), exact_cache(model))
+        generate(model, random_tokens(1, 20).to(device), cache)
     assert (len(calls), counts["captures"]) == (12, 0)
 
 
 def test_hooks_around_the_decoder_run_beside_replays_and_a_late_one_within_it_ends_them(device, counts):
     model, outer, inner = model_on(device), [], []
+    cache = exact_cache(model)
     for module in (model.model, model.lm_head):
         module.register_forward_hook(lambda *_: outer.append(None))
 
@@ -196,9 +221,7 @@ def test_hooks_around_the_decoder_run_beside_replays_and_a_late_one_within_it_en
             model.model.norm.register_forward_hook(lambda *_: inner.append(None))
         return scores
 
-    generate(
-        model, random_tokens(1, 20).to(device), exact_cache(model), logits_processor=[hook_before_the_seventh_step]
-    )
+    generate(model, random_tokens(1, 20).to(device), cache, logits_processor=[hook_before_the_seventh_step])
     assert (len(outer), len(inner), counts["replays"]) == (24, 5, 4)
 
 

@@ -293,7 +293,6 @@ def test_threads_share_a_model_but_not_a_cache():
 @pytest.mark.parametrize(
     ("make_model", "options", "message"),
     [
-        (lambda: tiny_model("olmo2"), {}, "'olmo2'"),
         (lambda: tiny_model("gemma3", use_bidirectional_attention=True), {}, "bidirectional"),
         (lambda: tiny_model("gpt2", add_cross_attention=True), {}, "cross-attention"),
         (lambda: tiny_model().double(), {}, "float64"),
@@ -312,8 +311,7 @@ def test_enable_refuses_by_name(make_model, options, message):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"attention_mask": torch.tensor([[0, 1, 1, 1, 1, 0]])}, "left padding only"),
-        ({"attention_mask": torch.tensor([[0, 1, 0, 1, 1, 1]])}, "left padding only"),
+        ({"attention_mask": torch.tensor([[0, 1, 0, 1, 1, 1]])}, "same cached tokens"),
         ({"attention_mask": torch.tensor([[0, 0, 1, 1, 1, 1]])}, "same cached tokens"),
         ({"attention_mask": None}, "same cached tokens"),
         ({"attention_mask": torch.ones(1, 2)}, r"shape \[1, 2\], but .* \[1, 6\]"),
@@ -322,7 +320,7 @@ def test_enable_refuses_by_name(make_model, options, message):
         ({"output_attentions": True}, "output_attentions"),
         ({"is_causal": False}, "is_causal"),
         ({"use_cache": False}, "use_cache"),
-        ({"position_ids": torch.tensor([[0, 1]])}, "starts at position 0, but its cached tokens end at 3"),
+        ({"position_ids": torch.tensor([[0, 1]])}, "starts at position 0, but its cached tokens end at 2"),
         ({"position_ids": torch.tensor([[4, 0]])}, "packed samples"),
         ({"cu_seq_lens_q": torch.tensor([0, 1, 2])}, "cu_seq_lens_q"),
         ({"position_bias": torch.ones(1, 4, 2, 6)}, "position_bias"),

@@ -10,7 +10,6 @@ from tiny_models import tiny_model
 from transformers import DynamicCache
 
 from longfold.transformers import enable
-from longfold.transformers._rope import layer_rope
 
 # A row in bf16 leaves 0.002 of a token, and tq4 a tenth of that. A token without its row loses 0.09.
 ALMOST_EXACT = 1e-3
@@ -60,7 +59,7 @@ def key_error(model, cache, row=0, tokens=TOKENS):
 @pytest.mark.parametrize(
     "make_model",
     [
-        *(pytest.param(lambda name=name: tiny_model(name), id=name) for name in ("llama", "qwen2", "qwen3")),
+        *(pytest.param(lambda name=name: tiny_model(name), id=name) for name in ("llama", "qwen3", "cohere", "phi")),
         *(pytest.param(lambda kind=kind: llama_with(kind), id=kind) for kind in list(ROPES)[:4]),
         *(
             pytest.param(lambda name=name: tiny_model(name, **_ATTENTION_FIRST), id=name)
@@ -88,8 +87,8 @@ def test_gpt2_has_no_rope():
 def test_each_layer_type_has_its_own_rope():
     kinds = {"sliding_attention": 100.0, "full_attention": 10_000.0}
     parameters = {kind: {"rope_type": "default", "rope_theta": theta} for kind, theta in kinds.items()}
-    decoder = tiny_model("gemma3_text", head_dim=4, layer_types=list(kinds), rope_parameters=parameters).model
-    assert [layer_rope(decoder, layer).frequencies for layer in (0, 1)] == [
+    model = tiny_model("gemma3_text", head_dim=4, layer_types=list(kinds), rope_parameters=parameters)
+    assert [rope.frequencies for rope in basis_cache(model)._batch.recipe.ropes] == [
         pytest.approx((1, 0.1)),
         pytest.approx((1, 0.01)),
     ]

@@ -28,7 +28,7 @@ from longfold.transformers._fingerprint import fingerprint
 def test_a_loaded_cache_goes_on_as_the_saved_one(architecture, name, tmp_path):
     model, prompt, mask = tiny_model(architecture), random_tokens(1, 300), left_padding([3], 300)
     saved, loaded = enable(model, name), enable(model, name)
-    generate(model, prompt[:, :290], saved, mask[:, :290], max_new_tokens=1)
+    model(prompt[:, :290], attention_mask=mask[:, :290], past_key_values=saved, logits_to_keep=1)
     saved.save(tmp_path / "file")
     generate(model, random_tokens(2, 10), loaded)
     loaded.load(tmp_path / "file")

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from plug_in_support import assert_same_generation, exact_cache, generate, left_padding
-from tiny_models import ARCHITECTURES, IMAGE_TOKEN, random_tokens, save_checkpoint, tiny_model
+from tiny_models import ARCHITECTURES, random_tokens, save_checkpoint, tiny_model
 from transformers import AutoTokenizer, pipeline
 
 from longfold.transformers import enable
@@ -96,16 +96,6 @@ def test_phi3_keeps_the_cache_when_it_changes_its_rope(length):
     expected, cache = generate(model, prompt), exact_cache(model)
     assert_same_generation(generate(model, prompt, cache), expected)
     assert cache.get_seq_length() == length + 11
-
-
-def test_gemma_3s_images_are_refused_by_name():
-    model, tokens = tiny_model("gemma3-multimodal"), random_tokens(1, 10) % IMAGE_TOKEN
-    tokens[0, 2:6] = IMAGE_TOKEN
-    image = {"pixel_values": torch.randn(1, 3, 4, 4), "token_type_ids": (tokens == IMAGE_TOKEN).long()}
-    expected, cache = generate(model, tokens, **image), enable(model)
-    with pytest.raises(ValueError, match="Gemma 3's images"):
-        generate(model, tokens, cache, **image)
-    assert_same_generation(generate(model, tokens, **image), expected)
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import pickle
 import runpy
 import sys
+import traceback
 from functools import partial
 from pathlib import Path
 
@@ -24,15 +25,17 @@ from tiny_models import HYBRIDS, IMAGE_TOKEN, random_tokens, save_checkpoint, ti
 from longfold import _core
 from longfold.cli import main
 from longfold.transformers import disable, enable
+from longfold.transformers._batch import CHECKPOINT_GAP
 
 
 @pytest.fixture
 def kernel_calls(monkeypatch):
-    """The direction and the named device of each call that reaches the native delta rule."""
+    """The direction and the named device of each call that reaches the native delta rule, but for `enable`'s own."""
     calls = []
 
     def record(direction, kernel, arrays, options):
-        calls.append((direction, options[-1] and options[-1].info.backend))
+        if not any(frame.name == "admit" for frame in traceback.extract_stack()):
+            calls.append((direction, options[-1] and options[-1].info.backend))
         return kernel(arrays, options)
 
     for direction, name in [("forward", "gated_delta_rule"), ("backward", "gated_delta_rule_backward")]:
@@ -113,7 +116,7 @@ class TestGeneration:
         assert_same_generation(
             generate(model, prompt, cache, mask, **beams), generate(original, prompt, None, mask, **beams)
         )
-        assert len(kernel_calls) == 2 * 5
+        assert len(kernel_calls) == 2 * (5 + CHECKPOINT_GAP)
 
         cache.reset()
         assert cache.nbytes == cache.get_seq_length() == 0
@@ -250,12 +253,9 @@ def test_a_copy_of_an_enabled_model_runs_the_kernels_on_its_own_weights(duplicat
 
 
 def test_enable_refuses_by_name_and_changes_nothing():
-    wrapped = tiny_model("qwen3.5")
-    wrapped.model.layers[2].linear_attn.forward = lambda **arguments: None
     for model, message in [
-        (wrapped, "replaced the forward of a Qwen3_5GatedDeltaNet"),
-        (tiny_model("qwen3.5", linear_key_head_dim=264), "up to 256, not 264"),
-        (tiny_model("qwen3.5", layer_types=3 * ["linear_attention"]), "linear_attention layers only"),
+        (tiny_model("qwen3.5", linear_key_head_dim=264), "256"),
+        (tiny_model("qwen3.5", layer_types=3 * ["linear_attention"]), "none of its layers attends"),
     ]:
         with pytest.raises(ValueError, match=message):
             enable(model)
@@ -267,6 +267,6 @@ def test_ask_serves_a_multimodal_checkpoint_and_eval_says_that_it_does_not(tmp_p
     (text := tmp_path / "text.txt").write_text("Ada wrote the first program.")
     assert main(["ask", str(text), "Who?", "--model", folder, "--max-new-tokens", "3", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["answer_tokens"] == 3
-    assert len(kernel_calls) == 2 * (1 + 3)
+    assert len(kernel_calls) == 2 * (1 + 3 + CHECKPOINT_GAP)
     assert main(["eval", "--model", folder]) == 1
     assert "linear-attention layers" in capsys.readouterr().err

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from cuda_support import NEEDS_CUDA
-from plug_in_support import assert_same_generation, assert_same_logits, columns_read, exact_cache, generate
+from plug_in_support import assert_same_generation, assert_same_logits, columns_read, exact_cache, feed, generate
 from tiny_models import random_tokens, tiny_model
 
 import longfold as lf
@@ -90,13 +90,37 @@ def test_the_same_weights_under_another_activation_are_another_model(architectur
     assert_refuses(other, cache)
 
 
-def test_edited_rope_frequencies_are_noticed_at_the_next_prompt():
-    model = tiny_model()
-    cache = filled_cache(model)
-    model.model.rotary_emb.inv_freq /= 4
-    assert_refuses(model, cache, widths=(10,))
-    model.model.rotary_emb.inv_freq *= 4
+@pytest.mark.parametrize("through_data", [False, True])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "dynamic", "factor": 2.0},
+        {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [3.0] * 8, "factor": 2.0},
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_edited_rope_frequencies_are_noticed_at_the_next_token(rope, through_data):
+    model = tiny_model(rope_parameters={"rope_theta": 1e4, **rope})
+    cache, frequencies = filled_cache(model), model.model.rotary_emb.inv_freq
+    (frequencies.data if through_data else frequencies)[3] /= 4
+    assert_refuses(model, cache)
+    frequencies[3] *= 4
     assert_continues(model, cache)
+
+
+def test_a_dynamic_rope_that_grows_is_the_same_model():
+    model = tiny_model(max_position_embeddings=32, rope_parameters={"rope_type": "dynamic", "factor": 2.0})
+    twin, cache = copy.deepcopy(model), filled_cache(model)
+    own = twin(TOKENS[:, :30]).cache
+    assert_same_logits(feed(model, cache, TOKENS[:, 30:], 1), feed(twin, own, TOKENS[:, 30:], 1))
+
+
+@pytest.mark.parametrize(("architecture", "setting"), [("granite", "residual_multiplier"), ("olmo", "clip_qkv")])
+def test_any_setting_of_a_model_counts(architecture, setting):
+    cache, other = filled_cache(tiny_model(architecture)), tiny_model(architecture, **{setting: 0.5})
+    exact_cache(other)
+    assert_refuses(other, cache)
 
 
 @pytest.mark.parametrize("index", [17, (slice(None), 45)], ids=["row", "column"])
@@ -184,7 +208,7 @@ def test_the_digests_in_files_never_change(device):
     model = tiny_model()
     for weight in model.parameters():
         weight.copy_(numbers[: weight.numel()].view_as(weight))
-    assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "87a94bd01ad66aa1"
+    assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "77d8ff9782a51cd2"
 
 
 class TestAdapters:
@@ -288,6 +312,8 @@ class TestAdapters:
             lambda: exact_cache(wrapped),
             lambda: generate(wrapped, TOKENS, cache),
             lambda: wrapped(TOKENS, past_key_values=cache),
+            lambda: wrapped(TOKENS, cache=cache),
+            lambda: wrapped.forward(TOKENS, cache=cache),
         ):
             with pytest.raises(ValueError, match="prefix tuning"):
                 call()

@@ -9,6 +9,7 @@ from plug_in_support import (
     exact_cache,
     generate,
     left_padding,
+    relative_error,
 )
 from tiny_models import random_tokens, save_checkpoint, tiny_model
 from transformers import AutoTokenizer
@@ -43,13 +44,13 @@ def test_forward_passes_across_the_change_of_rope(padding):
         inputs = {"attention_mask": mask[:, :end], "position_ids": positions[:, start:end]}
         return model(TOKENS[:, start:end], **inputs, past_key_values=cache, output_hidden_states=True)
 
-    for start, end, columns in [(0, 39, 39), (39, 40, 1), (40, 41, 41), (41, 45, 4)]:
+    for start, end, columns in [(0, 39, [39]), (39, 40, [1]), (40, 41, [41, 1]), (41, 45, [4])]:
         with columns_read(model) as read:
             found = run(start, end, cache)
         expected, is_token = run(0, end), mask[:, start:end].bool()
         assert_same_logits(found.logits[is_token], expected.logits[:, start:][is_token])
         assert_same_logits(found.hidden_states[1][is_token], expected.hidden_states[1][:, start:][is_token])
-        assert read == [columns]
+        assert read == columns
         assert any(value is cache for value in found.values())
         assert cache.get_seq_length() == end
 
@@ -71,7 +72,8 @@ def test_a_memory_budget_across_the_change_of_rope():
     cache = enable(model, memory_budget="1MB", max_tokens=100, dtype="f32")
     model(TOKENS[:1, :30], past_key_values=cache)
     found = model(TOKENS[:1, 30:], past_key_values=cache, logits_to_keep=1).logits
-    assert_same_logits(found, model(TOKENS[:1]).logits[:, -1:])
+    assert cache.formats == [("bf16", "bf16")] * 2
+    assert relative_error(found, model(TOKENS[:1]).logits[:, -1:]) < 2**-8
 
 
 def test_embeddings_cannot_be_read_again():
@@ -84,7 +86,7 @@ def test_embeddings_cannot_be_read_again():
 
 
 @pytest.mark.parametrize(
-    ("cached", "given", "columns"), [(1, 1, 30), (2, None, 60), (1, 2, 59), (2, 2, 60)], ids=str
+    ("cached", "given", "columns"), [(1, 1, 30), (2, None, 59), (1, 2, 59), (2, 2, 59)], ids=str
 )  # The steps between positions.
 def test_generate_compares_positions(cached, given, columns):
     model, positions = tiny_model(), torch.arange(60).expand(2, 60)
@@ -103,14 +105,14 @@ def test_a_jump_between_two_passes():
     assert_same_generation(generate(model, TOKENS, cache), generate(model, TOKENS))
 
 
-@pytest.mark.parametrize(("architecture", "columns"), [("llama", 30), ("gpt2", 51)])
-def test_padding_that_took_positions_matters_only_without_rope(architecture, columns):
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+def test_padding_takes_no_positions(architecture):
     model, mask = tiny_model(architecture), left_padding([0, 9], 60)
     cache = exact_cache(model)
     model(TOKENS[:, :30], attention_mask=mask[:, :30], past_key_values=cache)
     with columns_read(model) as read:
         assert_same_generation(generate(model, TOKENS, cache, mask), generate(model, TOKENS, mask=mask))
-    assert read[0] == columns
+    assert read[0] == 30
 
 
 def test_prompts_that_generate_makes_itself(tmp_path):

@@ -43,7 +43,7 @@ def test_an_unrelated_prompt(architecture, rows, length):
     assert first_read_of_a_right_generation(model, random_tokens(rows, length, seed=1), cache) == length
 
 
-@pytest.mark.parametrize(("architecture", "read"), [("llama", 1), ("qwen3.5", 30)])
+@pytest.mark.parametrize(("architecture", "read"), [("llama", 1), ("qwen3.5", 8)])
 def test_the_same_prompt_again(architecture, read):
     model, prompt = tiny_model(architecture), random_tokens(1, 30)
     cache = exact_cache(model)
@@ -148,7 +148,7 @@ def test_positions_follow_their_rows(architecture, kept):
 def test_generate_goes_on_from_the_positions_of_a_padded_forward_pass():
     model, prompt, mask = tiny_model(), random_tokens(2, 40), left_padding([0, 20], 40)
     cache = exact_cache(model)
-    model(prompt[:, :30], attention_mask=mask[:, :30], past_key_values=cache)  # Its padding takes positions.
+    model(prompt[:, :30], attention_mask=mask[:, :30], past_key_values=cache)
     assert first_read_of_a_right_generation(model, prompt, cache, mask) == 10
 
 
@@ -211,7 +211,7 @@ class TestPictures:
     def test_a_picture_that_must_be_read_again_cannot_be_left_out(self):
         model, tokens = tiny_model(MULTIMODAL), self.TOKENS[:1, :33].clone()
         cache = self.cache_of_30_columns(model, rows=1)
-        tokens[0, 25] ^= 1
+        tokens[0, 21] ^= 1
         with pytest.raises(ValueError, match="pictures must be read again"):
             generate(model, tokens, cache, **self.given(tokens, []))
         assert cache.get_seq_length() == 30

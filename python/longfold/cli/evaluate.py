@@ -188,14 +188,15 @@ def _parse_peers(text: str) -> list[Peer]:
 
 
 def _check_caches(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
-    from longfold.transformers._geometry import Geometry
+    from transformers import DynamicCache
 
-    geometry = Geometry.of(checkpoint.config)
+    config = checkpoint.config
+    head_dim = vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads
     for formats in args.formats:
-        formats.per_layer(geometry.layers)
+        formats.per_layer(config.num_hidden_layers)
     for peer in args.peer:
         if not peer.missing_package():
-            peer.check_model(geometry.head_dim, has_windows=any(geometry.windows))
+            peer.check_model(head_dim, has_windows=any(DynamicCache(config=config).is_sliding))
 
 
 def _plot(args: argparse.Namespace, rows: list[Row], title: str) -> None:

@@ -20,7 +20,7 @@ class ModelUnavailableError(CommandError):
 
 
 class Checkpoint:
-    """A model that Longfold can serve. Opening it reads its configuration and tokenizer, not its weights."""
+    """A model by its name. Opening it reads its configuration and tokenizer, not its weights."""
 
     def __init__(self, name: str, *, may_be_hybrid: bool = False) -> None:
         for package in ("torch", "transformers"):
@@ -32,13 +32,11 @@ class Checkpoint:
 
             import transformers
 
-            from longfold.transformers._geometry import Geometry
-
             transformers.logging.set_verbosity_error()
             transformers.logging.disable_progress_bar()
             with self._fetching() as options:
                 self.config = transformers.AutoConfig.from_pretrained(name, **options)
-            if Geometry.of(self.config).linear_layers and not may_be_hybrid:
+            if not may_be_hybrid and any(transformers.DynamicCache(config=self.config).is_linear):
                 raise CommandError(f"{name} has linear-attention layers, which only `longfold ask` serves")
             self.config = self.config.get_text_config()
             with self._fetching() as options:

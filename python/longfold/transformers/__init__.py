@@ -6,6 +6,8 @@ model.generate(**inputs, past_key_values=cache)
 ```
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 try:
@@ -21,15 +23,16 @@ from longfold import _options
 from longfold._device import device_id
 from longfold._formats import Formats, Tiers
 from longfold._sizes import parse_bytes
-from longfold.transformers import _adapters, _capturable, _generate, _linear, _outer, _routing
+from longfold.transformers import _adapters, _attention, _capturable, _generate, _linear, _routing  # noqa: F401
+from longfold.transformers._admission import Admission, text_decoder
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._cache import CompressedCache
 from longfold.transformers._contents import Contents
 from longfold.transformers._damage import QualityWarning
-from longfold.transformers._geometry import Geometry
+from longfold.transformers._observation import Observation, UnservedError
 from longfold.transformers._recipe import Recipe
-from longfold.transformers._rope import layer_rope
+from longfold.transformers._rope import rope_of
 from longfold.transformers._scoring import TextScore, predict, score
 
 __all__ = ["CompressedCache", "QualityWarning", "TextScore", "disable", "enable", "predict", "score"]
@@ -39,6 +42,7 @@ def enable(
     model: torch.nn.Module,
     format: str | None = None,
     *,
+    default: bool = False,
     keys: str | list[str] | None = None,
     values: str | list[str] | None = None,
     device: lf.Device | str | list[lf.Device | str] = "auto",
@@ -54,12 +58,15 @@ def enable(
     """Prepare `model` to attend through Longfold, and return an empty cache to pass as `past_key_values`.
 
     Calls with any other cache, or none, attend as they did before. Call `enable` again for another cache.
-    Linear-attention layers use `longfold.gated_delta_rule` in every call, training included.
+    Gated delta rule layers use `longfold.gated_delta_rule` in every call, training included.
+
+    The first call runs the model on a few tokens, to see what its layers keep and to prove that the results agree.
 
     Args:
-        model: A Llama, Mistral, Phi-3, Gemma 2 or 3, gpt-oss, GPT-2, Qwen2, Qwen3, Qwen3-Next or Qwen3.5 model, on
-            the CPU or on CUDA GPUs; or a PEFT model around one.
+        model: A causal language model or a multimodal one, on the CPU or on CUDA GPUs. It may be compiled, or within
+            a PEFT model.
         format: The format of keys and values, one of `longfold.FORMATS`. By default "int4".
+        default: Whether every `generate` that is passed no cache uses this one, until `disable`.
         keys: The format of keys, if it differs; or a list with one for each layer.
         values: The same for values.
         device: Where the cache lives and the kernels run; or a list with one for each layer. For a layer on a CUDA
@@ -82,91 +89,117 @@ def enable(
     model = _adapters.unwrapped(model)
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"enable: model must be a Transformers PreTrainedModel, not {type(model).__name__}")
-    geometry = Geometry.of(model.config)
-    if model.device.type not in ("cpu", "cuda"):
+    devices = {weight.device.type for weight in model.parameters()}
+    if others := devices - {
+        "cpu",
+        "cuda",
+        *(["meta"] if hasattr(model, "hf_device_map") or hasattr(model, "_hf_hook") else []),
+    }:
         raise ValueError(
-            f"enable: the model is on {model.device}, but Longfold takes PyTorch tensors on the CPU or CUDA"
+            f"enable: the model is on {min(others)}, but Longfold takes PyTorch tensors on the CPU or CUDA"
         )
     if model.dtype not in (torch.float32, torch.float16, torch.bfloat16):
         raise ValueError(f"enable: the model is in {model.dtype}, but Longfold takes float32, float16 and bfloat16")
+    if default and not hasattr(model, "generate"):
+        raise ValueError(f"enable: default=True is for generate, which {type(model).__name__} does not have")
+    if memory_budget is None and max_tokens is not None:
+        raise ValueError("enable: max_tokens says what a memory_budget must hold, but there is none")
+    if memory_budget is not None and group is not None:
+        raise ValueError("enable: a sharded cache does not serve a memory_budget")
+    if memory_budget is not None and (format, keys, values) != (None, None, None):
+        raise ValueError("enable: a memory_budget chooses the formats, so give no format, keys or values with it")
 
-    decoder = _routing.text_decoder(model)
-    named = "int4" if format is None else format
-    key_formats = _options.per_layer("keys", named if keys is None else keys, geometry.layers)
-    value_formats = _options.per_layer("values", named if values is None else values, geometry.layers)
-    budget = None
-    if memory_budget is None:
-        if max_tokens is not None:
-            raise ValueError("enable: max_tokens says what a memory_budget must hold, but there is none")
-        ropes = _ropes(decoder, geometry, [str(name).startswith("basis-") for name in key_formats])
-    else:
-        if group is not None:
-            raise ValueError("enable: a sharded cache does not serve a memory_budget")
-        if (format, keys, values) != (None, None, None):
-            raise ValueError("enable: a memory_budget chooses the formats, so give no format, keys or values with it")
-        try:
-            ropes, keys_may_have_basis = _ropes(decoder, geometry, [True] * geometry.layers), True
-        except ValueError:
-            ropes, keys_may_have_basis = (None,) * geometry.layers, False
-        budget = Budget(
-            parse_bytes(memory_budget)
-            if isinstance(memory_budget, str)
-            else _options.integer("memory_budget", memory_budget, 64),
-            decoder.config.max_position_embeddings if max_tokens is None else max_tokens,
-            keys_may_have_basis,
-            model.get_output_embeddings(),
+    decoder = text_decoder(model)
+    with _admitted(model, decoder) as seen:
+        layers, named = seen.geometry.layers, "int4" if format is None else format
+        key_formats = _options.per_layer("keys", named if keys is None else keys, layers)
+        value_formats = _options.per_layer("values", named if values is None else values, layers)
+        budget = None
+        if memory_budget is None:
+            ropes = _ropes(decoder, seen, [str(name).startswith("basis-") for name in key_formats])
+        else:
+            try:
+                ropes, keys_may_have_basis = _ropes(decoder, seen, [True] * layers), True
+            except ValueError:
+                ropes, keys_may_have_basis = (None,) * layers, False
+            budget = _budget(model, decoder, seen, memory_budget, max_tokens, keys_may_have_basis)
+        if group is not None and seen.geometry.shared:
+            raise ValueError("enable: a sharded cache does not serve layers that share their keys")
+        recipe = Recipe(
+            seen.geometry,
+            tuple(map(Formats, key_formats, value_formats)),
+            ropes,
+            _layer_devices(seen, _options.per_layer("device", device, layers)),
+            ("bf16" if model.dtype == torch.bfloat16 else "f16") if dtype is None else _options.dtype_name(dtype),
+            Tiers(hot_tokens, exact_prefix),
+            seed,
+            group=group,
+            cuda_graphs=None if cuda_graphs is None else bool(cuda_graphs),
         )
-
-    recipe = Recipe(
-        geometry,
-        tuple(map(Formats, key_formats, value_formats)),
-        ropes,
-        tuple(_layer_devices(decoder, _options.per_layer("device", device, geometry.layers))),
-        ("bf16" if model.dtype == torch.bfloat16 else "f16") if dtype is None else _options.dtype_name(dtype),
-        Tiers(hot_tokens, exact_prefix),
-        seed,
-        group=group,
-        cuda_graphs=None if cuda_graphs is None else bool(cuda_graphs),
-    )
-    if cuda_graphs:
-        _capturable.require_capturable(decoder, recipe, has_budget=budget is not None)
-    pages = recipe.make_pages()
-    if budget:
-        Planner(budget, recipe, rows=1)  # It refuses a budget that nothing fits.
-    linear_forwards = _linear.prepare(decoder, recipe.devices, len(geometry.linear_layers))
-    _routing.install(model, geometry)
-    _linear.install(linear_forwards)
-    _outer.install(model)
-    _generate.install(model)
-    return CompressedCache(Batch(Contents(recipe, pages)), decoder, budget)
+        if cuda_graphs:
+            _capturable.require_capturable(decoder, recipe, has_budget=budget is not None)
+        cache = CompressedCache(Batch(Contents(recipe, recipe.make_pages())), decoder, budget)
+        if budget:
+            Planner(budget, recipe, rows=1)  # It refuses a budget that nothing fits.
+    _linear.install(decoder, recipe.devices)
+    _generate.install(model, decoder)
+    _adapters.watch_for_wrappers()
+    if default:
+        _generate.set_default(model, cache)
+    return cache
 
 
 def disable(model: torch.nn.Module) -> None:
     """Undo `enable`. A model that is not enabled is left alone."""
     inner = _adapters.unwrapped(model)
-    _routing.uninstall(inner)
-    _linear.uninstall(_routing.text_decoder(inner))
-    _outer.uninstall(inner)
+    decoder = text_decoder(inner)
+    _routing.uninstall(inner, decoder)
+    _linear.uninstall(decoder)
     _generate.uninstall(inner)
 
 
-def _ropes(decoder: Any, geometry: Geometry, are_needed: list[bool]) -> tuple[lf.Rope | None, ...]:
-    return tuple(
-        layer_rope(decoder, layer) if is_needed and layer not in geometry.linear_layers else None
-        for layer, is_needed in enumerate(are_needed)
-    )
+@contextmanager
+def _admitted(model: Any, decoder: Any) -> Iterator[Observation]:
+    """If the model or the block fails, a model that was not enabled before is not afterwards."""
+    admission = Admission.of_decoder(decoder)
+    was_enabled = admission.observation is not None
+    try:
+        _routing.install(model, admission)
+        yield admission.admit()
+    except BaseException as error:
+        if not was_enabled:
+            disable(model)
+        if isinstance(error, UnservedError):
+            name = f"{type(model).__name__} (type {model.config.model_type!r})"
+            raise ValueError(f"Longfold does not serve {name}, because {error}") from error.__cause__
+        raise
 
 
-def _layer_devices(decoder: torch.nn.Module, named: list[lf.Device | str]) -> list[lf.Device | str]:
+def _budget(
+    model: Any, decoder: Any, seen: Observation, size: int | str, max_tokens: int | None, keys_may_have_basis: bool
+) -> Budget:
+    if seen.geometry.has_chunks or seen.geometry.shared:
+        raise ValueError("enable: a memory_budget does not serve chunked attention, or layers that share their keys")
+    if max_tokens is None and (max_tokens := getattr(decoder.config, "max_position_embeddings", None)) is None:
+        raise ValueError("enable: the model names no longest context, so a memory_budget needs max_tokens")
+    nbytes = parse_bytes(size) if isinstance(size, str) else _options.integer("memory_budget", size, 64)
+    return Budget(nbytes, max_tokens, keys_may_have_basis, model.get_output_embeddings())
+
+
+def _ropes(decoder: Any, seen: Observation, are_needed: list[bool]) -> tuple[lf.Rope | None, ...]:
+    pairs = zip(seen.turns, are_needed, strict=True)
+    return tuple(rope_of(decoder, turn) if turn and is_needed else None for turn, is_needed in pairs)
+
+
+def _layer_devices(seen: Observation, named: list[lf.Device | str]) -> tuple[lf.Device | str, ...]:
     """A layer on a CUDA GPU can use only that GPU, since its tensors are read where they lie."""
     devices = list(named)
-    for module in decoder.modules():
-        layer, weight = getattr(module, "layer_idx", None), next(module.parameters(), None)
-        if not isinstance(layer, int) or weight is None or not weight.is_cuda:
+    for layer, own in enumerate(seen.devices):
+        if own is None or own.type != "cuda":
             continue
-        if named[layer] not in ("auto", "cuda") and device_id(named[layer]) != str(weight.device):
-            raise ValueError(
-                f"enable: layer {layer} is on {weight.device}, so its cache cannot be on {device_id(named[layer])}"
-            )
-        devices[layer] = str(weight.device)
-    return devices
+        if named[layer] not in ("auto", "cuda") and device_id(named[layer]) != str(own):
+            raise ValueError(f"enable: layer {layer} is on {own}, so its cache cannot be on {device_id(named[layer])}")
+        devices[layer] = str(own)
+    # A layer that keeps nothing goes with the first that has pages, since a graph's room is reserved in every layer.
+    first = devices[seen.geometry.paged_layers[0]]
+    return tuple(first if own is None else each for own, each in zip(seen.devices, devices, strict=True))

@@ -1,41 +1,58 @@
 """The contents of a cache, and the forward pass that is extending them."""
 
-import itertools
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
 
 import longfold as lf
 from longfold import distributed
-from longfold._cache import LayerStep, Scores
-from longfold._formats import PAGE_TOKENS
+from longfold._cache import Scores
 from longfold.transformers._columns import NewColumns
 from longfold.transformers._contents import Contents
 from longfold.transformers._marks import UNKNOWN
 from longfold.transformers._measurement import LayerInputs, Measurement
+from longfold.transformers._parts import Part
 from longfold.transformers._recipe import Recipe
-from longfold.transformers._states import LinearStates
+from longfold.transformers._states import States
 
 _T = TypeVar("_T")
 
+# A checkpoint lies this many columns before the end of a prompt. The next prompt of a chat often departs within those,
+# where the template has opened the answer.
+CHECKPOINT_GAP = 8
 
-@dataclass(frozen=True)
+
+@dataclass
 class _Pass:
     after: Contents  # What the batch will hold once every layer has had its tokens.
     new: NewColumns
-    step: LayerStep
-    runs: list[tuple[slice, LayerStep]]  # In place of `step`, if scored tokens must see others of the pass compressed.
+    scored: int
+    ends_prompt: bool
+    part: Part
     measurement: Measurement | None
     inputs: LayerInputs  # What the layers leave for the measurement.
+    thread: int = field(default_factory=threading.get_ident)
 
 
 class Batch:
+    implementation = "longfold"
+
     def __init__(self, contents: Contents) -> None:
         self.contents = contents
         self.draft_tokens: int | None = None  # During assisted decoding: how far back the states must be able to go.
+        self.handle = torch.tensor(id(self), device="cpu")  # It stands for the batch in a compiled graph.
         self._pass: _Pass | None = None
+        # The layers read and write the rest within a pass. `start_layers` sets it.
+        self.width = 0
+        self.states = States()
+        self.recorded: tuple[int, ...] = ()  # The states before so many of the last columns are kept too.
+        self.may_see_ahead = False
+        self.updated: tuple[int, torch.Tensor, torch.Tensor] | None = None  # A layer, and what it has given the cache.
+        self.attended = 0
+        self.piece: tuple[slice, torch.Tensor] | None = None  # The rows and columns of a pass that goes row by row.
 
     @property
     def recipe(self) -> Recipe:
@@ -56,15 +73,14 @@ class Batch:
         return (self._pass.after if self._pass else self.contents).rows
 
     @property
-    def states(self) -> LinearStates:
-        """Within a pass, those that its layers update."""
-        return (self._pass.after if self._pass else self.contents).states
+    def new(self) -> NewColumns:
+        assert self._pass is not None
+        return self._pass.new
 
     @property
     def is_plain_step(self) -> bool:
         """Within a pass: whether each row takes one token."""
-        assert self._pass is not None
-        return self._pass.new.is_decoding
+        return self.new.is_decoding
 
     @property
     def layer_inputs(self) -> LayerInputs:
@@ -72,8 +88,29 @@ class Batch:
         assert self._pass is not None
         return self._pass.inputs
 
-    def extend(self, new: NewColumns, run_layers: Callable[[], _T], scored: int = 0, **origin: Any) -> _T:
-        """Add columns, which `run_layers` gives to each layer. If anything raises, the batch has all of them or none.
+    @property
+    def latent_maker(self) -> str | None:
+        """The digest of the model whose pass is under way, if that is known."""
+        return None if torch.compiler.is_compiling() or self._pass is None else self._pass.after.maker
+
+    @property
+    def goes_row_by_row(self) -> bool:
+        """Transformers keeps padding out of a state only before a row's first token, and not in a single column."""
+        new = self.new
+        if new.is_decoding or not (self.recipe.geometry.states and any(new.counts)):
+            return False
+        return new.width == 1 or new.has_inner_padding or self._goes_by_token
+
+    @property
+    def _goes_by_token(self) -> bool:
+        return self.recipe.geometry.resumes_by_token and bool(self.contents.states.tensors())
+
+    @property
+    def is_in_own_pass(self) -> bool:
+        return self._pass is not None and self._pass.thread == threading.get_ident()
+
+    def begin(self, new: NewColumns, scored: int = 0, ends_prompt: bool = False, **origin: Any) -> None:
+        """Start a pass, which `finish` or `settle` ends.
 
         The caller will see the predictions of the last `scored` columns. `origin` has the fields of `Contents` that
         say what computes them.
@@ -81,44 +118,111 @@ class Batch:
         if self._pass is not None:
             raise ValueError("the cache is within a forward pass, which must end before another begins")
         after = self._extended(new, origin)
-        step = after.pages._prepare_steps(after.rows, new.counts, new.packed_ids)
+        if ends_prompt and new.width <= CHECKPOINT_GAP:
+            after = after.with_checkpoint(self.contents)
         inputs: LayerInputs = {}
         measurement = after.damage and Measurement(after.damage, after.recipe, new, after.length, inputs)
-        try:
-            self._pass = _Pass(after, new, step, _runs(after, new, scored), measurement, inputs)
-            result = run_layers()
-            # Both are copied while a GPU is busy.
-            token_ids, damage = _joined_ids(self.contents, after, new), measurement and measurement.finish()
-            after.pages.check()  # Tensors on a GPU could not be checked as they came.
-            self.contents = replace(after, token_ids=token_ids, damage=damage and damage.after_warning(after.recipe))
-            self._pass = None
-        except BaseException:
-            self.settle()
-            raise
-        return result
+        part = Part(after, new, after.rows, self.contents.rows or [None] * len(after.rows), scored)
+        self._pass = _Pass(after, new, scored, ends_prompt, part, measurement, inputs)
+
+    def start_layers(self, width: int, ends_prompt: bool, may_see_ahead: bool) -> None:
+        """torch.compile can follow this, which it cannot do with `begin`."""
+        geometry = self.recipe.geometry
+        self.width, self.may_see_ahead, self.updated, self.attended = width, may_see_ahead, None, 0
+        self.states, self.piece = self.contents.states.fork(geometry.writes_states), None
+        self.recorded = tuple(range(1, (self.draft_tokens or 0) + 1))
+        if ends_prompt and width > CHECKPOINT_GAP and not self.recipe.capacity:
+            self.recorded = (CHECKPOINT_GAP,)
+
+    def finish(self, states: States) -> None:
+        assert self._pass is not None
+        before, after, new = self.contents, self._pass.after, self._pass.new
+        states = states if any(new.counts) else before.states.before_last(0)
+        token_ids = torch.full_like(new.token_ids, UNKNOWN) if self._pass.part.has_seen_ahead else new.marked_ids()
+        # Both are copied while a GPU is busy.
+        token_ids = torch.cat([before.token_ids, token_ids], dim=1) if before.length else token_ids
+        damage = self._pass.measurement.finish() if self._pass.measurement else after.damage
+        after.pages.check()  # Tensors on a GPU could not be checked as they came.
+        after = replace(after, token_ids=token_ids, states=states, damage=damage and damage.after_warning(after.recipe))
+        if self._pass.ends_prompt and new.width > CHECKPOINT_GAP and after.takes_checkpoints:
+            back = CHECKPOINT_GAP if states.can_go_back(CHECKPOINT_GAP) else 0
+            after = after.truncated(after.length).with_checkpoint(after.truncated(after.length - back))
+        self.contents = after
+        self.states, self._pass = States(), None
 
     def settle(self) -> None:
         """Take the tokens of an unfinished pass out of the pages. If this is interrupted, it can be called again."""
         if self._pass is None:
             return
         contents, rows = self.contents, self._pass.after.rows
-        lengths = [contents.length - count for count in contents.padding] if rows is contents.rows else [0] * len(rows)
+        lengths = contents.counts if rows is contents.rows else [0] * len(rows)
         for row, length in zip(rows, lengths, strict=True):  # A traceback may keep even the forks alive.
             row.truncate(length)
-        self._pass = None
+        self.states, self.updated, self._pass = States(), None, None
+
+    def row_by_row(self, run_layers: Callable[[int, torch.Tensor], _T]) -> list[tuple[int, torch.Tensor, _T]]:
+        """Within a pass: gives the layers one row at a time, and only the columns of its tokens.
+
+        Returns the row, the columns and the result of each call.
+        """
+        assert self._pass is not None
+        own, whole, states = self._pass, self._pass.part, self.states
+        results, rows_states, damage = [], [], own.after.damage
+        longest, self.recorded, own.measurement = own.new.padding.index(min(own.new.padding)), (), None
+        for row, count in enumerate(own.new.counts):
+            self.states, rows = states.select([row]), slice(row, row + 1)
+            self.width = 1 if self._goes_by_token else max(count, 1)
+            for start in range(0, count, self.width):
+                tokens = slice(start, start + self.width)
+                after = replace(own.after, token_ids=own.after.token_ids[:, : own.after.length - count + tokens.stop])
+                new, scored = own.new.of_row(row, tokens), min(own.new.tokens_in_last(row, own.scored), self.width)
+                own.part = Part(after, new, whole.rows[rows], whole.pasts[rows], scored)
+                if row == longest and damage:
+                    own.measurement = Measurement(damage, after.recipe, new, after.length, {})
+                self.piece = rows, (columns := own.new.columns_of(row)[tokens])
+                results.append((row, columns, run_layers(row, columns)))
+                damage, own.measurement = own.measurement.finish() if own.measurement else damage, None
+                whole.has_seen_ahead |= own.part.has_seen_ahead
+            rows_states.append(self.states)
+        own.after, own.part = replace(own.after, damage=damage), whole
+        self.states, self.piece = States.joined(rows_states, self.recipe.geometry.states), None
+        return results
+
+    def sink_logits(self, sinks: torch.Tensor) -> Any:
+        """A list would wait for the GPU. Ranks compare theirs on the host."""
+        return sinks.detach() if sinks.is_cuda and self.recipe.group is None else sinks.tolist()
+
+    def attend(
+        self,
+        layer: int,
+        is_shared: bool,
+        sees_next: torch.Tensor | None,
+        scores: Scores,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+    ) -> torch.Tensor:
+        """Within a pass. Takes [rows, heads, columns, dim]; gives [rows, columns, heads, dim].
+
+        With `is_shared`, `layer` has stored k and v already, and q may be of the last columns alone. `sees_next` is
+        from Longfold's mask function.
+        """
+        assert self._pass is not None
+        part = self._pass.part
+        out = part.attend_shared(layer, (q, k, v), scores) if is_shared else self.step(layer, q, k, v, scores)
+        if sees_next is not None:
+            part.attend_blocks(layer, (q, k, v), scores, sees_next[:, 0, :, 0], out)
+        return out
 
     def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> torch.Tensor:
-        """Attend and append, within a pass. Takes [rows, heads, tokens, dim]; gives [rows, tokens, heads, dim]."""
+        """Attend causally, and append."""
         assert self._pass is not None
-        new, runs = self._pass.new, self._pass.runs
-        q, k, v = new.pack(q), new.pack(k), new.pack(v)
-        if runs and self.recipe.compresses_what_it_sees(layer):
-            out = torch.cat([step(layer, q[run], k[run], v[run], scores) for run, step in runs])
-        else:
-            out = self._pass.step(layer, q, k, v, scores)
+        part = self._pass.part
+        q, k, v = part.new.pack(q), part.new.pack(k), part.new.pack(v)
+        out = part.step(layer, q, k, v, scores)
         if self._pass.measurement:
             self._pass.measurement.take(layer, q, k, v, scores)
-        return new.unpack(out)
+        return part.new.unpack(out)
 
     def append(
         self, keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]], token_ids: torch.Tensor | None = None
@@ -129,14 +233,17 @@ class Batch:
         """
         rows, _, tokens, _ = keys_and_values[0][0].shape
         token_ids = torch.full((rows, tokens), UNKNOWN) if token_ids is None else token_ids
-        new = NewColumns(self.length, token_ids, mask=None, positions=None)
+        new = NewColumns(self.contents, token_ids, mask=None, positions=None)
 
-        def append_to_layers() -> None:
+        try:
+            self.begin(new)
             for layer, (k, v) in enumerate(keys_and_values):
                 ids = new.packed_ids or None
                 self.pages.append(layer, self.rows, new.pack(k), new.pack(v), counts=new.counts, token_ids=ids)
-
-        self.extend(new, append_to_layers)
+            self.finish(self.contents.states)
+        except BaseException:
+            self.settle()
+            raise
 
     def require_ranks_agree(self, facts: Callable[[], object], complaint: str) -> None:
         """If the cache is sharded, raise ValueError on every rank unless all have the same facts."""
@@ -145,74 +252,20 @@ class Batch:
 
     def _extended(self, new: NewColumns, origin: dict[str, Any]) -> Contents:
         """The token ids have their shape, and are unknown until the pass has been launched."""
-        before, length = self.contents, self.length + new.width
-        last = new.edge_positions(-1)
-        offsets = [0] * len(new.counts) if last is None else [position + 1 - length for position in last]
+        before = self.contents
         self.require_ranks_agree(
-            lambda: (before.length, before.padding, new.padding, offsets, new.token_ids.tolist()),
+            lambda: (before.length, new.padding, new.counts, new.position_offsets, new.ids),
             "has other tokens, embeddings or positions",
         )
-        if before.length:
-            require_continuation(before, new)
-        jumps = before.jumps or [()] * len(offsets)
-        if new.width > 1 or offsets != before.position_offsets:
-            added = new.jumps(before.position_offsets or offsets)
-            jumps = [earlier + later for earlier, later in zip(jumps, added, strict=True)]
         # Truncation undoes one token. A longer chunk can push a sliding window past the way back, so it gets forks.
         rows = before.rows if new.width == 1 else [row.fork() for row in before.rows]
         return replace(
             before,
             rows=rows or [before.pages.sequence() for _ in new.counts],
             padding=new.padding,
-            position_offsets=offsets,
-            jumps=jumps,
-            token_ids=torch.tensor(UNKNOWN).expand(len(new.counts), length),
-            states=before.states.fork(),
+            mask=new.mask,
+            position_offsets=new.position_offsets,
+            jumps=new.jumps_after(before),
+            token_ids=torch.tensor(UNKNOWN).expand(len(new.counts), before.length + new.width),
             **origin,
         )
-
-
-def require_continuation(before: Contents, new: NewColumns) -> None:
-    rows = len(new.counts)
-    if rows != len(before.rows):
-        raise ValueError(
-            f"the cache holds {len(before.rows)} sequences, but the input has {rows}; "
-            "use cache.batch_repeat_interleave() to widen it, or cache.reset() to start again"
-        )
-    if [min(count, before.length) for count in new.padding] != before.padding:
-        raise ValueError("attention_mask must mask the same cached tokens as it did when they were added")
-    for row, (first, due) in enumerate(zip(new.edge_positions(0) or (), before.next_positions(rows), strict=False)):
-        assert new.positions is not None
-        may_be_in_picture = first < due and len(new.positions) > 1 and before.token_ids[row, -1] < UNKNOWN
-        if first < due and not may_be_in_picture:
-            raise ValueError(
-                f"row {row} of the input starts at position {first}, but its cached tokens end at {due - 1}; "
-                "for a prompt that does not continue the cached one, call cache.reset() first"
-            )
-
-
-def _joined_ids(before: Contents, after: Contents, new: NewColumns) -> torch.Tensor:
-    token_ids = new.marked_at(after.jumps)
-    return torch.cat([before.token_ids, token_ids], dim=1) if before.length else token_ids
-
-
-def _runs(after: Contents, new: NewColumns, scored: int) -> list[tuple[slice, LayerStep]]:
-    """The packed tokens of a pass in runs, or none if each row is one run.
-
-    The tokens up to the first scored one are a prompt, which attends over itself exactly. Each later token must find
-    the same tokens compressed as in decoding, so a run ends wherever a page is compressed.
-    """
-    # A capacity has room for two hot tiers. Runs hold two, and the way back to earlier tokens would hold a third.
-    if scored < 2 or (after.recipe.capacity and after.length > new.width):
-        return []
-    runs, packed, first = [], 0, after.recipe.first_compression
-    for row, count, padding in zip(after.rows, new.counts, after.padding, strict=True):
-        end = after.length - padding
-        start, prompt_end = end - count, end - min(scored, count) + 1
-        cuts = {max(length, prompt_end) for length in range(first, end, PAGE_TOKENS) if length > start}
-        for low, high in itertools.pairwise(sorted({start, *cuts, end})):
-            runs.append((row, slice(packed, packed := packed + high - low)))
-    if len(runs) == len(new.counts) - new.counts.count(0):
-        return []
-    prepare = after.pages._prepare_steps
-    return [(run, prepare([row], [run.stop - run.start], new.packed_ids[run])) for row, run in runs]

@@ -31,13 +31,13 @@ class Planner:
         self._budget = budget
         self._recipe = replace(recipe, capacity=Capacity(budget.max_tokens, rows))
         geometry, pages = recipe.geometry, recipe.make_pages()
-        self._layers = [layer for layer in range(geometry.layers) if layer not in geometry.linear_layers]
+        self._layers = geometry.paged_layers
         self._states_bytes = rows * geometry.state_bytes()
         self.choices: dict[int, dict[Formats, int]] = {}  # The bytes that each takes.
         known: dict[object, dict[Formats, int]] = {}
         for layer in self._layers:
             device = pages.device(layer)
-            kind = geometry.windows[layer], device
+            kind = geometry.heads[layer], device
             if kind not in known:
                 known[kind] = self._bytes_of(layer, self._candidates(device.backend))
             self.choices[layer] = known[kind]

@@ -3,6 +3,7 @@
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -20,10 +21,12 @@ from longfold.transformers._contents import Contents
 from longfold.transformers._damage import Damage
 from longfold.transformers._graphs import StepGraphs
 from longfold.transformers._identity import Look, model_digest, row_adapters
-from longfold.transformers._layers import AttentionLayer, LinearLayer
+from longfold.transformers._layers import layers_for
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
+
+caches: weakref.WeakValueDictionary[int, "CompressedCache"] = weakref.WeakValueDictionary()  # By their batch's handle.
 
 
 @dataclass
@@ -33,6 +36,7 @@ class Generation:
     decoder: torch.nn.Module
     maker: str  # The decoder's digest. It is checked as the call starts and ends, which costs its steps nothing.
     prompts: int = 1
+    columns: int = 0  # Of its prompt, the cached ones included.
     marked_prompt: torch.Tensor | None = None  # If it has pictures: [prompts, columns] of ids and their marks.
     fitted: Contents | None = None  # Until the call starts: what the cache keeps of its prompt.
     # What the cache goes back to at the end. Before the first pass that is all it had. The live beams need not include
@@ -59,25 +63,27 @@ class CompressedCache(Cache):
     Threads take turns: each forward pass, each call of `generate` and each change is whole before the next begins.
     """
 
-    def __init__(self, batch: Batch, decoder: torch.nn.Module, budget: Budget | None = None) -> None:
+    def __init__(self, batch: Batch, decoder: torch.nn.Module | None, budget: Budget | None = None) -> None:
+        """A cache that comes from `pickle` has no decoder until its first forward pass."""
         self._batch, self._decoder, self._budget = batch, decoder, budget
         self._generation: Generation | None = None
         self._turns = Turns()
-        geometry = batch.recipe.geometry
-        super().__init__(
-            layers=[
-                LinearLayer(batch, index) if index in geometry.linear_layers else AttentionLayer(batch, window)
-                for index, window in enumerate(geometry.windows)
-            ]
-        )
+        self._reused_tokens = 0
+        caches[id(batch)] = self
+        super().__init__(layers=layers_for(batch))
+
+    @property
+    def reused_tokens(self) -> int:
+        """How much of its prompt the latest call of `generate` found in the cache, and did not read. Padding counts."""
+        return self._reused_tokens
 
     @property
     def formats(self) -> list[tuple[str, str] | None]:
-        """Of each layer's keys and values. None for a linear layer, and while a memory budget awaits its prompt."""
+        """Of each layer's keys and values. None where it stores none, and while a memory budget awaits its prompt."""
         recipe = self._batch.recipe
         is_settled = self._budget is None or recipe.capacity is not None
         return [
-            (formats.keys, formats.values) if is_settled and layer not in recipe.geometry.linear_layers else None
+            (formats.keys, formats.values) if is_settled and recipe.geometry.heads[layer] else None
             for layer, formats in enumerate(recipe.formats)
         ]
 
@@ -85,20 +91,20 @@ class CompressedCache(Cache):
     def errors(self) -> list[float | None]:
         """The relative error that its formats give each layer's attention, at its worst in the text so far.
 
-        None for a linear layer, and until the cache first compresses a token.
+        None where a layer stores no keys, and until the cache first compresses a token.
         """
         contents = self._batch.contents
         return (contents.damage or Damage()).errors(contents.recipe)
 
     @property
     def nbytes(self) -> int:
-        """The bytes in use: pages, scales, means, bases and exact tokens, and the states of linear layers."""
-        return self._batch.pages.nbytes + self._batch.contents.states.nbytes
+        """The bytes in use: pages, scales, means, bases and exact tokens, and the states of a hybrid model."""
+        return self._batch.pages.nbytes + self._batch.contents.state_bytes
 
     @property
     def reserved_bytes(self) -> int:
         """The bytes taken from the devices, in use or not."""
-        return self._batch.pages.reserved_bytes + self._batch.contents.states.nbytes
+        return self._batch.pages.reserved_bytes + self._batch.contents.state_bytes
 
     @property
     def batch_size(self) -> int:
@@ -131,7 +137,9 @@ class CompressedCache(Cache):
             ValueError: The model's weights or adapters have changed since it computed the tokens.
         """
         self._require_whole()
-        _files.save(self._batch.contents, self._require_maker(self._decoder, Look.WHOLE), path)
+        if self._decoder is not None:
+            self._require_maker(self._decoder, Look.WHOLE)
+        _files.save(self._batch.contents, path)
 
     @_takes_a_turn
     def load(self, path: Path) -> None:
@@ -143,6 +151,8 @@ class CompressedCache(Cache):
             longfold.FileError: The file cannot be used, for the reason in its `cause`. The cache is left as it was.
         """
         self._require_whole()
+        if self._decoder is None:
+            raise ValueError("load: this cache came from pickle, and does not know its model; take one from enable")
         recipe, pages, planner = self._batch.recipe, self._batch.pages, None
         if self._budget and len(formats := _files.saved_formats(path)) == len(self.layers):
             planner = Planner(self._budget, recipe, rows=1)
@@ -163,17 +173,20 @@ class CompressedCache(Cache):
             print(planner.describe(recipe), file=sys.stderr)
         self._batch.contents = replace(loaded, damage=loaded.damage and loaded.damage.after_warning(recipe))
 
-    def activate_past_recording(self, **options: int) -> None:
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **options: Any) -> None:
         """Transformers calls this as assisted decoding starts."""
-        if self._batch.recipe.geometry.linear_layers and "recurrent_states_to_keep" not in options:
-            raise ValueError("assisted decoding of a hybrid model needs a newer release of Transformers")
-        self._batch.draft_tokens = options.get("recurrent_states_to_keep", 0)
+        self._batch.draft_tokens = recurrent_states_to_keep
+
+    def get_query_offset(self, layer_idx: int = 0) -> int:
+        """Masks cover the new columns alone."""
+        return 0
 
     @_takes_a_turn
     def reorder_cache(self, beam_idx: torch.Tensor) -> None:
         if (generation := self._generation) and generation.way_back is None:
             rows = len(self._batch.rows)
             generation.way_back = self._batch.contents.forked().selected(range(0, rows, rows // generation.prompts))
+            self._batch.contents = replace(self._batch.contents, checkpoints=())
         self.batch_select_indices(beam_idx)
 
     @_takes_a_turn
@@ -216,6 +229,7 @@ class CompressedCache(Cache):
         assert generation.fitted is not None
         if outer := self._generation:
             self._batch.contents, outer.marked_prompt = generation.fitted, generation.marked_prompt
+            outer.columns = generation.columns
             return call()
         generation.way_back = self._batch.contents
         generation.graphs = StepGraphs.if_wanted(self._batch, generation.decoder)
@@ -237,6 +251,13 @@ class CompressedCache(Cache):
         self._decoder = decoder
         if (generation := self._generation) and not generation.has_begun:
             generation.has_begun, generation.way_back = True, None
+            self._reused_tokens = self._batch.length
+
+    def _reads_padding(self) -> bool:
+        """Within a pass: whether `generate` is about to take a row's prediction from a column of padding."""
+        is_token, generation = self._batch.new.is_token, self._generation
+        ends_prompt = generation is not None and generation.columns == self._batch.length + self._batch.new.width
+        return ends_prompt and is_token is not None and not is_token[:, -1].all()
 
     def _require_maker(self, decoder: torch.nn.Module, look: Look) -> str:
         """The digest of the decoder, which must be that of the model that computed the cached tokens."""
@@ -283,6 +304,7 @@ class CompressedCache(Cache):
     def _plan(self, rows: int, prompt: torch.Tensor, read: Callable[[Cache, torch.Tensor], torch.Tensor]) -> None:
         """Choose the formats of an empty cache that has a budget."""
         assert self._budget is not None
+        assert self._decoder is not None
         planner = Planner(self._budget, self._batch.recipe, rows)
         recipe = _planning.plan(
             planner,
@@ -299,10 +321,23 @@ class CompressedCache(Cache):
     def __deepcopy__(self, memo: dict[int, Any]) -> "CompressedCache":
         return CompressedCache(Batch(self._batch.contents.forked()), self._decoder, self._budget)
 
+    @_takes_a_turn
+    def __reduce__(self) -> tuple[Any, ...]:
+        self._require_whole()
+        budget = self._budget and replace(self._budget, head=None)
+        return _unpickled, (*_files.packed(self._batch.contents), budget)
+
     def __repr__(self) -> str:
         return f"CompressedCache(sequences={len(self._batch.rows)}, tokens={self._batch.length}, nbytes={self.nbytes})"
 
 
+def _unpickled(contents: Contents, rows: list[_files.PackedRow], budget: Budget | None) -> CompressedCache:
+    return CompressedCache(Batch(_files.unpacked(contents, rows)), None, budget)
+
+
 def cache_among(arguments: dict[str, Any]) -> CompressedCache | None:
-    """Transformers' releases give the cache's parameter different names."""
-    return next((value for value in arguments.values() if isinstance(value, CompressedCache)), None)
+    """It may come as `cache` or as `past_key_values`."""
+    for value in arguments.values():
+        if isinstance(value, CompressedCache):
+            return value
+    return None

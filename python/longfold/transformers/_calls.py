@@ -1,11 +1,12 @@
 """How Longfold's own commands call a model."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from transformers import Cache, PreTrainedModel
+
+from longfold.transformers._active import cache_parameter
 
 _PREFILL_CHUNK = 1024
 
@@ -14,9 +15,7 @@ Advance = Callable[[int], None]  # Told how many more tokens are done.
 
 def cache_arguments(model: PreTrainedModel, cache: Cache) -> dict[str, Any]:
     """The keyword arguments that make `model`, or its `generate`, use `cache`."""
-    # Newer releases of Transformers call it `cache`, and warn at the older name.
-    name = "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
-    return {name: cache, "use_cache": True}
+    return {str(cache_parameter(model)): cache, "use_cache": True}
 
 
 def read_prompt(

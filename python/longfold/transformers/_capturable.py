@@ -31,6 +31,10 @@ def lasting_obstacle(decoder: Any, recipe: Recipe) -> str | None:
         return "a RoPE that changes with the length of the sequence"
     if recipe.capacity:
         return "a memory_budget"
+    if recipe.geometry.shared or recipe.geometry.has_chunks:
+        return "layers that share their keys, or attend in chunks"
+    if recipe.geometry.reads_length:
+        return "a model whose layers take the cache's length from the host"
     if recipe.group is not None:
         return "a sharded cache"
     if any(formats.has_basis for formats in recipe.formats):

@@ -85,7 +85,7 @@ class Damage:
         errors: Errors = [None] * recipe.geometry.layers
         if self.has_compressed:
             worst = _worst(self.findings)
-            for layer in set(range(len(errors))).difference(recipe.geometry.linear_layers):
+            for layer in recipe.geometry.paged_layers:
                 errors[layer] = worst.get(layer) if layer in recipe.lossy_layers else 0.0
         return errors
 

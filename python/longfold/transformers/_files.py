@@ -2,8 +2,10 @@
 
 import json
 import os
+import pathlib
+import tempfile
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -16,34 +18,57 @@ from longfold._formats import Formats
 from longfold.transformers._contents import Contents
 from longfold.transformers._damage import Damage
 from longfold.transformers._fingerprint import fingerprint
+from longfold.transformers._geometry import State
 from longfold.transformers._identity import Look, model_digest
+from longfold.transformers._mixed import MixedCache, MixedSequence, PartKey
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._rope import changes_at
-from longfold.transformers._states import LinearStates
+from longfold.transformers._states import States
 
 _RECORD = "transformers"
-_STATES = ("convolution", "recurrent")
+
+PackedRow: TypeAlias = dict[PartKey, bytes]  # Each of a row's sequences as a file.
 
 
-def save(contents: Contents, maker: str, path: Path) -> None:
+def save(contents: Contents, path: Path) -> None:
     if len(contents.rows) != 1:
         raise ValueError(
             f"save: a file holds one sequence, but the cache has {len(contents.rows)}"
             + ("; pick one with cache.batch_select_indices()" if contents.rows else "")
         )
+    (first, sequence), *others = sorted(_parts(contents.rows[0]).items())
     record = {
-        "model_digest": maker,
+        "model_digest": contents.maker,
         "token_ids": contents.token_ids[0].tolist(),
-        "padding": contents.padding[0],
+        "padded_columns": [] if contents.mask is None else (~contents.mask[0]).nonzero()[:, 0].tolist(),
         "position_offset": contents.position_offsets[0],
         "jumps": contents.jumps[0],
         "long_rope": contents.has_long_rope,
         "errors": contents.damage and contents.damage.errors_to_save(contents.recipe, contents.token_ids[0]),
+        "parts": [first, *(key for key, _ in others)],
     }
     extras: dict[str, object] = {_RECORD: np.frombuffer(json.dumps(record).encode(), np.int8)}
-    for kind in _STATES:
-        extras |= {f"{kind}.{layer}": to_native(kind, x.cpu()) for layer, x in getattr(contents.states, kind).items()}
-    contents.rows[0]._native.save(os.fsencode(path), extras)
+    extras |= {f"part.{kind}.{chunk}": np.frombuffer(_as_bytes(each), np.int8) for (kind, chunk), each in others}
+    for state in contents.recipe.geometry.states:
+        x = getattr(contents.states, state.kind).get(state.key, torch.zeros(1, *state.shape, dtype=state.dtype)).cpu()
+        x = x.detach() if x.is_floating_point() else x.contiguous().view(torch.int8)
+        extras[_name_of(state)] = to_native(state.kind, x, "int8")
+    sequence._native.save(os.fsencode(path), extras)
+
+
+def packed(contents: Contents) -> tuple[Contents, list[PackedRow]]:
+    """For `pickle`: all but the pages, and each row's pages. Checkpoints are left out."""
+    rows = [{key: _as_bytes(part) for key, part in _parts(row).items()} for row in contents.rows]
+    errors = contents.damage.errors(contents.recipe) if contents.damage and contents.damage.has_compressed else None
+    damage = contents.damage and replace(Damage.saved(errors, None), judged=int(errors is not None))
+    states = contents.states.before_last(0)
+    return replace(contents, pages=cast(Any, None), rows=[], states=states, damage=damage, checkpoints=()), rows
+
+
+def unpacked(contents: Contents, rows: list[PackedRow]) -> Contents:
+    pages = contents.recipe.make_pages()
+    parts = [{key: _from_bytes(_caches(pages)[key[0]], data) for key, data in row.items()} for row in rows]
+    return replace(contents, pages=pages, rows=[_row(pages, each) for each in parts])
 
 
 def saved_formats(path: Path) -> tuple[Formats, ...]:
@@ -51,7 +76,7 @@ def saved_formats(path: Path) -> tuple[Formats, ...]:
 
 
 def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
-    sequence, tensors = pages._native.load(os.fsencode(path))
+    sequence, tensors = _caches(pages)[0]._native.load(os.fsencode(path))
     extras = {name: from_native(tensor, torch.empty(0)) for name, tensor in tensors.items()}
     if _RECORD not in extras:
         raise lf.FileError(f"load: {os.fsdecode(path)} was not saved from a Transformers model", "foreign")
@@ -59,8 +84,12 @@ def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
     try:
         record = json.loads(extras[_RECORD].numpy().tobytes())
         if record["model_digest"] == maker if "model_digest" in record else record["model"] == fingerprint(decoder):
-            return _filled(Contents(recipe, pages, [lf.Sequence(sequence)], maker=maker), record, extras, decoder)
-    except (KeyError, OverflowError, RuntimeError, TypeError, ValueError) as error:
+            first, *others = ((int(kind), int(chunk)) for kind, chunk in record.get("parts", [(0, 0)]))
+            parts = {first: lf.Sequence(sequence)}
+            for kind, chunk in others:
+                parts[kind, chunk] = _from_bytes(_caches(pages)[kind], extras[f"part.{kind}.{chunk}"].numpy())
+            return _filled(Contents(recipe, pages, [_row(pages, parts)], maker=maker), record, extras, decoder)
+    except (LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
         raise lf.FileError(
             f"load: {os.fsdecode(path)} is damaged: its extras do not fit its pages", "damaged"
         ) from error
@@ -70,31 +99,62 @@ def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
 
 
 def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.Tensor], decoder: Any) -> Contents:
-    geometry, row = contents.recipe.geometry, contents.rows[0]
-    length, padding = len(record["token_ids"]), int(record["padding"])
+    geometry, row, length = contents.recipe.geometry, contents.rows[0], len(record["token_ids"])
     token_ids = torch.tensor(record["token_ids"], dtype=torch.long).view(1, length)
+    mask = torch.ones_like(token_ids, dtype=torch.bool)
+    mask[0, record["padded_columns"] if "model_digest" in record else slice(int(record["padding"]))] = False
+    count = int(mask.sum())
     errors = record["errors"] and [None if error is None else float(error) for error in record["errors"]]
     if errors is not None and len(errors) != geometry.layers:
         raise ValueError(f"{len(errors)} errors for {geometry.layers} layers")
-    lengths = {row.length(layer) for layer in range(geometry.layers) if layer not in geometry.linear_layers}
-    if lengths != {length - padding} or padding < 0 or not length:
+    if (lengths := set(map(row.length, geometry.paged_layers))) != {count} or not length:
         raise ValueError(f"{length} token ids for layers of {lengths} tokens")
     if "model_digest" in record:
         offset, measured_ids = int(record["position_offset"]), token_ids[0]
     else:  # The first release wrote a position only for a multimodal model, and kept the errors of cropped tokens.
-        offset, measured_ids = (int(record["next_rotary_position"]) or length - padding) - length, None
-    states = LinearStates()
-    for layer in geometry.linear_layers:
-        device = next(decoder.layers[layer].parameters()).device
-        for kind, shape, dtype in zip(_STATES, geometry.state_shapes(), (decoder.dtype, torch.float32), strict=True):
-            getattr(states, kind)[layer] = extras[f"{kind}.{layer}"].view(1, *shape).to(device, dtype)
+        offset, measured_ids = (int(record["next_rotary_position"]) or count) - count, None
+    states = States()
+    for state in geometry.states:
+        x = extras[_name_of(state)]
+        x = x if state.dtype.is_floating_point else x.view(state.dtype)
+        getattr(states, state.kind)[state.key] = x.view(1, *state.shape).to(state.device, state.dtype)
     return replace(
         contents,
-        padding=[padding],
+        padding=[length - count],
+        mask=mask if count < length else None,
         position_offsets=[offset],
-        jumps=[tuple((int(column), int(before)) for column, before in record.get("jumps", ()))],
+        jumps=[tuple((int(index), int(before)) for index, before in record.get("jumps", ()))],
         token_ids=token_ids,
         states=states,
-        has_long_rope=bool(record.get("long_rope", length + offset > changes_at(decoder))),
+        has_long_rope=bool(record.get("long_rope", count + offset > changes_at(decoder))),
         damage=Damage.saved(errors, measured_ids),
     )
+
+
+def _name_of(state: State) -> str:
+    layer, index = state.key
+    return f"{state.kind}.{layer}.{index}" if index else f"{state.kind}.{layer}"
+
+
+def _caches(pages: Any) -> list[lf.Cache]:
+    return pages.caches if isinstance(pages, MixedCache) else [pages]
+
+
+def _parts(row: Any) -> dict[PartKey, lf.Sequence]:
+    return row.parts if isinstance(row, MixedSequence) else {(0, 0): row}
+
+
+def _row(pages: Any, parts: dict[PartKey, lf.Sequence]) -> lf.Sequence:
+    return cast(lf.Sequence, MixedSequence(pages, parts)) if isinstance(pages, MixedCache) else parts[0, 0]
+
+
+def _as_bytes(sequence: lf.Sequence) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        sequence.save(path := pathlib.Path(folder, "part"))
+        return path.read_bytes()
+
+
+def _from_bytes(pages: lf.Cache, data: Any) -> lf.Sequence:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := pathlib.Path(folder, "part")).write_bytes(data)
+        return pages.load(path)

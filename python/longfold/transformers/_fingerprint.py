@@ -1,12 +1,15 @@
 """A model as saved files describe it. That must never change, nor follow Transformers' own habits."""
 
+import dataclasses
+import functools
 import hashlib
 import json
 from typing import Any
 
 import torch
+from transformers import PreTrainedConfig
 
-from longfold.transformers._rope import edited_frequencies
+from longfold.transformers._rope import changes_with_length
 
 _SAMPLES_A_WEIGHT = 64
 _SETTINGS = (
@@ -18,25 +21,61 @@ _ROPE_SETTINGS = (
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
     *("attention_factor", "short_factor", "long_factor"),
 )
-_MLP_SETTINGS = ("swiglu_limit", "norm_topk_prob")
-_NAMES_OF_ACTIVATION = ("hidden_activation", "activation_function", "hidden_act")  # The first that a model has counts.
+# Settings with these in their names change no key or value.
+_IDLE_WORDS = (
+    "token_id",
+    "token_index",
+    "drop",
+    "initializer",
+    "use_cache",
+    "tie_",
+    "loss",
+    "output_",
+    "_tp",
+    "kernels",
+)
 
 
 def settings(module: Any) -> dict[str, Any]:
-    """Those that change keys or values but no shape."""
-    found = {name: getattr(module.config, name, None) for name in _MLP_SETTINGS}
-    found["activation"] = next(
-        filter(None, (getattr(module.config, name, None) for name in _NAMES_OF_ACTIVATION)), None
-    )
-    stated = {name: _as_floats(value) for name, value in found.items() if isinstance(value, str | int | float)}
-    return _first_settings(module) | stated | edited_frequencies(module)
+    """Those that may change keys or values. One at its default is left out, since a later release may have added it."""
+    if not isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+        return {}
+    values = vars(config)
+    found = {name: values.get(name, default) for name, default in _defaults(type(config)).items()}
+    stated = {name: _as_floats(x) for name, x in found.items() if _is_plain(x) and x != _defaults(type(config))[name]}
+    for kind, rope in _ropes(config).items():
+        stated |= {
+            f"{kind}.{name}": _as_floats(x)
+            for name, x in rope.items()
+            if _is_plain(x) and name != "type" and not _is_unstated(name, x)
+        }
+    if by_layer := getattr(values.get("_heterogeneity_spec"), "per_layer_overrides", None):
+        stated |= {
+            f"{layer}.{name}": _as_floats(x)
+            for layer, own in by_layer.items()
+            for name, x in own.items()
+            if _is_plain(x)
+        }
+    if not changes_with_length(module):
+        stated.pop("max_position_embeddings", None)  # Users raise it for longer texts.
+    return _first_settings(module) | stated | {"model_type": config.model_type}
+
+
+@functools.cache
+def _defaults(kind: Any) -> dict[str, Any]:
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    own = (field for field in dataclasses.fields(kind) if field.name not in common)
+    return {field.name: field.default for field in own if not any(word in field.name for word in _IDLE_WORDS)}
+
+
+def _is_plain(value: Any) -> bool:
+    return all(map(_is_plain, value)) if isinstance(value, list | tuple) else isinstance(value, str | int | float)
 
 
 def _first_settings(module: Any) -> dict[str, Any]:
     """Those that the first release's files know."""
-    rope = getattr(module.config, "rope_parameters", None) or {}
-    by_layer_type = {kind: each for kind, each in rope.items() if isinstance(each, dict)} or {"": rope}
-    found = {name: getattr(module.config, name, None) for name in _SETTINGS}
+    by_layer_type = _ropes(module.config)
+    found = {name: vars(module.config).get(name) for name in _SETTINGS}
     found |= {f"{kind}.{name}": each.get(name) for kind, each in by_layer_type.items() for name in _ROPE_SETTINGS}
     return {name: _as_floats(value) for name, value in found.items() if not _is_unstated(name, value)}
 
@@ -48,6 +87,12 @@ def fingerprint(decoder: Any) -> str:
     return hashlib.sha256(described + b"".join(digests)).hexdigest()
 
 
+def _ropes(config: Any) -> dict[str, dict[str, Any]]:
+    """Their parameters, by the type of layer if those differ."""
+    rope = vars(config).get("rope_parameters") or {}
+    return {kind: each for kind, each in rope.items() if isinstance(each, dict)} or {"": rope}
+
+
 def _is_unstated(name: str, value: Any) -> bool:
     """Releases of Transformers differ in whether they fill in a whole rotation."""
     return value is None or (name.endswith("partial_rotary_factor") and value == 1)
@@ -55,7 +100,7 @@ def _is_unstated(name: str, value: Any) -> bool:
 
 def _as_floats(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return [float(each) for each in value]
+        return [_as_floats(each) for each in value]
     return value if isinstance(value, str) else float(value)
 
 

@@ -1,41 +1,79 @@
 """What `generate` needs around it, to serve a cache that outlives the call. Calls with other caches pass through."""
 
+import copy
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
+from transformers import Cache, GenerationMixin
 
-from longfold.transformers import _adapters, _pictures, _prompts
+from longfold.transformers import _adapters, _inputs, _pictures, _prompts
+from longfold.transformers._active import cache_parameter
+from longfold.transformers._batch import Batch
 from longfold.transformers._cache import CompressedCache, Generation, cache_among
-from longfold.transformers._identity import Look
+from longfold.transformers._contents import Contents
+from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._marks import UNKNOWN, embedding_marks
-from longfold.transformers._routing import has_token_types, text_decoder
+from longfold.transformers._rope import changes_at, switches_at
 from longfold.transformers._wrappers import MethodWrapper
 
+_POSITIONAL_OPTIONS = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]
 
-class _Generate(MethodWrapper):
+
+class _ModelWrapper(MethodWrapper):
+    def __init__(self, model: Any, decoder: Any) -> None:
+        super().__init__(model)
+        self.model, self.decoder, self.vision = model, decoder, _pictures.vision_of(model, decoder)
+
+
+class _Generate(_ModelWrapper):
     """`generate` skips as many tokens of a prompt as its cache holds, and the decoder sees only the rest."""
 
     method = "generate"
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self.model = model
+    default: CompressedCache | None = None  # For the calls that are given none.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        cache = cache_among(kwargs)
-        if cache is None:
+        if len(args) > 1:
+            args, kwargs = args[:1], kwargs | dict(zip(_POSITIONAL_OPTIONS, args[1:], strict=False))
+        if (cache := cache_among(kwargs)) is not None:
+            return cache._in_turn(lambda: cache._generate(*self._prepare(cache, args, kwargs)))
+        if (default := self.default) is None or not self._takes_default(kwargs):
             return self.__wrapped__(*args, **kwargs)
-        return cache._in_turn(lambda: cache._generate(*self._prepare(cache, args, kwargs)))
+        # A call in another thread, or within a call, neither waits for the cache nor disturbs it.
+        cache = default if default._generation is None else _empty_twin(default)
+        return cache._in_turn(lambda: self._generate_by_default(cache, args, kwargs))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of the model does not take the cached text along."""
+        return vars(self) | {"default": None if self.default is None else _empty_twin(self.default)}
+
+    def _takes_default(self, options: dict[str, Any]) -> bool:
+        """Not if the call asks for another cache or none, or for what only Transformers' attention can do."""
+        is_asked = options.get("use_cache") is False or options.get("cache_implementation") is not None
+        has_cache = any(isinstance(value, Cache) for value in options.values())
+        is_special = self._setting(options, "output_attentions") or self._setting(options, "is_assistant")
+        is_training = self.decoder.training and getattr(self.decoder, "gradient_checkpointing", False)
+        return not (is_asked or has_cache or is_special or is_training or _adapters.has_its_own_cache(self.model))
+
+    def _generate_by_default(self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        contents = cache._batch.contents
+        if contents.adapters or contents.maker not in (None, model_digest(self.decoder, Look.SAMPLE)):
+            cache.reset()  # The caller does not know of it, and cannot be asked to.
+        options = {name: value for name, value in options.items() if name not in ("cache", "past_key_values")}
+        options = self._with_settings(options, cache_implementation=None) | {str(cache_parameter(self.model)): cache}
+        return cache._generate(*self._prepare(cache, args, options, is_default=True))
 
     def _prepare(
-        self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any]
+        self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any], is_default: bool = False
     ) -> tuple[Generation, Callable[[], Any]]:
         _adapters.refuse_prefix_tuning(self.model)
-        decoder, contents = text_decoder(self.model), cache._batch.contents
-        generation = Generation(decoder, cache._require_maker(decoder, Look.SAMPLE))
+        contents = cache._batch.contents
+        generation = Generation(self.decoder, cache._require_maker(self.decoder, Look.SAMPLE))
+        if options.get("use_cache") is None:  # A checkpoint may have kept False from its training.
+            options = self._with_settings(options, use_cache=True)
         token_ids = next((x for x in (*args[:1], *map(options.get, ("inputs", "input_ids"))) if x is not None), None)
         embeddings, mask = options.get("inputs_embeds"), options.get("attention_mask")
         is_prompt_remade = _adapters.depend_on_whole_prompt(self.model) or self._setting(options, "token_healing")
@@ -43,43 +81,84 @@ class _Generate(MethodWrapper):
             contents = contents.truncated(0)
         prompt = None
         if isinstance(embeddings, torch.Tensor) and embeddings.ndim == 3:
-            prompt = embedding_marks(embeddings).cpu()
+            prompt, token_ids = embedding_marks(embeddings).cpu(), None
         elif _is_matrix(token_ids):
-            prompt = token_ids.cpu().long()
+            prompt = token_ids = token_ids.cpu().long()
 
         if prompt is not None and (mask is None or _is_matrix(mask)):
-            columns = (prompt if mask is None else mask).shape[1]
-            skipped = columns - prompt.shape[1]  # Under a longer mask, the prompt is all new.
-            if embeddings is None and _pictures.has_vision(self.model.base_model) and _pictures.are_given(options):
-                prompt = _pictures.with_marks(self.model.base_model, prompt, options, 0 if skipped else contents.length)
+            generation.prompts, generation.columns = len(prompt), (prompt if mask is None else mask).shape[1]
+            skipped = generation.columns - prompt.shape[1]  # Under a longer mask, the prompt is all new.
+            if is_default and skipped:
+                contents = contents.truncated(0)
+            if token_ids is not None and self.vision and self.vision.has_pictures(options):
+                held = 0 if skipped or is_default else contents.length
+                prompt, options = self.vision.with_marks(prompt, options, held)
                 generation.marked_prompt = F.pad(prompt, (skipped, 0), value=UNKNOWN)
-            if has_token_types(decoder, options):
-                prompt = torch.full_like(prompt, UNKNOWN)
             if mask is None or mask.shape == prompt.shape:
-                pictured_ids = token_ids if generation.marked_prompt is not None else None
-                contents, options = _prompts.fit(self.model, contents, prompt, pictured_ids, options)
-            generation.prompts = len(prompt)
+                contents, options = self._fit(contents, prompt, token_ids, options, is_default)
             # The last token is never stored, but a draft from prompt lookup may reach past it.
             new_tokens = max(self._setting(options, "max_new_tokens") - 1, 0)
-            cache._require_room(columns + new_tokens + self._setting(options, "prompt_lookup_num_tokens"))
-        generation.fitted = contents
+            cache._require_room(generation.columns + new_tokens + self._setting(options, "prompt_lookup_num_tokens"))
+        generation.fitted = contents.with_checkpoint(contents)
         return generation, functools.partial(self.__wrapped__, *args, **options)
 
-    def _setting(self, options: dict[str, Any], name: str) -> int:
-        """A setting of this call, or 0."""
+    def _fit(
+        self,
+        contents: Contents,
+        prompt: torch.Tensor,
+        token_ids: torch.Tensor | None,
+        options: dict[str, Any],
+        is_default: bool,
+    ) -> tuple[Contents, dict[str, Any]]:
+        """What the cache keeps of the prompt, and the options without the pictures that this holds."""
+        if not contents.length:
+            return contents, options
+        mask, positions, vision = options.get("attention_mask"), options.get("position_ids"), self.vision
+        is_token = self._guessed_mask(prompt, options) if mask is None else mask.cpu() != 0
+        has_plain_positions = _is_matrix(positions) and positions.shape in (prompt.shape, (1, prompt.shape[1]))
+        reach = int(positions.max()) + 1 if has_plain_positions else int(is_token.sum(dim=1).max())
+        # Some RoPEs turn every key differently once the text is long, and a dynamic one at each length beyond that.
+        is_long = reach > changes_at(self.decoder)
+        has_other_rope = is_long != contents.has_long_rope or (is_long and reach <= switches_at(self.decoder))
+        has_others = _inputs.has_others(_inputs.other_names(self.model, vision), options)
+        is_left_out, pictures = torch.zeros_like(is_token), []
+        if vision and token_ids is not None:
+            is_left_out = is_left_out if is_default or has_others else vision.placeholders(prompt)
+            pictures = [span for spans in vision.spans(token_ids, options).values() for span in spans]
+        if has_others or has_other_rope or (positions is not None and not has_plain_positions):
+            prompt = torch.full_like(prompt, UNKNOWN)
+        positions = positions.cpu().expand_as(prompt) if has_plain_positions else None
+        kept = _prompts.fit(self.model, contents, _prompts.Prompt(prompt, is_token, positions, is_left_out, pictures))
+        if vision and token_ids is not None and kept.length:
+            options = vision.without_held(token_ids, options, kept.length)
+        return kept, options
+
+    def _guessed_mask(self, prompt: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+        """As `generate` will guess it: the padding token is padding, unless it also ends a text."""
+        pad, ends = (self._setting(options, name, None) for name in ("pad_token_id", "eos_token_id"))
+        if pad is None or (ends is not None and torch.as_tensor(ends).eq(int(pad)).any()):
+            return torch.ones_like(prompt, dtype=torch.bool)
+        return prompt != int(pad)
+
+    def _with_settings(self, options: dict[str, Any], **settings: Any) -> dict[str, Any]:
+        """`generate` warns of settings beside a `generation_config`, and fills that one's None from the model's."""
+        config = options.get("generation_config")
+        changed = {name: x for name, x in settings.items() if self._setting(options, name, x) != x}
+        if config is None or not changed or None in changed.values():
+            return options | changed
+        (config := copy.deepcopy(config)).update(**changed)
+        return options | {"generation_config": config}
+
+    def _setting(self, options: dict[str, Any], name: str, default: Any = 0) -> Any:
         configs = options.get("generation_config"), self.model.generation_config
         values = [options[name]] if name in options else [getattr(config, name, None) for config in configs]
-        return next((value for value in values if value is not None), 0)
+        return next((value for value in values if value is not None), default)
 
 
-class _PreparePositions(MethodWrapper):
+class _PreparePositions(_ModelWrapper):
     """Each row goes on from its own last position. A multimodal model would take that from its latest call."""
 
     method = "_prepare_position_ids_for_generation"
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self.model = model
 
     def __call__(self, inputs_tensor: torch.Tensor, model_kwargs: dict[str, Any]) -> Any:
         cache, mask = cache_among(model_kwargs), model_kwargs.get("attention_mask")
@@ -88,17 +167,21 @@ class _PreparePositions(MethodWrapper):
         held, starts = cache._batch.length, cache._batch.contents.next_positions(len(mask))
         visible = mask.bool()
         shifts = torch.tensor(starts, device=mask.device) - visible[:, :held].sum(dim=1)
-        text = (visible.cumsum(dim=1) - 1 + shifts[:, None]).masked_fill(~visible, 0)
+        text = (visible.cumsum(dim=1) - 1 + shifts[:, None]).clamp(min=0)  # Padding repeats the position before it.
 
         token_ids, width = model_kwargs.get("input_ids"), mask.shape[1] - held
         token_ids = token_ids if _is_matrix(token_ids) else inputs_tensor
-        if not _pictures.has_vision(self.model.base_model) or not _is_matrix(token_ids) or width <= 0:
+        if self.vision is None or not _is_matrix(token_ids) or width <= 0:
             return text
-        spatial = _pictures.positions(self.model.base_model, token_ids[:, -width:], model_kwargs, starts)
-        return text if spatial is None else torch.cat([text[None], F.pad(spatial.to(text), (held, 0))])
+        spatial = self.vision.positions(token_ids[:, -width:], model_kwargs, starts)
+        if spatial is None:
+            return text
+        last = (visible[:, held:] * torch.arange(width, device=mask.device)).cummax(dim=1).values
+        spatial = spatial.to(text).gather(2, last.expand_as(spatial))
+        return torch.cat([text[None], F.pad(spatial, (held, 0))])
 
 
-class _ExpandInputs(MethodWrapper):
+class _ExpandInputs(_ModelWrapper):
     """It repeats pictures for beams by counting each row's picture tokens, which must leave out the cached ones."""
 
     method = "_expand_inputs_for_generation"
@@ -113,7 +196,7 @@ class _ExpandInputs(MethodWrapper):
         return token_ids.repeat_interleave(len(repeated) // len(token_ids), dim=0), others
 
 
-class _PrepareInputs(MethodWrapper):
+class _PrepareInputs(_ModelWrapper):
     method = "prepare_inputs_for_generation"
 
     def __call__(self, input_ids: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -134,14 +217,14 @@ class _PrepareInputs(MethodWrapper):
         return inputs
 
 
-class _GenerateBatch(MethodWrapper):
+class _GenerateBatch(_ModelWrapper):
     method = "generate_batch"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if cache_among(kwargs) is not None:
             raise ValueError(
                 'continuous batching (generate_batch, or cache_implementation="paged") has a cache of its own, and '
-                "would ignore Longfold's; call generate with a left-padded batch"
+                "would ignore Longfold's; call generate with a padded batch"
             )
         return self.__wrapped__(*args, **kwargs)
 
@@ -153,10 +236,19 @@ def _is_matrix(value: Any) -> TypeGuard[torch.Tensor]:
 _WRAPPERS = _Generate, _PreparePositions, _ExpandInputs, _PrepareInputs, _GenerateBatch
 
 
-def install(model: torch.nn.Module) -> None:
+def _empty_twin(cache: CompressedCache) -> CompressedCache:
+    recipe = cache._batch.recipe
+    return CompressedCache(Batch(Contents(recipe, recipe.make_pages())), None, cache._budget)
+
+
+def install(model: torch.nn.Module, decoder: torch.nn.Module) -> None:
     for wrapper in _WRAPPERS:
         if hasattr(model, wrapper.method):
-            wrapper.install(model)
+            wrapper.install(model, decoder)
+
+
+def set_default(model: torch.nn.Module, cache: CompressedCache) -> None:
+    inspect.unwrap(vars(model)["generate"], stop=lambda each: isinstance(each, _Generate)).default = cache
 
 
 def uninstall(model: torch.nn.Module) -> None:

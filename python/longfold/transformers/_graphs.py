@@ -17,6 +17,7 @@ from transformers.utils.generic import ModelOutput
 
 from longfold.transformers import _capturable
 from longfold.transformers._batch import Batch
+from longfold.transformers._geometry import StateKey
 from longfold.transformers._recorder import Recorder
 
 # A capture takes about as long as two ordinary steps, so it waits until a generation has gone on for as long. The first
@@ -204,7 +205,7 @@ def _tensors(arguments: dict[str, Any]) -> list[torch.Tensor]:
     return [x for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
 
 
-def _state_places(batch: Batch) -> list[tuple[dict[int, torch.Tensor], int]]:
+def _state_places(batch: Batch) -> list[tuple[dict[StateKey, torch.Tensor], StateKey]]:
     return [(kind, layer) for kind in (batch.states.convolution, batch.states.recurrent) for layer in sorted(kind)]
 
 

@@ -12,10 +12,12 @@ import json
 import operator
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from longfold.transformers import _rope
 from longfold.transformers._checksums import tensor_digest
 from longfold.transformers._fingerprint import settings
 from longfold.transformers._survey import Survey
@@ -39,6 +41,9 @@ class _Reading:
     def __init__(self, module: Any, earlier: "_Reading | None") -> None:
         self._survey = survey = Survey(module)
         self.settings, self.row_adapters = settings(module), survey.row_adapters
+        self._ropes = [(weakref.ref(rotary), prefix) for _, rotary, prefix in _rope.rotaries(module)]
+        self._rope_numbers = self._read_ropes(_rope.numbers_in_use)
+        self._lasting_numbers = self._read_ropes(_rope.lasting_numbers)
         self._places = [place for places in survey.everything for place in places.weight_places]
         self._indices: dict[object, torch.Tensor] = earlier._indices if earlier else {}
         weights = [table[key] for table, key in self._places]
@@ -54,13 +59,18 @@ class _Reading:
             for sign, weight in zip(signs, weights, strict=True)
         }
         names = [name for places in survey.everything for name in places.names]
-        digest = hashlib.sha256(json.dumps(self.settings | survey.adapter_settings, sort_keys=True).encode())
+        ropes = {"ropes": sorted(map(json.dumps, self._lasting_numbers))}
+        digest = hashlib.sha256(json.dumps(self.settings | survey.adapter_settings | ropes, sort_keys=True).encode())
         for name, sign in sorted(zip(names, signs, strict=True), key=operator.itemgetter(0)):
             digest.update(name.encode() + self._digests[sign])
         self.digest = digest.hexdigest()
 
     def holds(self, look: Look) -> bool:
         survey = self._survey
+        if (numbers := self._read_ropes(_rope.numbers_in_use)) != self._rope_numbers:  # Some RoPEs change their own.
+            if self._read_ropes(_rope.lasting_numbers) != self._lasting_numbers:
+                return False
+            self._rope_numbers = numbers
         if look is Look.SAMPLE:
             is_in_place = all(places.are_unchanged() for places in survey.everything)
             return is_in_place and self._sample([table[key] for table, key in self._places]) == self._samples
@@ -68,10 +78,15 @@ class _Reading:
         turn = next(self._turns)
         if survey.adapters and not survey.adapters[turn % len(survey.adapters)].are_unchanged():
             return False
+        if not self._places:
+            return survey.base.are_unchanged()
         table, key = self._places[turn := turn % len(self._places)]
         if not survey.base.are_unchanged() or (weight := table.get(key)) is None:
             return False
         return self._glance(weight) == self._glances[turn]
+
+    def _read_ropes(self, read: Callable[[Any, str], object]) -> list[object]:
+        return [(rotary := reference()) and read(rotary, prefix) for reference, prefix in self._ropes]
 
     def _glance(self, weight: torch.Tensor) -> list[float]:
         part = _parts(weight)[0]

@@ -1,26 +1,25 @@
-"""Runs the linear-attention layers of a hybrid model on Longfold's delta rule.
+"""Runs the gated delta rule layers of a hybrid model on Longfold's kernel.
 
-Such a layer finds its kernels among the globals of its Python module, which every model shares. So each layer gets a
-`forward` of its own: Transformers' code, over a copy of those globals that names our kernel.
+Each such layer has its own wrapper of each kernel, whose `forward` Transformers' `kernelize` replaces. So does this.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType
+from types import MethodType
 from typing import Any
 
 import torch
 
 import longfold as lf
+from longfold._device import device_id
 
-_KERNEL_NAMES = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+_KERNEL_NAMES = ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule")
 # A layer hands its kernel every keyword of the model's call. These would change flash-linear-attention's result.
 _OTHER_RULES = ("scale", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel", "allow_neg_eigval", "state_v_first")
 
 
 def _kernel(
-    device: lf.Device | str,
+    device: str,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
@@ -54,71 +53,46 @@ def _kernel(
     )
 
 
-def _with_globals(function: Any, replacements: dict[str, Any]) -> Callable[..., Any]:
-    """A copy of `function`, and of the decorators around it, that sees `replacements` among its globals."""
-    inner = getattr(function, "__wrapped__", None)
-    names, cells = function.__globals__, function.__closure__ or ()
-    if inner is None:
-        # With the module's name in them, torch.compile would look these globals up in the module itself.
-        names = {name: value for name, value in names.items() if name != "__name__"} | replacements
-    elif any(cell.cell_contents is inner for cell in cells):
-        cells = tuple(CellType(_with_globals(inner, replacements)) if c.cell_contents is inner else c for c in cells)
-    else:
-        raise ValueError(f"enable: {function.__qualname__} has a decorator that Longfold cannot see through")
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+@functools.cache
+def _forward_on(device: str) -> Callable[..., Any]:
+    """torch.compile follows only a plain function here, and pickle finds that by its name."""
+
+    def forward(wrapper: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return _kernel(device, *args, **kwargs)
+
+    forward.__qualname__ = f"_by_device.{device}"
+    return forward
 
 
-class _LinearForward:
-    """Stands in for a layer's `forward`. It is a class, not a closure, so that a copied model gets its own."""
-
-    def __init__(self, layer: torch.nn.Module, device: lf.Device | str) -> None:
-        self.layer = layer
-        self.device = device
-        self.function = _with_globals(
-            type(layer).forward, dict.fromkeys(_KERNEL_NAMES, functools.partial(_kernel, device))
-        )
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.layer, *args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _LinearForward, (self.layer, self.device)
+class _ByDevice:
+    def __getattr__(self, device: str) -> Callable[..., Any]:
+        if device.startswith("_"):
+            raise AttributeError(device)
+        return _forward_on(device)
 
 
-def prepare(decoder: torch.nn.Module, devices: Sequence[lf.Device | str], count: int) -> list[_LinearForward]:
-    """A `forward` for each of the `count` linear layers, on its entry of `devices`. Nothing changes until `install`."""
-    layers = _linear_layers(decoder)
-    if len(layers) != count:
-        raise ValueError(
-            f"enable: {type(decoder).__name__} has {len(layers)} of Transformers' linear-attention modules "
-            f"for {count} such layers"
-        )
-    for layer in layers:
-        name = type(layer).__name__
-        if "forward" in vars(layer) and not isinstance(layer.forward, _LinearForward):
-            raise ValueError(f"enable: something else has replaced the forward of a {name}; undo that first")
-        if not set(_KERNEL_NAMES) <= set(inspect.unwrap(type(layer).forward).__code__.co_names):
-            raise ValueError(f"enable: {name} does not call {' and '.join(_KERNEL_NAMES)}, which Longfold replaces")
-    return [_LinearForward(layer, devices[layer.layer_idx]) for layer in layers]
+_by_device = _ByDevice()
 
 
-def install(forwards: Sequence[_LinearForward]) -> None:
-    for forward in forwards:
-        vars(forward.layer)["forward"] = forward
+def delta_layers(decoder: torch.nn.Module) -> list[Any]:
+    return [module for module in decoder.modules() if _wrappers(module)]
+
+
+def install(decoder: torch.nn.Module, devices: Sequence[lf.Device | str]) -> None:
+    """`devices` has an entry for each layer."""
+    for layer in delta_layers(decoder):
+        for wrapper in _wrappers(layer):
+            vars(wrapper).setdefault("_before_longfold", vars(wrapper).get("forward"))
+            wrapper.forward = MethodType(_forward_on(device_id(devices[layer.layer_idx])), wrapper)
 
 
 def uninstall(decoder: torch.nn.Module) -> None:
-    for layer in _linear_layers(decoder):
-        if isinstance(layer.forward, _LinearForward):
-            del vars(layer)["forward"]
+    for wrapper in (wrapper for layer in delta_layers(decoder) for wrapper in _wrappers(layer)):
+        if "_before_longfold" in vars(wrapper):
+            del wrapper.forward
+            if (earlier := vars(wrapper).pop("_before_longfold")) is not None:
+                wrapper.forward = earlier
 
 
-def _linear_layers(decoder: torch.nn.Module) -> list[Any]:
-    return [
-        module
-        for module in decoder.modules()
-        if type(module).__name__.endswith("GatedDeltaNet")
-        and type(module).__module__.startswith("transformers.models.")
-    ]
+def _wrappers(layer: torch.nn.Module) -> list[Any]:
+    return [x for x in vars(layer).get("_kernel_funcs", {}).values() if x.kernel_layer_name in _KERNEL_NAMES]

@@ -38,7 +38,7 @@ class Measurement:
         count = min(new.counts[row], max(length - prefix, 0))  # The exact prefix is never compressed.
         end = sum(new.counts[: row + 1])
         self._tokens = slice(end - count, end)  # Among the packed ones.
-        self._token_ids: list[int] = new.token_ids[row, new.width - count :].tolist()
+        self._token_ids: list[int] = new.ids[self._tokens]
         self._has_compressed = damage.has_compressed or length >= recipe.first_compression
 
         waiting = damage.backlog.tokens + count
@@ -99,7 +99,7 @@ class Measurement:
         if self._scratch is None:  # Host tensors are measured on the host, wherever the cache is.
             devices = self._recipe.devices if q.is_cuda else ("cpu",) * len(self._recipe.devices)
             self._scratch = replace(
-                self._recipe, tiers=Tiers(0, 0), devices=devices, capacity=None, group=None
+                self._recipe.without_chunks(), tiers=Tiers(0, 0), devices=devices, capacity=None, group=None
             ).make_pages()
         has_ids = self._recipe.formats[layer].has_basis and min(self._stretch_ids) >= 0
         sequence = self._scratch.sequence()

@@ -4,23 +4,25 @@ A harm is the squared change of what the layer's attention adds to the residual 
 """
 
 import functools
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 from longfold._cache import Scores
 from longfold._device import device_id
 from longfold._formats import EXACT_FORMATS, PAGE_TOKENS, Formats, Tiers
-from longfold.transformers._attention import active_batch
+from longfold.transformers._active import active_batch
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Harms, Planner
 from longfold.transformers._contents import Contents
 from longfold.transformers._recipe import Recipe
 
 _SIDES = ("keys", "values")
+_PROJECTION = re.compile(r"(self_attn|attn|attention|mixer)\.(o_proj|c_proj|out_proj|dense|output\.dense)")
 
 
 def for_sample(recipe: Recipe, sample_tokens: int) -> Recipe:
@@ -39,7 +41,7 @@ class Probe(Batch):
         super().__init__(Contents(recipe, recipe.make_pages(), damage=None))  # Nothing is left for `Batch` to measure.
         self.harms: Harms = {}
         self._planner = planner
-        self._blocks = decoder.h if decoder.config.model_type == "gpt2" else decoder.layers
+        self._blocks = _blocks_of(decoder, recipe.geometry.layers)
         self._token_ids = None if token_ids is None else token_ids[0].tolist()
         self._make_pages = functools.cache(Recipe.make_pages)
         self._changes: dict[tuple[str, str], torch.Tensor] = {}  # Of the layer under way, by side and format: [queries]
@@ -73,8 +75,12 @@ class Probe(Batch):
         return out[None]
 
     def _project(self, layer: int, out: torch.Tensor) -> torch.Tensor:
-        block = self._blocks[layer]
-        added: torch.Tensor = (block.attn.c_proj if hasattr(block, "attn") else block.self_attn.o_proj)(out.flatten(1))
+        """Without a projection that takes it, as with a latent, the output counts as it is."""
+        block, added = self._blocks[layer], out.flatten(1)
+        projection = next((x for name, x in block.named_modules() if _PROJECTION.fullmatch(name)), None)
+        if getattr(projection, "in_features", getattr(projection, "nx", None)) != added.shape[1]:
+            return added
+        added = cast(Any, projection)(added)
         if hasattr(block, "pre_feedforward_layernorm"):  # As in Gemma, where the name means what it says.
             added = block.post_attention_layernorm(added)
         return added
@@ -86,3 +92,10 @@ class Probe(Batch):
         for (side, name), change in self._changes.items():
             self.harms[layer, side, name] = (change / stream[-len(change) :]).nan_to_num().mean().item()
         self._changes = {}
+
+
+def _blocks_of(decoder: Any, layers: int) -> torch.nn.ModuleList:
+    for module in decoder.modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == layers:
+            return module
+    raise ValueError("a memory_budget needs a model with one block for each layer of its cache; name the formats")

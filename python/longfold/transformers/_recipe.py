@@ -8,6 +8,7 @@ import longfold as lf
 from longfold import distributed
 from longfold._formats import EXACT_FORMATS, PAGE_TOKENS, Formats, Tiers
 from longfold.transformers._geometry import Geometry
+from longfold.transformers._mixed import MixedCache
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,26 @@ class Recipe:
     cuda_graphs: bool | None = None  # None: wherever they give the same results.
 
     def make_pages(self) -> lf.Cache:
-        shape = self.geometry.layers, self.geometry.kv_heads, self.geometry.head_dim
+        """It may be another class, which has as much of `lf.Cache` as a batch uses."""
+        heads = self.geometry.heads
+        by_layer = {layer: (x.count, x.key_dim, x.value_dim, x.chunk) for layer, x in enumerate(heads) if x}
+        kinds = list(dict.fromkeys(by_layer.values()))
+        if len(kinds) == 1 and not self.geometry.has_chunks:
+            return self._pages_of(list(by_layer))
+        if self.group is not None:
+            raise ValueError("a sharded cache does not serve chunked attention, or heads that differ by layer")
+        caches = [self._pages_of([layer for layer in by_layer if by_layer[layer] == kind]) for kind in kinds]
+        indices = {layer: kinds.index(kind) for layer, kind in by_layer.items()}
+        rollback = max(self.tiers.hot_tokens, PAGE_TOKENS)
+        return cast(lf.Cache, MixedCache(caches, [chunk for *_, chunk in kinds], indices, rollback))
+
+    def _pages_of(self, layers: list[int]) -> lf.Cache:
+        """For these layers, which have the same heads."""
+        heads = self.geometry.heads[layers[0]]
+        assert heads is not None
+        shape = self.geometry.layers, heads.count, heads.key_dim
         options: dict[str, Any] = {
+            "value_dim": heads.value_dim,
             "window": self.geometry.windows,
             "keys": [formats.keys for formats in self.formats],
             "values": [formats.values for formats in self.formats],
@@ -43,17 +62,22 @@ class Recipe:
             **vars(self.tiers),
         }
         if self.group is not None:
-            return cast(lf.Cache, distributed.Cache(*shape, group=self.group, **options))  # As far as a batch uses it.
+            return cast(lf.Cache, distributed.Cache(*shape, group=self.group, **options))
         if self.capacity:
             options |= {"max_tokens": self.capacity.tokens, "max_sequences": self.capacity.rows}
-        return lf.Cache(*shape, rope=self.ropes, **options)
+        ropes = [rope if layer in layers else None for layer, rope in enumerate(self.ropes)]
+        return lf.Cache(*shape, rope=ropes, **options)
+
+    def without_chunks(self) -> "Recipe":
+        heads = tuple(each and replace(each, chunk=None) for each in self.geometry.heads)
+        return replace(self, geometry=replace(self.geometry, heads=heads))
 
     def variants_of(self, layer: int, formats: list[Formats]) -> "Recipe":
         """A recipe whose layers are all like this one, each in other formats."""
-        geometry, count = self.geometry, len(formats)
+        count = len(formats)
         return replace(
             self,
-            geometry=Geometry(geometry.kv_heads, geometry.head_dim, (geometry.windows[layer],) * count),
+            geometry=Geometry((self.geometry.heads[layer],) * count),
             formats=tuple(formats),
             ropes=(self.ropes[layer],) * count,
             devices=(self.devices[layer],) * count,
@@ -70,7 +94,7 @@ class Recipe:
 
     @functools.cached_property
     def lossy_layers(self) -> frozenset[int]:
-        return frozenset(filter(self.compresses_what_it_sees, range(self.geometry.layers)))
+        return frozenset(filter(self.compresses_what_it_sees, self.geometry.paged_layers))
 
     def compresses_what_it_sees(self, layer: int) -> bool:
         window, formats = self.geometry.windows[layer], self.formats[layer]

@@ -1,222 +1,250 @@
-"""The two changes that `enable` makes to a model, so that calls with our cache, and only those, attend through it.
+"""The stand-in for the `forward` of a model's head, of its multimodal part and of its decoder.
 
-The decoder's `forward` is wrapped, to recognise the cache and take the padding mask. Each attention module gets a view
-of the configuration that names our attention function during such a call. The configuration itself, which other
-models may share and `save_pretrained` writes, is never touched.
+The outermost of them that a call with Longfold's cache reaches makes that call one pass of the batch. Calls with any
+other cache, or none, go through untouched.
 """
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
-from transformers import PreTrainedConfig, PreTrainedModel
+from torch.utils import _pytree as pytree
 
-from longfold.transformers import _outer, _pictures
-from longfold.transformers._attention import IMPLEMENTATION, active_batch
-from longfold.transformers._batch import Batch, require_continuation
-from longfold.transformers._cache import CompressedCache
-from longfold.transformers._columns import NewColumns
-from longfold.transformers._geometry import Geometry
+from longfold.transformers import _compiled, _inputs, _pictures
+from longfold.transformers._active import active, cache_parameter, call_with, install_views, uninstall_views
+from longfold.transformers._admission import Admission
+from longfold.transformers._batch import Batch
+from longfold.transformers._cache import CompressedCache, cache_among
+from longfold.transformers._columns import NewColumns, require_fit
+from longfold.transformers._compiled import Call
 from longfold.transformers._identity import Look, row_adapters
 from longfold.transformers._marks import UNKNOWN, embedding_marks
 from longfold.transformers._rope import changes_at, switches_at
-
-# Keywords with which Transformers' own attention keeps parts of a row apart, or lets them attend in both directions.
-_OTHER_MASKS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "block_sequence_ids", "block_table")
-# Transformers passes a 4-D mask through as already built, so this one keeps it from building a square one of its own.
-_NO_MASK = torch.empty(0, 0, 0, 0, dtype=torch.bool)
+from longfold.transformers._wrappers import ForwardWrapper, uncompiled
 
 
-class _ConfigView:
-    def __init__(self, config: PreTrainedConfig) -> None:
-        self.viewed = config
-
-    @property
-    def _attn_implementation(self) -> str | None:
-        return self.viewed._attn_implementation if active_batch.get() is None else IMPLEMENTATION
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "viewed" or name.startswith("__"):  # copy and pickle ask for these before `viewed` is set.
-            raise AttributeError(name)
-        return getattr(self.viewed, name)
-
-
-class _RoutedForward(_outer.ForwardInTurn):
-    def __init__(self, module: Any, geometry: Geometry) -> None:
+class RoutedForward(ForwardWrapper):
+    def __init__(self, module: Any, admission: Admission) -> None:
         super().__init__(module)
-        self.decoder = getattr(module, "language_model", module)
-        self.geometry = geometry
+        self.admission, self.decoder = admission, admission.decoder
+        self.is_head = module is not self.decoder and module.get_output_embeddings() is not None
+        self.vision = None if module is self.decoder else _pictures.vision_of(module, self.decoder)
+        self.other_inputs = _inputs.other_names(module, self.vision)
         self.rope_changes_at, self.rope_switches_at = changes_at(self.decoder), switches_at(self.decoder)
+        self.handle = _compiled.register(self)
 
-    def _forward(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
-        self._refuse_what_cannot_be_served(cache, arguments)
-        inputs = arguments.get("input_ids")
-        if inputs is None:
-            inputs = arguments.get("inputs_embeds")
-        if inputs is None or inputs.ndim < 2 or inputs.numel() == 0:
-            raise ValueError(
-                "the model needs input_ids or inputs_embeds of [batch, tokens], with at least one token; "
-                "for a prompt that does not continue the cached one, call cache.reset() first"
-            )
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.handle = _compiled.register(self)
 
-        batch, mask, (rows, width) = cache._batch, arguments.pop("attention_mask", None), inputs.shape[:2]
-        maker = cache._require_maker(self.decoder, Look.GLANCE if width == 1 and batch.length else Look.SAMPLE)
-        if arguments.get("position_ids") is None and any(batch.contents.position_offsets):
-            arguments["position_ids"] = batch.contents.default_positions(rows, width, inputs.device)
-        new = NewColumns(batch.length, self._token_ids(inputs, arguments), mask, arguments.get("position_ids"))
-        if new.has_packed_samples():
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self.by_name(args, kwargs)
+        cache = cache_among(arguments)
+        if cache is None:
+            return self.__wrapped__(*args, **kwargs)
+        if active() is cache._batch:
+            return self._within_pass(cache, arguments)
+        if torch.compiler.is_compiling():
+            call = self._checked(cache, arguments)
+            return _compiled.run_pass(self, call, lambda: self._within_pass(cache, self._start_layers(call)))
+        return cache._in_turn(lambda: self._run_pass(cache, arguments))
+
+    def _run_pass(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
+        batch = cache._batch
+        try:
+            arguments = self._begin_and_start_layers(cache, arguments)
+            result = call_with(batch, lambda: self._within_pass(cache, arguments))
+            _finish(batch)
+        except BaseException:
+            batch.settle()
+            raise
+        return result
+
+    @uncompiled
+    def _begin_and_start_layers(self, cache: CompressedCache, arguments: dict[str, Any]) -> dict[str, Any]:
+        call = self._checked(cache, arguments)
+        self.begin(call)
+        return self._start_layers(call)
+
+    def _checked(self, cache: CompressedCache, arguments: dict[str, Any]) -> Call:
+        """Refuses what cannot be served, and settles the positions. torch.compile can follow this."""
+        observation, contents = self.admission.observation, cache._batch.contents
+        assert observation is not None
+        _inputs.refuse_what_cannot_be_served(self.decoder, self.parameter_names, cache, arguments)
+        inputs, mask = _inputs.main_input(arguments), arguments.get("attention_mask")
+        rows, width = inputs.shape[:2]
+        require_fit(contents, rows, width, mask)
+        is_known = not _inputs.has_others(self.other_inputs, arguments)
+        if arguments.get("position_ids") is None and "position_ids" in self.parameter_names:
+            by_token = observation.geometry.resumes_by_token
+            if not observation.counts_from_zero:
+                is_known = False
+            elif self.vision is not None or mask is not None or any(contents.position_offsets) or by_token:
+                is_token = inputs.new_ones(rows, width, dtype=torch.bool) if mask is None else mask[:, -width:] != 0
+                spatial = self.vision and self.vision.positions_in_forward(arguments, contents.next_positions(rows))
+                arguments["position_ids"] = contents.default_positions(is_token) if spatial is None else spatial
+        generation = cache._generation
+        ends_prompt = generation is not None and generation.columns == contents.length + width
+        ends_prompt = ends_prompt and cache._batch.draft_tokens is None
+        return Call(cache, arguments, contents.length, rows, width, is_known, ends_prompt)
+
+    def begin(self, call: Call) -> None:
+        """All that the host does before the layers run."""
+        cache, arguments, batch, observation = call.cache, call.arguments, call.cache._batch, self.admission.observation
+        assert observation is not None
+        if (geometry := batch.recipe.geometry) != observation.geometry:
+            raise ValueError(f"the cache was made for a model with other layers: {_difference(geometry, observation)}")
+        maker = cache._require_maker(self.decoder, Look.GLANCE if call.width == 1 and batch.length else Look.SAMPLE)
+        columns = self._token_ids(call), arguments.get("attention_mask"), arguments.get("position_ids")
+        new = NewColumns(batch.contents, *columns)
+        cache._require_room(batch.length + call.width)
+        if call.ends_prompt and new.is_token is not None and 0 in new.counts:
             raise ValueError(
-                "position_ids start again within a row, but Longfold's cache does not serve packed samples"
+                "a row of the prompt ends with more padding than the last pass has columns; pad on the left"
             )
-        cache._require_room(batch.length + width)
         reach = new.reach() if self.rope_changes_at < math.inf else 0
         has_long_rope = reach > self.rope_changes_at
         is_rope_stale = not has_long_rope if batch.contents.has_long_rope else reach > self.rope_switches_at
         if batch.length and is_rope_stale:
-            return self._read_again(cache, new, arguments | {"attention_mask": mask})
+            self._read_again(cache, reach if has_long_rope else None)
         cache._begin_pass(self.decoder)
         if cache._budget and not batch.length:
-            self._plan(cache, inputs, new.padding, arguments)
+            row = new.counts.index(max(new.counts))
+            prompt = _inputs.main_input(arguments)[row]
+            name = "inputs_embeds" if prompt.is_floating_point() else "input_ids"
+            prompt = prompt[new.columns_of(row)] if new.counts[row] else prompt
+            cache._plan(call.rows, prompt, lambda trial, x: self._decode(trial, **{name: x})[0])
+        scored = _inputs.scored_columns(arguments, call.width) if self.is_head else 1
+        origin = {"maker": maker, "adapters": row_adapters(self.decoder, call.rows), "has_long_rope": has_long_rope}
+        batch.begin(new, scored, call.ends_prompt, **origin)
 
-        decoder = functools.partial(self.__wrapped__, attention_mask=self._built_masks(new, mask))
-        run_layers = functools.partial(
-            _outer.call_with, active_batch, batch, lambda: cache._forward(decoder, arguments)
-        )
-        origin = {"maker": maker, "adapters": row_adapters(self.decoder, rows), "has_long_rope": has_long_rope}
-        return batch.extend(new, run_layers, _outer.scored_columns(width), **origin)
+    def _start_layers(self, call: Call) -> dict[str, Any]:
+        """Returns the arguments for the model, whose masks are to cover the new columns alone."""
+        batch, arguments = call.cache._batch, dict(call.arguments)
+        may_see_ahead = not call.is_known or self.vision is not None
+        batch.start_layers(call.width, call.ends_prompt, may_see_ahead)
+        has_no_padding = not torch.compiler.is_compiling() and batch.new.is_token is None
+        for name in ("attention_mask", *_inputs.TOKEN_TYPES):
+            if arguments.get(name) is not None:
+                arguments[name] = (
+                    None if name == "attention_mask" and has_no_padding else arguments[name][:, -call.width :]
+                )
+        return arguments | {"use_cache": True}
 
-    def _read_again(self, cache: CompressedCache, new: NewColumns, arguments: dict[str, Any]) -> Any:
-        """The pass needs other frequencies than those of the cached keys, so it takes the cached tokens along."""
-        before, token_ids = cache._batch.contents, arguments.get("input_ids")
-        require_continuation(before, new)
-        if token_ids is None or before.token_ids.min() < 0:
+    def _within_pass(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
+        if self.module is not self.decoder:
+            return self.__wrapped__(**arguments)
+        if torch.compiler.is_compiling():
+            return self._run_layers(cache._batch, **arguments)
+        run_layers = functools.partial(self._run_layers, cache._batch)
+        if cache._batch.is_plain_step:
+            return cache._forward(run_layers, arguments)
+        return self._run_columns(cache, run_layers, arguments)
+
+    def _run_layers(self, batch: Batch, /, **arguments: Any) -> Any:
+        batch.attended, geometry = 0, batch.recipe.geometry
+        output = self.__wrapped__(**arguments)
+        if batch.attended != (expected := geometry.attention_calls):
+            raise ValueError(
+                f"{batch.attended} of the model's layers attended through Longfold, and not {expected}; "
+                "after a change to its layers or its configuration, call enable again"
+            )
+        return output
+
+    @staticmethod
+    def _run_columns(cache: CompressedCache, run_layers: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+        batch, new, is_read_at_padding = cache._batch, cache._batch.new, cache._reads_padding()
+        if (is_apart := batch.goes_row_by_row) or is_read_at_padding:
+            arguments.pop("logits_to_keep", None)  # A decoder that takes it leaves out the other columns.
+        if is_apart:
+            outputs = batch.row_by_row(lambda *tokens: run_layers(**_inputs.of_row(arguments, new, *tokens)))
+            output = _inputs.joined_outputs(outputs, new)
+        else:
+            output = run_layers(**arguments)
+        if is_read_at_padding:  # `generate` takes each row's prediction from the last column.
+            last = [int(new.columns_of(row)[-1]) for row in range(len(new.counts))]
+            hidden = pytree.tree_leaves(output)[0]
+            hidden[:, -1] = hidden[range(len(last)), last]
+        return output
+
+    def _token_ids(self, call: Call) -> torch.Tensor:
+        """[rows, columns], with marks for what has no id."""
+        inputs, generation, held = _inputs.main_input(call.arguments), call.cache._generation, call.cache._batch.length
+        if not call.is_known:
+            return torch.full(inputs.shape[:2], UNKNOWN, device=inputs.device)
+        if inputs.is_floating_point():
+            return embedding_marks(inputs)
+        if self.vision is None:
+            return inputs
+        prompt = generation and generation.marked_prompt
+        if prompt is None or held >= prompt.shape[1]:
+            return self.vision.marked_in_forward(inputs, call.arguments)
+        part = prompt[:, held : held + call.width].repeat_interleave(call.rows // len(prompt), dim=0)
+        return torch.cat([part.to(inputs.device), inputs[:, part.shape[1] :]], dim=1)
+
+    def _read_again(self, cache: CompressedCache, long_reach: int | None) -> None:
+        """The pass needs other frequencies than those of the cached keys.
+
+        A RoPE goes by the furthest position of a call. So for the long ones, one more token is read and taken back.
+        """
+        before, device = cache._batch.contents, self.decoder.device
+        if before.token_ids.min() < 0:
             raise ValueError(
                 f"the model's RoPE changes at {self.rope_changes_at:,} tokens, so the cached ones must be read again, "
                 "which takes input_ids without jumps in their positions; call cache.reset(), and give the whole text"
             )
-        rows, width = token_ids.shape
-        own = torch.arange(width) + before.length if new.positions is None else new.positions[0]
-        positions = torch.cat([before.token_positions().clamp(min=0), own.expand(rows, width)], dim=1)
+        mask = torch.ones_like(before.token_ids, dtype=torch.bool) if before.mask is None else before.mask.cpu()
+        positions = torch.zeros_like(before.token_ids)
+        positions[mask] = torch.cat([before.row_positions(row) for row in range(len(mask))])
+        inputs = {"input_ids": before.token_ids, "attention_mask": mask.long(), "position_ids": positions}
         fresh = CompressedCache(Batch(before.truncated(0)), self.decoder, cache._budget)
-        whole = {name: fresh if value is cache else value for name, value in arguments.items()} | {
-            "input_ids": torch.cat([before.token_ids.to(token_ids), token_ids], dim=1),
-            "position_ids": positions.to(token_ids.device),
-        }
-        output = _outer.call_with(_outer.logits_to_keep, _outer.scored_columns(width), lambda: self(**whole))
-        cache._begin_pass(self.decoder)
-        cache._batch.contents = fresh._batch.contents
+        if long_reach is not None:
+            lasts = {"input_ids": 0, "attention_mask": 1, "position_ids": long_reach - 1}
+            inputs = {name: torch.nn.functional.pad(x, (0, 1), value=lasts[name]) for name, x in inputs.items()}
+            fresh.activate_past_recording(recurrent_states_to_keep=1)
+        self._decode(fresh, **{name: x.to(device) for name, x in inputs.items()})
+        cache._batch.contents = fresh._batch.contents.truncated(before.length)
 
-        def as_asked(x: Any) -> Any:
-            return x[:, -width:] if isinstance(x, torch.Tensor) and x.ndim == 3 else cache if x is fresh else x
-
-        return tree_map(as_asked, output)
-
-    def _token_ids(self, inputs: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
-        """[rows, columns], with marks for what has no id."""
-        if has_token_types(self.decoder, arguments):
-            return torch.full(inputs.shape[:2], UNKNOWN)
-        if not inputs.is_floating_point():
-            return inputs
-        embedded_ids = _outer.embedded_ids.get()
-        return embedding_marks(inputs) if embedded_ids is None else embedded_ids
-
-    def _plan(
-        self, cache: CompressedCache, inputs: torch.Tensor, padding: list[int], arguments: dict[str, Any]
-    ) -> None:
-        longest = inputs[padding.index(min(padding)), min(*padding, inputs.shape[1] - 1) :]
-        inputs_name, cache_name = (next(name for name, x in arguments.items() if x is each) for each in (inputs, cache))
-
-        def read(trial: Any, x: torch.Tensor) -> Any:
-            return _outer.call_alone(lambda: self(**{inputs_name: x, cache_name: trial}, use_cache=True)[0])
-
-        cache._plan(len(inputs), longest, read)
-
-    def _built_masks(self, new: NewColumns, mask: torch.Tensor | None) -> torch.Tensor | dict[str, torch.Tensor | None]:
-        """Attention needs none. Linear layers zero the padding among the new tokens, which keeps their states zero."""
-        if self.module.config.model_type == "gemma3":
-            return {"full_attention": None, "sliding_attention": None}
-        if not self.geometry.linear_layers:
-            return _NO_MASK
-        new_columns = mask[:, -new.width :] if mask is not None and min(new.counts) < new.width else None
-        return {"full_attention": None, "linear_attention": new_columns}
-
-    def _refuse_what_cannot_be_served(self, cache: CompressedCache, arguments: dict[str, Any]) -> None:
-        def setting(name: str, default: bool) -> bool:
-            value = arguments.get(name)
-            return bool(getattr(self.module.config, name, default) if value is None else value)
-
-        if (geometry := cache._batch.recipe.geometry) != self.geometry:
-            raise ValueError(f"the cache was made for a model with {geometry}, not {self.geometry}")
-        for name, value in arguments.items():
-            if value is cache and name not in (*self.parameter_names, "past_key_values"):
-                raise ValueError(f"the model would ignore a cache given as {name}; pass it as past_key_values")
-            if value is not None and name in _OTHER_MASKS:
-                raise ValueError(f"Longfold's cache does not serve packed sequences or blocks of tokens ({name})")
-        if self.module.config.model_type == "gemma3" and _has_images(arguments):
-            raise ValueError("Longfold's cache does not serve Gemma 3's images, whose tokens attend in both directions")
-        # In training mode, gradient checkpointing keeps the cache from the layers.
-        if self.decoder.training and (torch.is_grad_enabled() or self.decoder.gradient_checkpointing):
-            raise ValueError("Longfold's cache does not serve training; call model.eval(), or train without the cache")
-        if setting("output_attentions", False):
-            raise ValueError("Longfold does not serve output_attentions: it never forms the attention weights")
-        if not setting("is_causal", True):
-            raise ValueError("Longfold's cache does not serve is_causal=False")
-        if arguments.get("use_cache") is False:
-            raise ValueError("a cache was given with use_cache=False; pass use_cache=True")
+    def _decode(self, cache: Any, **inputs: torch.Tensor) -> Any:
+        with torch.no_grad():
+            return self.decoder.forward(**inputs, **{str(cache_parameter(self.decoder)): cache})
 
 
-def _has_images(arguments: dict[str, Any]) -> bool:
-    kinds = arguments.get("token_type_ids")
-    return _pictures.are_given(arguments) or (kinds is not None and bool(kinds.any()))
+@uncompiled
+def _finish(batch: Batch) -> None:
+    batch.finish(batch.states)
 
 
-def has_token_types(decoder: Any, arguments: dict[str, Any]) -> bool:
-    """GPT-2 adds an embedding of each token's type, so that its id no longer tells what it is."""
-    return arguments.get("token_type_ids") is not None and decoder.config.model_type == "gpt2"
+def _difference(geometry: Any, observation: Any) -> str:
+    own = observation.geometry
+    if geometry.layers != own.layers:
+        return f"{geometry.layers} of them, not {own.layers}"
+    pairs = enumerate(zip(geometry.heads, own.heads, strict=True))
+    return next((f"layer {at} with {x}, not {y}" for at, (x, y) in pairs if x != y), "their states or sharing differ")
 
 
-def text_decoder(model: PreTrainedModel) -> Any:
-    """Of a multimodal model, the part that reads text."""
-    return getattr(model.base_model, "language_model", model.base_model)
+def _wrapped_modules(model: Any, decoder: Any) -> list[Any]:
+    return [x for x in dict.fromkeys([decoder, model.base_model, model]) if x is decoder or cache_parameter(x)]
 
 
-def _mask_builder(model: PreTrainedModel) -> torch.nn.Module:
-    """The multimodal Gemma 3 builds the masks for its decoder."""
-    return model.base_model if model.config.model_type == "gemma3" else text_decoder(model)
+def _viewing_modules(model: Any, decoder: Any) -> list[Any]:
+    multimodal = [model.base_model] if _pictures.vision_of(model, decoder) else []
+    return [*multimodal, *filter(cache_parameter, decoder.modules())]
 
 
-def install(model: PreTrainedModel, geometry: Geometry) -> None:
-    attention_modules = _attention_modules(text_decoder(model))
-    layers = geometry.layers - len(geometry.linear_layers)
-    if len(attention_modules) != layers:
-        raise ValueError(
-            f"enable: {type(model).__name__} has {len(attention_modules)} of Transformers' attention modules "
-            f"for {layers} layers"
-        )
-    if isinstance(attention_modules[0].config, _ConfigView):
-        return
-    for module in attention_modules:
-        module.config = _ConfigView(module.config)
-    _RoutedForward.install(_mask_builder(model), geometry)
+def install(model: Any, admission: Admission) -> None:
+    install_views(_viewing_modules(model, admission.decoder))
+    for module in _wrapped_modules(model, admission.decoder):
+        RoutedForward.install(module, admission)
 
 
-def uninstall(model: PreTrainedModel) -> None:
-    views = [module for module in _attention_modules(text_decoder(model)) if isinstance(module.config, _ConfigView)]
-    if not views:
-        return
-    if not _RoutedForward.is_outermost(_mask_builder(model)):
+def uninstall(model: Any, decoder: Any) -> None:
+    wrapped = [module for module in _wrapped_modules(model, decoder) if RoutedForward.is_installed(module)]
+    if not all(map(RoutedForward.is_outermost, wrapped)):
         raise ValueError("disable: something else has wrapped the model's forward since enable; undo that first")
-    for module in views:
-        module.config = module.config.viewed
-    _RoutedForward.uninstall(_mask_builder(model))
-
-
-def _attention_modules(decoder: torch.nn.Module) -> list[Any]:
-    """Transformers' own attention modules. A replacement from elsewhere might not call our attention function."""
-    return [
-        module
-        for module in decoder.modules()
-        if type(module).__name__.endswith("Attention") and type(module).__module__.startswith("transformers.models.")
-    ]
+    for module in wrapped:
+        RoutedForward.uninstall(module)
+    uninstall_views(_viewing_modules(model, decoder))
+    vars(decoder).pop("_longfold", None)

@@ -1,39 +1,58 @@
-"""What the linear-attention layers of a hybrid model remember of a batch."""
+"""What the convolutions and recurrences of a hybrid model remember of a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
+from longfold.transformers._geometry import State, StateKey
+
 
 @dataclass(frozen=True)
-class LinearStates:
-    """By layer. All are empty before the first token, and in a model with no such layers."""
+class States:
+    """Each tensor has an entry for each row. There are none before the first token, or in a model without states."""
 
-    convolution: dict[int, torch.Tensor] = field(default_factory=dict)  # The last inputs: [rows, channels, width].
-    recurrent: dict[int, torch.Tensor] = field(default_factory=dict)  # [rows, heads, key_dim, value_dim]
-    # Only after a forward pass over a draft: the states before each of its last tokens.
-    earlier_convolution: dict[int, list[torch.Tensor]] = field(default_factory=dict)
-    earlier_recurrent: dict[int, list[torch.Tensor]] = field(default_factory=dict)
+    convolution: dict[StateKey, torch.Tensor] = field(default_factory=dict)  # The last inputs: [rows, channels, width].
+    recurrent: dict[StateKey, torch.Tensor] = field(default_factory=dict)
+    # Only after a forward pass that has recorded them: the states before so many of its last columns.
+    earlier: dict[int, "States"] = field(default_factory=dict)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(x.nbytes for states in (self.convolution, self.recurrent) for x in states.values())
+    @classmethod
+    def joined(cls, rows: Sequence["States"], kinds: Sequence[State]) -> "States":
+        """From those of single rows. A row that has had no token gets zeros."""
+        whole = cls()
+        for state in kinds:
+            zeros = torch.zeros(1, *state.shape, dtype=state.dtype, device=state.device)
+            parts = [getattr(row, state.kind).get(state.key, zeros) for row in rows]
+            getattr(whole, state.kind)[state.key] = torch.cat(parts)
+        return whole
 
-    def fork(self) -> "LinearStates":
-        """Transformers updates the small convolution states in place. The recurrent ones are only ever replaced."""
-        return LinearStates({layer: x.clone() for layer, x in self.convolution.items()}, dict(self.recurrent))
+    def tensors(self) -> list[torch.Tensor]:
+        return [*self.convolution.values(), *self.recurrent.values()]
 
-    def select(self, rows: Sequence[int]) -> "LinearStates":
-        both = (self.convolution, self.recurrent)
-        convolution, recurrent = ({layer: x[list(rows)] for layer, x in states.items()} for states in both)
-        return LinearStates(convolution, recurrent)
+    def fork(self, writes_states: bool) -> "States":
+        """For a pass to work on. Transformers updates the small convolution states in place."""
+        recurrent = {key: x.clone() if writes_states else x for key, x in self.recurrent.items()}
+        return States({key: x.clone() for key, x in self.convolution.items()}, recurrent)
 
-    def before_last(self, tokens: int) -> "LinearStates":
-        if tokens == 0:
-            return LinearStates(self.convolution, self.recurrent)
-        if any(len(self.earlier_recurrent.get(layer, ())) < tokens for layer in self.recurrent):
+    def select(self, rows: Sequence[int]) -> "States":
+        return self._map(lambda x: x[list(rows)])
+
+    def before(self, columns: int) -> "States":
+        """For a pass to record in."""
+        if columns and columns not in self.earlier:
+            self.earlier[columns] = States()
+        return self.earlier[columns] if columns else self
+
+    def can_go_back(self, columns: int) -> bool:
+        return columns == 0 or len(self.earlier.get(columns, States()).tensors()) == len(self.tensors())
+
+    def before_last(self, columns: int) -> "States":
+        if not self.can_go_back(columns):
             raise ValueError("a recurrent state cannot be cropped; keep a copy.deepcopy of the cache to go back to")
-        both = (self.earlier_convolution, self.earlier_recurrent)
-        convolution, recurrent = ({layer: xs[-tokens] for layer, xs in states.items()} for states in both)
-        return LinearStates(convolution, recurrent)
+        return self.earlier.get(columns, self)._map(lambda x: x)
+
+    def _map(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "States":
+        both = (self.convolution, self.recurrent)
+        convolution, recurrent = ({key: change(x) for key, x in states.items()} for states in both)
+        return States(convolution, recurrent)

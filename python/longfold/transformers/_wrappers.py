@@ -29,8 +29,14 @@ class MethodWrapper:
         return isinstance(vars(owner).get(cls.method), cls)
 
     @classmethod
+    def is_installed(cls, owner: Any) -> bool:
+        """Also under other libraries' wrappers, as far as those tell what they wrap."""
+        outermost = vars(owner).get(cls.method)
+        return isinstance(inspect.unwrap(outermost, stop=lambda each: isinstance(each, cls)), cls)
+
+    @classmethod
     def install(cls, owner: Any, *arguments: Any) -> None:
-        if not cls.is_outermost(owner):
+        if not cls.is_installed(owner):
             vars(owner)[cls.method] = cls(owner, *arguments)
 
     @classmethod
@@ -46,7 +52,7 @@ class ForwardWrapper(MethodWrapper):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.module = module
-        self.parameter_names = list(inspect.signature(module.forward).parameters)
+        self.parameter_names = list(inspect.signature(type(module).forward).parameters)[1:]
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.parameter_names, args, strict=False), **kwargs)

@@ -1,0 +1,116 @@
+"""Tells a model's layers that this thread's call is Longfold's. Transformers gives attention functions no cache.
+
+Each module that takes a cache gets a view of its configuration, which names Longfold's attention and masks during such
+a call. The configuration itself, which other models may share and `save_pretrained` writes, is never touched.
+"""
+
+import contextvars
+import copy
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from transformers import PreTrainedConfig
+
+_T = TypeVar("_T")
+
+_CACHE_PARAMETERS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
+
+# The batch that this thread's forward pass is extending, or an observer. Each has the name of an `implementation`.
+active_batch: contextvars.ContextVar[Any] = contextvars.ContextVar("active_batch", default=None)
+
+
+class _Traced(threading.local):
+    def __init__(self) -> None:
+        self.batch: Any = None
+
+
+traced = _Traced()  # In place of `active_batch` within a pass that torch.compile traces, which cannot set that.
+
+
+def active() -> Any:
+    return active_batch.get() if traced.batch is None else traced.batch
+
+
+def call_with(batch: Any, call: Callable[[], _T]) -> _T:
+    """The batch lies in a context of the call's own, so that no interrupt can leave it active."""
+    context = contextvars.copy_context()
+    context.run(active_batch.set, batch)
+    return context.run(call)
+
+
+@functools.cache
+def parameter_names(kind: Any) -> tuple[str, ...]:
+    """Of the `forward` of a class of modules, without `self`."""
+    return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+def cache_parameter(module: torch.nn.Module) -> str | None:
+    return next((name for name in _CACHE_PARAMETERS if name in parameter_names(type(module))), None)
+
+
+def install_views(modules: list[Any]) -> None:
+    for module in modules:
+        if isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            module.config = _view(config)
+
+
+def uninstall_views(modules: list[Any]) -> None:
+    for module in modules:
+        if isinstance(config := vars(module).get("config"), _View):
+            module.config = config._viewed
+
+
+class _View:
+    """The first base of a subclass of a configuration's class. Its instances share that configuration's `__dict__`."""
+
+    _viewed: Any
+
+    @property
+    def _attn_implementation(self) -> Any:
+        batch = active()
+        return self._attn_implementation_internal if batch is None else batch.implementation  # type: ignore[attr-defined]
+
+    @_attn_implementation.setter
+    def _attn_implementation(self, name: Any) -> None:
+        self._viewed._attn_implementation = name
+
+    def __copy__(self) -> Any:
+        return copy.copy(self._viewed)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _view, (self._viewed,)
+
+
+def _view(config: Any) -> Any:
+    if isinstance(config, _View):
+        return config
+    text_config = vars(config).get("text_config")
+    view = object.__new__(_view_type(type(config), isinstance(text_config, PreTrainedConfig)))
+    object.__setattr__(view, "__dict__", vars(config))
+    object.__setattr__(view, "_viewed", config)
+    if isinstance(text_config, PreTrainedConfig):
+        object.__setattr__(view, "_text_view", _view(text_config))
+    return view
+
+
+@functools.cache
+def _view_type(kind: Any, has_text_config: bool) -> type:
+    """It has the name of `kind`, by which Transformers looks configurations up."""
+    members = {
+        "__slots__": ("_viewed", "_text_view"),
+        "__module__": kind.__module__,
+        "__init__": kind.__init__,
+        "__eq__": PreTrainedConfig.__eq__,
+    }
+    if has_text_config:  # A multimodal model may build its decoder's masks.
+        members["text_config"] = property(lambda view: view._text_view, _set_text_config)
+    return type(kind.__name__, (_View, kind), members)
+
+
+def _set_text_config(view: Any, config: Any) -> None:
+    vars(view)["text_config"] = config
+    object.__setattr__(view, "_text_view", _view(config) if isinstance(config, PreTrainedConfig) else config)
