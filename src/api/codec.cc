@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "common/numbers.h"
 #include "common/text.h"
 #include "formats/plain_layout.h"
 #include "ops/encode_rows.h"
@@ -43,7 +44,7 @@ Tensor Codec::decode(std::span<const std::byte> codes) const {
   std::vector<double> vector(side_->dim);
   for (std::size_t offset = 0; offset < codes.size(); offset += layout.row_bytes()) {
     layout.decode(&codes[offset], nullptr, vector);
-    next = std::ranges::copy(vector, next).out;
+    next = std::ranges::transform(vector, next, core::saturated).out;
   }
   return vectors;
 }

@@ -42,7 +42,7 @@ float* decode_run(core::Backend& backend, const core::SideFormat& format, int he
           layout.decode_token(plain.data(), token, vector);
           layout.add_basis_row(plain.data(), token, basis.data() + rows.head(head, format.dim).offset,
                                span.position + token, vector);
-          std::ranges::copy(vector, target + (std::ptrdiff_t{token} * heads + head) * format.dim);
+          std::ranges::transform(vector, target + (std::ptrdiff_t{token} * heads + head) * format.dim, core::saturated);
         }
       }
       target += std::ptrdiff_t{span.count} * heads * format.dim;

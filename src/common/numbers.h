@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
 #include "longfold/tensor.h"
@@ -83,6 +84,12 @@ inline void store_element(DType dtype, std::byte* at, float value) {
   } else {
     write_as(at, dtype == DType::kF16 ? to_f16(value) : to_bf16(value));
   }
+}
+
+/// A decoded element may exceed the largest float by its format's error. NaN stays.
+inline float saturated(double value) {
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  return static_cast<float>(std::abs(value) > kLargest ? std::copysign(kLargest, value) : value);
 }
 
 inline float round_to(DType dtype, float value) {

@@ -4,7 +4,6 @@
 #include <array>
 #include <string>
 
-#include "common/numbers.h"
 #include "common/text.h"
 
 namespace longfold {
@@ -65,6 +64,22 @@ Format parse_format(std::string_view name) {
 
 namespace core {
 
+std::span<const float> Quantizer::columns() const {
+  std::call_once(has_columns_, [&] {
+    const std::size_t dim = stages_[0].rotation.dim();
+    columns_.resize(stages_.size() * dim * dim);
+    for (std::size_t channel = 0; channel < dim; ++channel) {
+      std::vector<double> column(dim);
+      column[channel] = 1;
+      for (std::size_t stage = 0; stage < stages_.size(); ++stage) {
+        stages_[stage].rotation.apply(column);
+        std::ranges::copy(column, &columns_[(stage * dim + channel) * dim]);
+      }
+    }
+  });
+  return columns_;
+}
+
 SideFormat SideFormat::make(Side side, Format format, int dim, DType dtype, std::uint64_t seed, Fit fit) {
   const auto& [name, family, bits, has_basis] = definition_of(format);
   if (family == Family::kExact) return {side, dim, format == Format::kF16 ? DType::kF16 : DType::kBF16};
@@ -79,13 +94,14 @@ SideFormat SideFormat::make(Side side, Format format, int dim, DType dtype, std:
                       family == Family::kUniform ? Grid::make_uniform(bits) : Grid::make_lloyd_max(bits, dim), fit});
   }
   return {side,         dim,
-          dtype,        std::make_shared<const std::vector<Stage>>(std::move(stages)),
+          dtype,        std::make_shared<const Quantizer>(std::move(stages)),
           std::nullopt, has_basis ? std::make_shared<const Rotary>(dim) : nullptr};
 }
 
 float SideFormat::range() const {
   if (dtype == DType::kF16) return 65504;
-  return is_quantized() ? 1e15F : from_bf16(0x7F7F);  // An encoder sums squares in f32.
+  // A basis is learned from squared distances in f32, and the scale of a stage of signs is larger than its vector.
+  return basis || stages().size() > 1 ? 1e15F : kLargestBf16;
 }
 
 void require_valid_dim(std::string_view operation, std::string_view argument, int dim) {

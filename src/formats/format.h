@@ -4,12 +4,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
 
 #include "formats/grid.h"
+#include "formats/key_gains.h"
 #include "formats/rotary.h"
 #include "formats/rotation.h"
 #include "longfold/codec.h"
@@ -22,6 +24,7 @@ constexpr int kMaxHeads = 4096;
 constexpr int kMaxKvHeads = 1024;
 constexpr int kMaxStages = 2;
 constexpr int kMaxBasisRows = 256;  ///< A byte names one.
+constexpr float kLargestBf16 = 0x1.FEp127F;
 
 /// A key further from its page's mean than this, in mean squared distances, is left out of the mean that is stored:
 /// one huge key would otherwise shift all the others by more than their own size.
@@ -39,6 +42,22 @@ struct Stage {
   Rotation rotation;
   Grid grid;
   Fit fit;
+};
+
+/// The stages of a format.
+class Quantizer {
+ public:
+  explicit Quantizer(std::vector<Stage> stages) : stages_(std::move(stages)) {}
+
+  std::span<const Stage> stages() const { return stages_; }
+  /// [stage][channel][dim]: the unit vector of each channel, rotated by the stages up to that one. With these a query
+  /// that is rotated already takes the gains of a page. They are made on first use.
+  std::span<const float> columns() const;
+
+ private:
+  std::vector<Stage> stages_;
+  mutable std::once_flag has_columns_;
+  mutable std::vector<float> columns_;
 };
 
 enum class Side : std::uint8_t { kKeys, kValues };
@@ -60,7 +79,7 @@ struct SideFormat {
   Side side = Side::kValues;
   int dim = 0;
   DType dtype = DType::kF16;
-  std::shared_ptr<const std::vector<Stage>> quantizer{};
+  std::shared_ptr<const Quantizer> quantizer{};
   /// Set for 64 tokens of the caller's own tensor, which may have any dim and hold NaN. Both sides are then such.
   std::optional<Strides> dense{};
   /// Set if each vector is its codes plus a row of its sequence's basis, which this turns to the vector's position.
@@ -75,9 +94,14 @@ struct SideFormat {
   /// Quantized keys are stored as differences from a mean for each page and head, which lies in the first stage's
   /// rotated space. Real keys share a large offset, and it would take up the whole grid.
   bool is_centred() const { return is_quantized() && side == Side::kKeys && !basis; }
-  /// What ends one head of a page: its mean in bf16, or a byte for each token that names its row of the basis.
-  std::size_t tail_bytes() const { return basis ? kPageTokens : (is_centred() ? 2 * dim : 0); }
-  std::span<const Stage> stages() const { return quantizer ? *quantizer : std::span<const Stage>(); }
+  /// Such keys are divided by the gains of their page and head before all else. A row of the basis has no gain.
+  bool has_gains() const { return is_quantized() && side == Side::kKeys; }
+  /// What ends one head of a page: its mean in bf16, or a byte for each token that names its row of the basis; and from
+  /// `gains_offset` on, its gains.
+  std::size_t tail_bytes() const { return gains_offset() + gains_bytes(); }
+  std::size_t gains_offset() const { return basis ? kPageTokens : (is_centred() ? 2 * dim : 0); }
+  std::size_t gains_bytes() const { return has_gains() ? gain_slots(dim) * sizeof(Gain) : 0; }
+  std::span<const Stage> stages() const { return quantizer ? quantizer->stages() : std::span<const Stage>(); }
   SideFormat exact() const { return {side, dim, dtype}; }
   /// The largest magnitude that an element may have.
   float range() const;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <vector>
 
 #include "formats/format.h"
 
@@ -25,9 +26,11 @@ class PlainLayout {
   /// Reads it back, and returns its scale.
   std::uint16_t get_stage(const std::byte* row, int stage, std::uint8_t* codes) const;
   float scale(const std::byte* row, int stage) const;
-  /// The vector that a row stands for. `mean` is the page's, or null where there is none.
+  /// The vector that a row stands for, before any gains. `mean` is the page's, or null where there is none.
   void decode(const std::byte* row, const std::byte* mean, std::span<double> vector) const;
-  /// Without any row of a basis.
+  /// The gains that a head uses.
+  std::vector<Gain> gains(const std::byte* head) const;
+  /// With its gains, and without any row of a basis.
   void decode_token(const std::byte* head, int token, std::span<double> vector) const;
   /// Adds the token's row of one head of a basis, if the format has one.
   void add_basis_row(const std::byte* head, int token, const std::byte* basis, std::int64_t position,

@@ -85,7 +85,7 @@ struct WriteJob {
 };
 
 /// Rounds tokens to `format.dtype`, and encodes them if the format is quantized. For a format with a basis they are
-/// residuals, and the tails of the pages stay as they are.
+/// residuals, and the names of rows in the pages' tails stay as they are.
 ///
 /// A head of a token that cannot be stored becomes a key of NaN and a value of zeros, so that just the queries that see
 /// it get NaN. An encoder gives such a key a scale of NaN, and leaves it out of the page's mean. Only GPU tensors can

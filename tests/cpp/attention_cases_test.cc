@@ -30,6 +30,7 @@ struct Case {
   bool steps = false;
   AttendOptions options{};
   std::optional<Rope> rope{};
+  bool large_channels = false;
   bool on_gpus = true;  ///< Each pair of formats, head size and tiling is another shader to compile.
 };
 
@@ -83,6 +84,36 @@ std::vector<Case> basis_cases(const AttendOptions& capped, const AttendOptions& 
     if (!c.rope) c.rope.emplace();
   }
   list.push_back({.name = "basis_without_rope", .keys = kBasisTq4});
+  return list;
+}
+
+/// These have the shapes of other cases, whose shaders they share.
+std::vector<Case> cases_with_gains() {
+  using enum Format;
+  std::vector<Case> list{
+      {.name = "decode", .tokens = 1400},
+      {.name = "prefill", .queries = 300, .kv_heads = 1, .group = 3},
+      {.name = "int8", .keys = kInt8, .tokens = 1400},
+      {.name = "tq3", .keys = kTq3, .tokens = 1400},
+      {.name = "tq4_qjl", .keys = kTq4Qjl, .tokens = 1400},
+      {.name = "tq3_qjl_prefill", .keys = kTq3Qjl, .queries = 300, .kv_heads = 1, .group = 3},
+      {.name = "basis", .keys = kBasisTq4, .tokens = 1400, .rope = Rope{}},
+      {.name = "basis_prefill", .keys = kBasisTq4, .queries = 300, .kv_heads = 1, .group = 3, .rope = Rope{}},
+      {.name = "dim8", .keys = kTq3Qjl, .tokens = 330, .dim = 8},
+      {.name = "dim64", .tokens = 1400, .dim = 64},
+      {.name = "dim80", .keys = kTq3, .tokens = 330, .dim = 80},
+      {.name = "dim256", .tokens = 700, .dim = 256, .on_gpus = false},
+      {.name = "dim576", .keys = kInt8, .tokens = 330, .dim = 576},
+      {.name = "group_of_1", .group = 1},
+      {.name = "group_of_40", .queries = 2, .kv_heads = 1, .group = 40},
+      {.name = "after_a_cut", .tokens = 600, .cut = 101},
+      {.name = "token_by_token", .tokens = 330, .chunk = 1},
+      {.name = "step_that_ages", .tokens = 448, .steps = true},
+  };
+  for (Case& c : list) {
+    c.name = "Gains_" + c.name;
+    c.large_channels = true;
+  }
   return list;
 }
 
@@ -170,6 +201,7 @@ std::vector<Case> cases() {
                    .options = {{.scale = 0.2F, .softcap = 3.0F, .sink_logits = sinks.sink_logits}}},
               });
   std::ranges::move(basis_cases(capped, sinks), std::back_inserter(list));
+  std::ranges::move(cases_with_gains(), std::back_inserter(list));
   return list;
 }
 
@@ -189,7 +221,8 @@ void check(const Case& c, const Device& device) {
     return has_basis(format) ? embedded(Array::normal(3, c.kv_heads, dim, seed + 2), ids, 1, seed)
                              : Array::normal(c.tokens, c.kv_heads, dim, seed);
   };
-  const Array k = with_rope(tokens_for(c.keys, c.dim, 2), c.rope).rounded(c.dtype);
+  const Array turned = with_rope(tokens_for(c.keys, c.dim, 2), c.rope);
+  const Array k = (c.large_channels ? with_large_channels(turned) : turned).rounded(c.dtype);
   const Array v = tokens_for(values, c.value_dim.value_or(c.dim), 3).rounded(c.dtype);
 
   Sequence sequence = cache.sequence();
@@ -242,15 +275,21 @@ void check_paged(const Case& c, const Device& device) {
   PagedEngine engine({c.keys, c.values, c.kv_heads, c.group, c.dim, c.value_dim, c.dtype, c.exact_dtype,
                       PoolLayout::kPacked, pages, pages},
                      device, 1);
+  const auto step = [&](int count) {
+    Tokens tokens = engine.random_tokens(count);
+    if (c.large_channels) tokens.k = with_large_channels(tokens.k, engine.rows[0].tokens.count());
+    engine.extend(0, tokens);
+    engine.store(engine.tables());
+  };
   const int earlier = c.steps ? c.tokens - c.queries : c.tokens;
   for (int first = 0, count = 0; first < earlier; first += count) {
     count = std::min(c.chunk == 0 ? earlier : c.chunk, earlier - first);
-    engine.step({count});
+    step(count);
     engine.commit([&](const PagedRow& row, std::int64_t column) {
       return column * 64 < c.exact_prefix || (column + 1) * 64 > row.tokens.count() - c.hot_tokens;
     });
   }
-  engine.step({c.tokens - earlier});
+  step(c.tokens - earlier);
   engine.rows[0].fresh = c.queries;
   engine.expect_right(engine.tables(), engine.random_queries(), {c.options, c.window});
   engine.expect_no_stray_write();

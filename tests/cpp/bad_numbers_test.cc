@@ -105,9 +105,9 @@ class BadNumbers : public ::testing::TestWithParam<Variant> {
 
 TEST_P(BadNumbers, SpoilJustTheQueriesThatSeeThemUntilTheyAreCut) {
   const Variant& variant = GetParam();
-  const float too_large = variant.dtype != DType::kBF16 && variant.keys != Format::kBF16 ? 1e5F
-                          : variant.keys == Format::kBF16                                ? INFINITY
-                                                                                         : 1e20F;
+  const bool has_16_bit_range = variant.dtype != DType::kBF16 && variant.keys != Format::kBF16;
+  const bool has_short_range = has_basis(variant.keys) || name_of(variant.keys).ends_with("qjl");
+  const float too_large = has_16_bit_range ? 1e5F : (has_short_range ? 1e20F : 3.4e38F);
   const Tokens good = good_tokens();
   for (const Fault& fault : {
            Fault{&Tokens::k, NAN, 1, 2, kTokens},         // In the exact prefix.

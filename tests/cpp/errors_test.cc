@@ -80,7 +80,7 @@ TEST(WrongOptions, OfACodec) {
   expect_invalid([&] { codec.decode(std::vector<std::byte>(7)); }, "7 bytes are not whole vectors of 6");
   x[11] = NAN;
   expect_invalid([&] { codec.encode(Tensor::view(x.data(), DType::kF32, {2, 8})); }, "x[1, 3] is NaN");
-  x[11] = 1e20F;
+  x[11] = 3.4e38F;
   expect_invalid([&] { codec.encode(Tensor::view(x.data(), DType::kF32, {2, 8})); }, "beyond the range of int4");
 }
 

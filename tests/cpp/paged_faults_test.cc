@@ -97,7 +97,7 @@ TEST_P(PagedFaults, ABadNumberSpoilsJustTheQueriesThatSeeIt) {
   constexpr int kBad = 90;
   const PagedQuery query{.scores = {{.softcap = 30.0F}}, .window = 80};
   const PagedSetup& given = setup();
-  const float too_large = given.exact_dtype == DType::kF16 ? 1e5F : given.has_codes() ? 1e20F : INFINITY;
+  const float too_large = given.exact_dtype == DType::kF16 ? 1e5F : 3.4e38F;
   struct Fault {
     Array Tokens::* side;
     float number;

@@ -45,6 +45,19 @@ struct Tokens {
 
 inline void PrintTo(const Tokens& tokens, std::ostream* stream) { *stream << tokens.count() << " tokens"; }
 
+/// Makes from none to 18 channels of each head of each page large, other ones each time, so that pages get other gains.
+inline Array with_large_channels(Array k, std::int64_t first_position = 0) {
+  for (std::int64_t token = 0; token < k.tokens; ++token) {
+    const auto page = static_cast<int>((first_position + token) / 64);
+    for (int head = 0; head < k.heads; ++head) {
+      const int count = std::min((5 * page + 3 * head) % 19, k.dim / 4);
+      for (int i = 0; i < count; ++i) k.at(token, head, (7 * i + 11 * page + head) % k.dim) *= i % 3 == 0 ? 16 : 8;
+      for (int j = 0; j < k.dim; ++j) k.at(token, head, j) /= 4;
+    }
+  }
+  return k;
+}
+
 /// `options`, changed so that every whole page is encoded at once.
 inline CacheOptions all_cold(CacheOptions options) {
   options.hot_tokens = 0;

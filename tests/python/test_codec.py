@@ -81,7 +81,7 @@ def test_the_seed_matters_and_repeats():
         (lambda codec: codec.encode(np.zeros(8)), TypeError, "not float64"),
         (lambda codec: codec.encode(normal(8, 16)), ValueError, r"x has the shape \[8, 16\]"),
         (lambda codec: codec.encode(normal(2, 8) + np.nan), ValueError, r"x\[0, 0\] is NaN"),
-        (lambda codec: codec.encode(normal(2, 8) + 1e20), ValueError, "beyond the range of int4"),
+        (lambda codec: codec.encode(normal(2, 8) + 3.4e38), ValueError, "beyond the range of int4"),
         (lambda codec: codec.decode(np.zeros(6, np.int8)), TypeError, "codes must be uint8"),
         (lambda codec: codec.decode(np.zeros(12, np.uint8)), ValueError, r"codes has the shape \[12\]"),
     ],

@@ -17,7 +17,7 @@ PageRows::PageRows(const core::PagePool& pool, core::Side side, std::span<const 
       spans_(spans) {
   const std::size_t tokens = spans.empty() ? 0 : spans.back().end() - spans.front().position;
   rows.resize(tokens * heads_ * layout_.row_bytes());
-  tails.resize(heads_ * (format_.basis ? tokens : spans.size() * format_.tail_bytes()));
+  tails.resize(heads_ * (format_.basis ? tokens : spans.size() * format_.gains_offset()));
 }
 
 template <typename Copy>
@@ -29,7 +29,7 @@ void PageRows::for_each_piece(std::size_t page, std::size_t head, std::byte* pla
     copy(row(position, head), plain + slot * row_bytes, row_bytes);
     if (format_.basis) copy(basis_row(position, head), tail + slot, 1);
   }
-  if (format_.is_centred()) copy(mean(page, head), tail, format_.tail_bytes());
+  if (format_.is_centred()) copy(mean(page, head), tail, format_.gains_offset());
 }
 
 std::optional<std::int64_t> PageRows::find_non_finite() const {

@@ -32,7 +32,9 @@ class PageRows {
   }
   /// The byte that names a token's row of the basis.
   std::byte* basis_row(std::int64_t position, std::size_t head) { return &tails[index_of(position, head)]; }
-  std::byte* mean(std::size_t page, std::size_t head) { return &tails[(page * heads_ + head) * format_.tail_bytes()]; }
+  std::byte* mean(std::size_t page, std::size_t head) {
+    return &tails[(page * heads_ + head) * format_.gains_offset()];
+  }
 
   std::vector<std::byte> rows;   ///< [tokens, heads, row]
   std::vector<std::byte> tails;  ///< Means as [pages, heads, dim], or rows of a basis as [tokens, heads].

@@ -51,7 +51,7 @@ SideCodec make_codec(const core::SideFormat& format) {
 SideCodec codec_of(const core::SideFormat& format) {
   // Making one takes a microsecond, which a decoding step cannot spare four times. A thread keeps its latest few.
   struct Known {
-    std::shared_ptr<const std::vector<core::Stage>> quantizer;
+    std::shared_ptr<const core::Quantizer> quantizer;
     SideCodec codec;
   };
   thread_local std::array<Known, 16> known{};

@@ -38,6 +38,24 @@ Vector mean_without_outliers(std::vector<Vector> keys) {
   return mean_of(keys);
 }
 
+/// Chooses the gains of a page, and divides its keys by them.
+std::vector<core::Gain> take_gains(const core::SideFormat& format, std::vector<Vector>& keys) {
+  std::vector<core::Gain> gains(core::gain_slots(format.dim));
+  std::vector<Vector> good = keys;
+  std::erase_if(good, is_bad);
+  if (good.empty()) return gains;
+  const Vector mean = format.is_centred() ? mean_of(good) : Vector(format.dim);
+  for (Vector& key : good) {
+    std::ranges::transform(key, mean, key.begin(),
+                           [](double x, double m) { return (x - m) * (x - m) + core::kMeanRounding * m * m; });
+  }
+  core::choose_gains(mean_of(good), gains);
+  for (Vector& key : keys) {
+    for (const core::Gain gain : gains) key[gain.channel()] /= gain.factor();
+  }
+  return gains;
+}
+
 struct GridPoint {
   std::vector<std::uint8_t> codes;
   Vector values;
@@ -73,13 +91,18 @@ double scale_of(core::Fit fit, const Vector& y, const Vector& c) {
 
 void encode(const core::SideFormat& format, std::vector<Vector> tokens, std::byte* head) {
   const core::PlainLayout layout(format);
+  if (format.has_gains()) {
+    std::memcpy(head + layout.tail_offset() + format.gains_offset(), take_gains(format, tokens).data(),
+                format.gains_bytes());
+  }
   for (int index = 0; index < std::ssize(format.stages()); ++index) {
     const core::Stage& stage = format.stages()[index];
     for (Vector& y : tokens) stage.rotation.apply(y);
     if (index == 0 && format.is_centred()) {
       const Vector mean = mean_without_outliers(tokens);
       for (int j = 0; j < format.dim; ++j) {
-        const std::uint16_t stored = core::to_bf16(static_cast<float>(mean[j]));
+        const std::uint16_t stored =
+            core::to_bf16(static_cast<float>(std::clamp<double>(mean[j], -core::kLargestBf16, core::kLargestBf16)));
         core::write_as(head + layout.tail_offset() + 2 * j, stored);
         for (Vector& y : tokens) y[j] -= core::from_bf16(stored);
       }
