@@ -7,6 +7,7 @@
 
 #include "cache/cache_state.h"
 #include "cache/layer_calls.h"
+#include "common/numbers.h"
 #include "common/text.h"
 #include "formats/plain_layout.h"
 
