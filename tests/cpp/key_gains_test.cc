@@ -150,8 +150,10 @@ TEST_P(RangeWithGains, EachTokenKeepsItsAccuracyUpToTheLargestBf16) {
   }
   on_each_target(GetParam(), [&](const Device& on) {
     const Tokens read = Tokens::read(stored(tokens, on));
-    EXPECT_LE(worst_token_error(read.k, tokens.k), 0.14);
-    EXPECT_LE(worst_token_error(read.v, tokens.v), 0.14);
+    // The largest elements of one huge key get gains, which cost the others of its page a little.
+    const Tokens usual = Tokens::read(stored(ordinary(), on));
+    EXPECT_LE(worst_token_error(read.k, tokens.k), 1.25 * worst_token_error(usual.k, ordinary().k));
+    EXPECT_LE(worst_token_error(read.v, tokens.v), 1.05 * worst_token_error(usual.v, ordinary().v));
   });
 }
 
