@@ -1,6 +1,6 @@
 #include "backends/cpu/backend.h"
 
-#include "backends/cpu/attention/attend_task.h"
+#include "backends/cpu/attention/attend_plan.h"
 #include "backends/cpu/runtime/parallel.h"
 #include "common/text.h"
 #include "formats/plain_layout.h"
@@ -61,6 +61,14 @@ class CpuBackend final : public core::HostBackend {
 }  // namespace
 
 std::shared_ptr<core::Backend> open(const DeviceOptions& options) { return std::make_shared<CpuBackend>(options); }
+
+void attend(const core::AttendCall& call) {
+  thread_local AttendPlan callers_plan;
+  AttendPlan& plan = callers_plan;  // The other threads must not name their own.
+  const std::vector<core::Run>& runs = call.items[0].runs;
+  plan.make(call, !runs.empty() && runs[0].format->keys.dense ? attend_dense : attend_pages, thread_count());
+  parallel_for(plan.tasks(), plan.work(), [&](std::int64_t index) { plan.run(index); });
+}
 
 std::size_t head_bytes(const core::SideFormat& format) {
   return format.is_quantized() ? core::QuadLayout(format).head_bytes

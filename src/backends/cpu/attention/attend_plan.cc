@@ -1,11 +1,8 @@
-// Cuts a call to attention into tasks for the threads.
-#include <algorithm>
-#include <vector>
+#include "backends/cpu/attention/attend_plan.h"
 
-#include "backends/cpu/attention/attend_task.h"
-#include "backends/cpu/backend.h"
-#include "backends/cpu/runtime/parallel.h"
-#include "backends/cpu/runtime/scratch.h"
+#include <algorithm>
+#include <atomic>
+
 #include "common/numbers.h"
 
 namespace longfold::cpu {
@@ -18,81 +15,100 @@ constexpr std::int64_t kMinSplitTokens = 1024;
 std::int64_t length_of(core::KeyRange range) { return std::max<std::int64_t>(range.end - range.begin, 0); }
 
 /// Enough for a slow thread to be helped out. Where a few less give each thread as many tasks, those.
-int count_splits(std::int64_t tiles, std::int64_t tokens) {
-  const std::int64_t threads = thread_count();
+int count_splits(std::int64_t tiles, std::int64_t longest_splits, std::int64_t threads) {
   if (threads == 1) return 1;
-  const auto most =
-      static_cast<int>(std::min(core::ceil_div(kTasksPerThread * threads, tiles), tokens / kMinSplitTokens));
+  const auto most = static_cast<int>(std::min(core::ceil_div(kTasksPerThread * threads, tiles), longest_splits));
   for (int splits = most; splits > 0; --splits) {
     if (splits * tiles % threads == 0) return splits;
   }
-  return most;
+  return std::max(most, 1);
+}
+
+/// Where a token's heads lie side by side, a task of one head would read a little of every row, and waste most of each
+/// cache line and of each page of memory. So if memory sets the pace and splits alone can feed the threads, a task
+/// takes all the heads.
+int heads_of_a_task(const core::AttendCall& call, const core::AttendItem& item, int threads) {
+  constexpr int kMostRows = 8 * kBlockRows;
+  constexpr int kMostHeads = 64;
+  constexpr int kLeastPages = 4;
+  if (item.runs.empty() || item.count() * call.group() > kMostRows || call.kv_heads > kMostHeads) return 1;
+  const std::optional<core::Strides>& strides = item.runs[0].format->keys.dense;
+  const bool feeds_all = std::ssize(item.runs[0].spans) * std::ssize(call.items) >= std::int64_t{kLeastPages} * threads;
+  return strides && strides->head < strides->token && feeds_all ? call.kv_heads : 1;
+}
+
+/// The pages that the rows [first, end) see.
+core::KeyRange pages_of(const core::AttendCall& call, const core::AttendItem& item, std::int64_t first,
+                        std::int64_t end) {
+  const core::KeyRange visible =
+      call.visible(item.position + first / call.group(), item.position + (end - 1) / call.group());
+  core::KeyRange pages{core::AttendCall::kUnbounded, 0};
+  for (const core::Run& run : item.runs) {
+    const std::span<const core::Span> spans = core::overlapping(run.spans, visible);
+    if (spans.empty()) continue;
+    pages = {std::min(pages.begin, spans.front().position), std::max(pages.end, spans.back().end())};
+  }
+  return pages;
 }
 
 /// One task for each KV head and tile of rows, over all the pages that the tile sees; the longest come first.
-void list_tiles(const core::AttendCall& call, std::vector<AttendTask>& tiles) {
-  tiles.clear();
-  for (const core::AttendItem& item : call.items) {
-    const std::int64_t rows = item.count() * call.group();
-    for (int kv_head = 0; kv_head < call.kv_heads; ++kv_head) {
-      for (std::int64_t tile = core::ceil_div(rows, AttendTask::kMaxRows) - 1; tile >= 0; --tile) {
-        const std::int64_t first = tile * AttendTask::kMaxRows;
-        const std::int64_t end = std::min(first + AttendTask::kMaxRows, rows);
-        const core::KeyRange visible =
-            call.visible(item.position + first / call.group(), item.position + (end - 1) / call.group());
-        core::KeyRange pages{core::AttendCall::kUnbounded, 0};
-        for (const core::Run& run : item.runs) {
-          const std::span<const core::Span> spans = core::overlapping(run.spans, visible);
-          if (spans.empty()) continue;
-          pages = {std::min(pages.begin, spans.front().position), std::max(pages.end, spans.back().end())};
-        }
-        tiles.push_back({&item, kv_head, first, static_cast<int>(end - first), pages});
-      }
+void list_tiles(const core::AttendCall& call, const core::AttendItem& item, ForeignRows foreign, int heads,
+                std::vector<AttendTask>& tiles) {
+  const std::int64_t rows = item.count() * call.group();
+  for (int kv_head = 0; kv_head < call.kv_heads; kv_head += heads) {
+    for (std::int64_t tile = core::ceil_div(rows, AttendTask::kMaxRows) - 1; tile >= 0; --tile) {
+      const std::int64_t first = tile * AttendTask::kMaxRows;
+      const std::int64_t end = std::min(first + AttendTask::kMaxRows, rows);
+      tiles.push_back(
+          {&item, kv_head, first, static_cast<int>(end - first), pages_of(call, item, first, end), heads, foreign});
     }
   }
 }
 
 }  // namespace
 
-void attend(const core::AttendCall& call) {
-  thread_local std::vector<AttendTask> tile_list;
-  thread_local Scratch<float> partial_scratch;
-  list_tiles(call, tile_list);
-  const std::span<const AttendTask> tiles = tile_list;
-  const std::int64_t count = std::ssize(tiles);
+void AttendPlan::make(const core::AttendCall& call, Kernel kernel, int threads, std::span<const ForeignRows> foreign) {
+  call_ = &call;
+  kernel_ = kernel;
+  tiles_.clear();
+  for (std::size_t i = 0; i < call.items.size(); ++i) {
+    const core::AttendItem& item = call.items[i];
+    list_tiles(call, item, foreign.empty() ? ForeignRows{} : foreign[i], heads_of_a_task(call, item, threads), tiles_);
+  }
 
-  std::int64_t work = 0;
+  work_ = 0;
+  most_heads_ = 1;
   std::int64_t longest = 0;
   int most_rows = 0;
-  for (const AttendTask& tile : tiles) {
-    work += length_of(tile.pages) * tile.rows * (call.key_dim() + call.value_dim());
+  for (const AttendTask& tile : tiles_) {
+    work_ += length_of(tile.pages) * tile.heads * tile.rows * (call.key_dim() + call.value_dim());
     longest = std::max(longest, length_of(tile.pages));
     most_rows = std::max(most_rows, tile.rows);
+    most_heads_ = std::max(most_heads_, tile.heads);
   }
-  const std::size_t stride = Partial::floats(most_rows, call.value_dim());
-  const int splits = count_splits(count, longest);
+  const std::int64_t count = std::ssize(tiles_);
+  const std::int64_t least_splits = most_heads_ > 1 ? core::ceil_div<std::int64_t>(threads, count) : 1;
+  splits_ = count_splits(count, std::max(longest / kMinSplitTokens, least_splits), threads);
+  stride_ = Partial::floats(most_rows, call.value_dim());
+  if (splits_ == 1) return;
+  partials_ = scratch_.get(tasks() * most_heads_ * stride_);
+  finished_.assign(count, 0);
+}
 
-  if (splits <= 1) {
-    parallel_for(count, work, [&](std::int64_t index) {
-      thread_local Scratch<float> own_scratch;
-      float* partial = own_scratch.get(stride);
-      attend_task(call, tiles[index], partial);
-      merge_partials(call, tiles[index], partial, 1, stride);
-    });
-    return;
-  }
+void AttendPlan::run(std::int64_t index) {
+  thread_local Scratch<float> own_scratch;
+  const std::size_t split_stride = most_heads_ * stride_;
+  const std::int64_t tile = index / splits_;
+  const std::int64_t split = index % splits_;
+  float* partials = splits_ == 1 ? own_scratch.get(split_stride) : partials_ + tile * splits_ * split_stride;
 
-  float* partials = partial_scratch.get(count * splits * stride);
-  parallel_for(count * splits, work, [&](std::int64_t index) {
-    AttendTask task = tiles[index / splits];
-    const std::int64_t split = index % splits;
-    const std::int64_t length = length_of(task.pages);
-    task.pages = {task.pages.begin + length * split / splits, task.pages.begin + length * (split + 1) / splits};
-    attend_task(call, task, partials + index * stride);
-  });
-  parallel_for(count, count * splits * static_cast<std::int64_t>(stride), [&](std::int64_t index) {
-    merge_partials(call, tiles[index], partials + index * splits * stride, splits, stride);
-  });
+  AttendTask task = tiles_[tile];
+  const std::int64_t length = length_of(task.pages);
+  task.pages = {task.pages.begin + length * split / splits_, task.pages.begin + length * (split + 1) / splits_};
+  kernel_(*call_, task, partials + split * split_stride, stride_);
+  if (splits_ > 1 && ++std::atomic_ref(finished_[tile]) < splits_) return;
+  for (int i = 0; i < task.heads; ++i)
+    merge_partials(*call_, task.head(i), partials + i * stride_, splits_, split_stride);
 }
 
 }  // namespace longfold::cpu

@@ -1,15 +1,13 @@
-// Flash attention for one task. A page's keys give the scores of all its rows, in blocks of up to four; then its values
-// take their weights. Decode and prefill differ only in the number of blocks.
+// Flash attention for one task over pages. A page's keys give the scores of all its rows, in blocks of up to four; then
+// its values take their weights. Decode and prefill differ only in the number of blocks.
 #include "backends/cpu/attention/attend_task.h"
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 #include <optional>
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/runtime/scratch.h"
-#include "ops/strided.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/attention/attend_task.cc"
@@ -19,7 +17,7 @@
 #include "backends/cpu/attention/basis_sums-inl.h"
 #include "backends/cpu/attention/rotation-inl.h"
 #include "backends/cpu/attention/side_tile-inl.h"
-#include "backends/cpu/attention/softmax-inl.h"
+#include "backends/cpu/attention/task_rows-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
@@ -29,37 +27,22 @@ using core::kMaxStages;
 using core::kPageTokens;
 
 struct Workspace {
-  Scratch<float> queries;
+  RowScratch rows;
   Scratch<float> rotated_queries;
   Scratch<float> second_stage;  ///< The queries of a second stage, then its sums of values.
   Scratch<float> strip;
   Scratch<std::int32_t> query_pairs;
-  Scratch<float> scores;
   Scratch<float> tile;
   Scratch<float> basis_scores;
   Scratch<float> basis_sums;
 };
 
-class TaskRunner {
+class TaskRunner : TaskRows {
  public:
   TaskRunner(const core::AttendCall& call, const AttendTask& task, float* partial, Workspace& workspace)
-      : call_(call),
-        task_(task),
-        workspace_(workspace),
-        key_dim_(call.key_dim()),
-        value_dim_(call.value_dim()),
-        key_stride_(Partial::stride(key_dim_)),
-        value_stride_(Partial::stride(value_dim_)),
-        state_(partial, task.rows, value_dim_),
-        softmax_(call, task, state_.tops) {}
+      : TaskRows(call, task, partial, workspace.rows), workspace_(workspace) {}
 
   void run() {
-    std::fill_n(state_.sums, task_.rows * value_stride_, 0.0F);
-    const int scores = core::round_up(task_.rows, kBlockRows) * kPageTokens;
-    scores_ = workspace_.scores.get(scores);
-    std::fill_n(scores_, scores, 0.0F);
-    load_queries();
-
     // Quantized values are summed in their rotated space. They go first, so that the sums are rotated back just once.
     const core::PageFormat* quantized = nullptr;
     for (const core::Run& run : task_.item->runs) {
@@ -76,28 +59,10 @@ class TaskRunner {
     for (const core::Run& run : task_.item->runs) {
       if (!run.format->is_quantized()) attend_run(run);
     }
-    for (int row = 0; row < task_.rows; ++row) state_.totals[row] = softmax_.total(row);
+    store_totals();
   }
 
  private:
-  void load_queries() {
-    const Tensor& source = task_.item->queries;
-    const core::Channels& channels = call_.channels;
-    queries_ = workspace_.queries.get(task_.rows * key_stride_);
-    for (int row = 0; row < task_.rows; ++row) {
-      const auto [query, head] = task_.query_and_head(row, call_.group());
-      float* q = queries_ + row * key_stride_;
-      read_row(source.dtype(), core::row_of(source, query, head), core::byte_stride(source, 2), key_dim_, q);
-      for (int j = 0; j < key_dim_ && !channels.query_bias.empty(); ++j)
-        q[j] += channels.query_bias[head * key_dim_ + j];
-      for (int j = 0; j < key_dim_; j += kLanes) store(hn::Mul(load(q + j), splat(call_.scale * kLog2E)), q + j);
-      const int first_channel = task_.kv_head * key_dim_;
-      score_offsets_[row] =
-          channels.key_bias.empty() ? 0 : std::inner_product(q, q + key_dim_, &channels.key_bias[first_channel], 0.0F);
-      for (int j = 0; j < key_dim_ && !channels.key_scale.empty(); ++j) q[j] *= channels.key_scale[first_channel + j];
-    }
-  }
-
   void enter_rotated_space(const core::PageFormat& format) {
     const int floats = task_.rows * key_stride_;
     strip_ = workspace_.strip.get(std::max(key_stride_, value_stride_) * kLanes);
@@ -135,7 +100,7 @@ class TaskRunner {
 
   void open_bases(const core::Run& run) {
     if (run.format->keys.basis) {
-      basis_scores_.emplace(run, task_, Rows<float>{queries_, key_stride_}, workspace_.basis_scores);
+      basis_scores_.emplace(run, task_, queries_from(0), workspace_.basis_scores);
     }
     if (run.format->values.basis) {
       basis_sums_.emplace(run.basis(core::Side::kValues), task_, value_dim_, workspace_.basis_sums);
@@ -143,17 +108,7 @@ class TaskRunner {
   }
 
   std::int32_t* pairs_of(int stage, int row) const { return query_pairs_ + (stage * task_.rows + row) * key_stride_; }
-  float* scores_of(int row) const { return scores_ + row * kPageTokens; }
   float* sums_of(int stage, int row) const { return (stage == 0 ? state_.sums : second_stage_) + row * value_stride_; }
-
-  std::span<const core::Span> own_spans(const core::Run& run) const {
-    const auto starting_at = [&](std::int64_t position) {
-      return std::ranges::partition_point(run.spans, [&](const core::Span& span) { return span.position < position; });
-    };
-    const auto first = starting_at(task_.pages.begin);
-    return core::overlapping({first, std::max(first, starting_at(task_.pages.end))},
-                             softmax_.visible(0, task_.rows - 1));
-  }
 
   void attend_run(const core::Run& run) {
     const std::span<const core::Span> spans = own_spans(run);
@@ -164,6 +119,7 @@ class TaskRunner {
     SideTile keys(run.format->keys, blocks, tile);
     SideTile values(run.format->values, blocks, tile);
     for (const core::Span& span : spans) {
+      if (!softmax_.open(span)) continue;
       const core::Span& next = &span == &spans.back() ? span : *(&span + 1);
       keys.open(span, next, task_.kv_head);
       if (basis_scores_ && keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
@@ -174,24 +130,10 @@ class TaskRunner {
     }
   }
 
-  /// Calls body<rows>(first row, slots) for each block that sees some slots of the page.
-  template <typename Body>
-  HWY_INLINE void for_each_block(const core::Span& span, const Body& body) const {
-    for (int first = 0; first < task_.rows; first += kBlockRows) {
-      const int rows = std::min(task_.rows - first, kBlockRows);
-      const Slots slots = softmax_.visible_slots(first, first + rows - 1, span);
-      if (slots.begin >= slots.end) continue;
-      if (rows == 4) body.template operator()<4>(first, slots);
-      if (rows == 3) body.template operator()<3>(first, slots);
-      if (rows == 2) body.template operator()<2>(first, slots);
-      if (rows == 1) body.template operator()<1>(first, slots);
-    }
-  }
-
   template <int kRows>
   HWY_NOINLINE void weigh(int first, const core::Span& span, Slots slots, SideTile& keys) {
     if (keys.stages.empty()) {
-      score_exact<kRows>(first, slots, keys);
+      keys.with_panels([&](auto panels) HWY_ATTR { score_exact<kRows>(first, slots, panels, keys.ahead); });
     } else {
       if (keys.format.basis && basis_scores_) basis_scores_->score<kRows>(first, keys.ahead, scores_of(first));
       score_codes<kRows>(first, keys);
@@ -201,29 +143,14 @@ class TaskRunner {
 
   template <int kRows>
   HWY_NOINLINE void sum(int first, Slots slots, SideTile& values) {
-    if (!values.is_finite) {
-      for (int row = first; row < first + kRows; ++row) sum_visible(row, slots, values);
-    } else if (values.stages.empty()) {
-      sum_exact<kRows>(first, slots, values);
+    if (values.stages.empty()) {
+      values.with_panels([&](auto panels) HWY_ATTR { sum_exact<kRows>(first, slots, panels, values.ahead); });
     } else {
       sum_quantized<kRows>(first, values);
       if (basis_sums_ && values.format.basis) {
         basis_sums_->add(first, kRows, keep_ + first, scores_of(first), values.basis_rows());
       }
     }
-  }
-
-  template <int kRows>
-  void score_exact(int first, Slots slots, SideTile& keys) {
-    float* scores = scores_of(first);
-    const float* offsets = score_offsets_ + first;
-    keys.with_panels([&](const auto panels) HWY_ATTR {
-      multiply_floats<kRows>({queries_ + first * key_stride_, key_stride_}, panels, key_dim_,
-                             slots.begin / kPanelColumns * kPanelColumns, slots.end, keys.ahead,
-                             [=](int r, int slot, Floats score) HWY_ATTR {
-                               store(hn::Add(score, splat(offsets[r])), scores + r * kPageTokens + slot);
-                             });
-    });
   }
 
   template <int kRows>
@@ -277,33 +204,6 @@ class TaskRunner {
     return hn::ConvertTo(kFloats, hn::Load(kInts, products_[r] + column));
   }
 
-  /// For values that hold NaN or inf, which a weight of zero would not hide.
-  HWY_NOINLINE void sum_visible(int row, Slots slots, const SideTile& values) {
-    const float* weights = scores_of(row);
-    for (int j = 0; j < value_dim_; j += kLanes) {
-      Floats sum = hn::Mul(load(sums_of(0, row) + j), splat(keep_[row]));
-      for (int slot = slots.begin; slot < slots.end; ++slot) {
-        if (weights[slot] != 0) sum = hn::MulAdd(splat(weights[slot]), load(values.copy().at(slot, j)), sum);
-      }
-      store(sum, sums_of(0, row) + j);
-    }
-  }
-
-  template <int kRows>
-  void sum_exact(int first, Slots slots, SideTile& values) {
-    const float* keep = keep_ + first;
-    float* sums = sums_of(0, first);
-    const int stride = value_stride_;
-    values.with_panels([&](const auto panels) HWY_ATTR {
-      multiply_floats<kRows>({scores_of(first) + slots.begin, kPageTokens}, panels.from(slots.begin),
-                             slots.end - slots.begin, 0, value_dim_, values.ahead,
-                             [=](int r, int j, Floats sum) HWY_ATTR {
-                               float* at = sums + r * stride + j;
-                               store(hn::MulAdd(load(at), splat(keep[r]), sum), at);
-                             });
-    });
-  }
-
   /// A weight that is NaN rounds to anything, but has already made its row's total NaN.
   template <int kRows>
   void sum_quantized(int first, SideTile& values) {
@@ -347,20 +247,7 @@ class TaskRunner {
   }
 
   HWY_ALIGN std::int32_t products_[kBlockRows][kProductStride];
-  const core::AttendCall& call_;
-  const AttendTask& task_;
   Workspace& workspace_;
-  int key_dim_;
-  int value_dim_;
-  int key_stride_;
-  int value_stride_;
-  Partial state_;
-  Softmax softmax_;
-  float* scores_ = nullptr;                         ///< [rows][token] of the open page; then their weights.
-  float keep_[AttendTask::kMaxRows] = {};           ///< By how much the sums of earlier pages shrink.
-  float score_offsets_[AttendTask::kMaxRows] = {};  ///< From the bias of the keys.
-  float* queries_ = nullptr;                        ///< [rows][key_stride], scaled so that scores are in base 2.
-
   float* rotated_queries_ = nullptr;
   float* second_stage_ = nullptr;
   float* strip_ = nullptr;
@@ -371,12 +258,10 @@ class TaskRunner {
   std::optional<BasisSums> basis_sums_;
 };
 
-void attend_task(const core::AttendCall& call, const AttendTask& task, float* partial) {
+void attend_pages(const core::AttendCall& call, const AttendTask& task, float* partial) {
   thread_local Workspace workspace;
   TaskRunner(call, task, partial, workspace).run();
 }
-
-const char* instruction_set() { return hwy::TargetName(HWY_TARGET); }
 
 }  // namespace
 }  // namespace longfold::cpu::HWY_NAMESPACE
@@ -385,15 +270,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace longfold::cpu {
 
-HWY_EXPORT(attend_task);
+HWY_EXPORT(attend_pages);
 
-HWY_EXPORT(instruction_set);
-
-void attend_task(const core::AttendCall& call, const AttendTask& task, float* partial) {
-  HWY_DYNAMIC_DISPATCH(attend_task)(call, task, partial);
+void attend_pages(const core::AttendCall& call, const AttendTask& task, float* partials, std::size_t /*stride*/) {
+  HWY_DYNAMIC_DISPATCH(attend_pages)(call, task, partials);
 }
-
-const char* instruction_set() { return HWY_DYNAMIC_DISPATCH(instruction_set)(); }
 
 }  // namespace longfold::cpu
 #endif

@@ -30,7 +30,7 @@ struct Lookahead {
   /// The distance between two fetches, in a loop that reads kBytes at each turn.
   template <int kBytes>
   int pace() const {
-    return core::ceil_div(std::min(kBytes, kLineBytes), passes);
+    return core::ceil_div(kBytes, core::ceil_div(kBytes, kLineBytes) * passes);
   }
 
   template <int kBytes>
@@ -58,23 +58,33 @@ struct Panels {
   T* at(int row, unsigned column) const {
     return data + row * row_stride + column / kPanelColumns * panel_stride + column % kPanelColumns;
   }
+
+  // What a product asks of its right factor. It walks down a strip of `kWidth` columns, and reads vectors of each row.
+  static constexpr int bytes_of(int columns) { return columns * static_cast<int>(sizeof(T)); }
   Panels from(int row) const { return {at(row, 0), row_stride, panel_stride}; }
+  template <int kWidth>
+  HWY_INLINE Panels strip(int column) const {
+    return {at(0, column), row_stride, panel_stride};
+  }
+  HWY_INLINE Floats vector(int column) const { return load(at(0, column)); }
+  HWY_INLINE void next_row() { data += row_stride; }
 };
 
-template <int kRows, int kVectors, typename T, typename Finish>
-HWY_INLINE void float_tile(Rows<float> a, Panels<T> b, int depth, int column, Lookahead& ahead, const Finish& finish) {
-  constexpr int kRowBytes = kVectors * kLanes * sizeof(T);
+template <int kRows, int kVectors, typename Matrix, typename Finish>
+HWY_INLINE void float_tile(Rows<float> a, Matrix b, int depth, int column, Lookahead& ahead, const Finish& finish) {
+  constexpr int kRowBytes = Matrix::bytes_of(kVectors * kLanes);
   const int distance = ahead.pace<kRowBytes>();
   Floats sums[kRows][kVectors];
   for (auto& row : sums) std::fill_n(row, kVectors, hn::Zero(kFloats));
-  b.data = b.at(0, column);
+  b = b.template strip<kVectors * kLanes>(column);
 #pragma GCC unroll 4
-  for (const float* end = a.data + depth; a.data != end; ++a.data, b.data += b.row_stride) {
+  for (const float* end = a.data + depth; a.data != end; ++a.data, b.next_row()) {
     ahead.fetch<kRowBytes>(distance);
     Floats left[kRows];
     for (int r = 0; r < kRows; ++r) left[r] = splat(a.data[r * a.stride]);
+#pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
-      const Floats right = load(b.at(0, v * kLanes));
+      const Floats right = b.vector(v * kLanes);
       for (int r = 0; r < kRows; ++r) sums[r][v] = hn::MulAdd(left[r], right, sums[r][v]);
     }
   }
@@ -86,8 +96,8 @@ HWY_INLINE void float_tile(Rows<float> a, Panels<T> b, int depth, int column, Lo
 
 /// Calls finish(row, column, vector) for columns [begin, end) of a x b, where a is [kRows][depth]. `begin` is a whole
 /// number of panels, and the last vector may reach beyond `end`.
-template <int kRows, typename T, typename Finish>
-HWY_INLINE void multiply_floats(Rows<float> a, Panels<T> b, int depth, int begin, int end, Lookahead& lookahead,
+template <int kRows, typename Matrix, typename Finish>
+HWY_INLINE void multiply_floats(Rows<float> a, Matrix b, int depth, int begin, int end, Lookahead& lookahead,
                                 const Finish& finish) {
   constexpr int kVectors = kRows * 4 + kRows < HWY_REGISTERS ? 4 : 2;
   Lookahead ahead = lookahead;  // A local copy stays in registers.
@@ -95,6 +105,57 @@ HWY_INLINE void multiply_floats(Rows<float> a, Panels<T> b, int depth, int begin
     float_tile<kRows, kVectors>(a, b, depth, begin, ahead, finish);
   }
   for (; begin < end; begin += kLanes) float_tile<kRows, 1>(a, b, depth, begin, ahead, finish);
+  lookahead = ahead;
+}
+
+/// Adds up neighbouring lanes of `kCount` vectors until they fit one, in their order.
+template <int kCount>
+HWY_INLINE Floats add_neighbours(const Floats* vectors) {
+  if constexpr (kCount == 1) {
+    return vectors[0];
+  } else {
+    const Floats low = add_neighbours<kCount / 2>(vectors);
+    const Floats high = add_neighbours<kCount / 2>(vectors + kCount / 2);
+    return hn::Add(hn::ConcatEven(kFloats, high, low), hn::ConcatOdd(kFloats, high, low));
+  }
+}
+
+/// The same for a x the transpose of b, whose rows [begin, end) give the columns. `begin` is a whole number of vectors,
+/// and `depth` of b's blocks.
+template <int kRows, template <typename> typename Matrix, typename Codec, typename Finish>
+HWY_NOINLINE void multiply_transposed(Rows<float> a, Matrix<Codec> b, int depth, int begin, int end,
+                                      Lookahead& lookahead, const Finish& finish) {
+  constexpr int kTokens = kSumRegisters / 4;
+  Lookahead ahead = lookahead;
+  const int distance = ahead.pace<kTokens * Codec::kBytes>();
+  for (; begin < end; begin += kLanes) {
+    Floats parts[kRows][kLanes / kTokens];
+    for (int part = 0; part < kLanes / kTokens; ++part) {
+      const std::byte* rows[kTokens];
+      std::copy_n(b.rows + begin + part * kTokens, kTokens, rows);
+      Floats sums[kRows][kTokens];
+      for (auto& row : sums) std::fill_n(row, kTokens, hn::Zero(kFloats));
+      std::ptrdiff_t offset = 0;
+      for (const float* left = a.data; left != a.data + depth; left += Codec::kColumns, offset += Codec::kBytes) {
+        ahead.fetch<kTokens * Codec::kBytes>(distance);
+#pragma GCC unroll 8
+        for (int column = 0; column < Codec::kColumns; column += kLanes) {
+          Floats right[kTokens];
+#pragma GCC unroll 4
+          for (int t = 0; t < kTokens; ++t) right[t] = Codec::vector(rows[t] + offset, column);
+#pragma GCC unroll 4
+          for (int r = 0; r < kRows; ++r) {
+            Floats query = load(left + r * a.stride + column);
+            keep_in_register(query);
+            for (int t = 0; t < kTokens; ++t) sums[r][t] = hn::MulAdd(query, right[t], sums[r][t]);
+          }
+        }
+      }
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) parts[r][part] = add_neighbours<kTokens>(sums[r]);
+    }
+    for (int r = 0; r < kRows; ++r) finish(r, begin, add_neighbours<kLanes / kTokens>(parts[r]));
+  }
   lookahead = ahead;
 }
 

@@ -16,20 +16,19 @@ HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
 /// A page that few blocks of rows read is used where it lies. Otherwise it is first copied, in the order in which a
-/// product reads it: exact elements as panels of f32, and codes as their levels. The caller's tensors always are.
+/// product reads it: exact elements as panels of f32, and codes as their levels.
 class SideTile {
  public:
   static std::size_t scratch_floats(int dim) {
-    return std::size_t{core::kPageTokens + kLanes} * core::round_up(dim, std::max(kPanelColumns, kStripColumns));
+    return std::size_t{core::kPageTokens} * core::round_up(dim, std::max(kPanelColumns, kStripColumns));
   }
 
   SideTile(const core::SideFormat& side, int blocks, float* scratch)
       : format(side),
         stages(side.stages()),
         layout(side, kPacking),
-
         is_keys_(side.side == core::Side::kKeys),
-        is_copied_(side.dense || blocks >= blocks_worth_a_copy()),
+        is_copied_(blocks >= blocks_worth_a_copy()),
         bytes_(head_bytes(side)),
         head_stride_(head_stride(side)),
         padded_dim_(core::round_up(side.dim, kPanelColumns)),
@@ -40,11 +39,6 @@ class SideTile {
   }
 
   void open(const core::Span& span, const core::Span& next, int kv_head) {
-    if (format.dense) {
-      ahead.next = reinterpret_cast<std::uintptr_t>(copy_.data);
-      copy_tensor(span, *format.dense, kv_head);
-      return;
-    }
     head_ = span.side(format.side).host() + kv_head * head_stride_;
     const std::byte* next_head = next.side(format.side).host() + kv_head * head_stride_;
     ahead.next = reinterpret_cast<std::uintptr_t>(next_head);
@@ -70,7 +64,6 @@ class SideTile {
       body(page<hwy::bfloat16_t>());
     }
   }
-  const Panels<float>& copy() const { return copy_; }
 
   template <int kRows>
   void multiply_codes(int stage, Rows<std::int32_t> pairs, std::int32_t* products) {
@@ -86,7 +79,6 @@ class SideTile {
   const std::span<const core::Stage> stages;
   const core::QuadLayout layout;
   Lookahead ahead;
-  bool is_finite = true;  ///< Only the values of a caller's tensor may not be.
 
  private:
   /// Without them, looking levels up takes many instructions, and gains nothing from sharing a loop with the products.
@@ -124,34 +116,6 @@ class SideTile {
         }
       }
     });
-  }
-
-  HWY_NOINLINE void copy_tensor(const core::Span& span, core::Strides strides, int kv_head) {
-    const auto size = static_cast<std::int64_t>(size_of(format.dtype));
-    std::byte* source = span.side(format.side).host() + kv_head * strides.head * size;
-    const int dim = format.dim;
-    const Panels<float> to = copy_;
-    float* rows = to.data + core::kPageTokens * padded_dim_;
-    const auto read_token = [&](int token, float* row) HWY_ATTR {
-      read_row(format.dtype, source + token * strides.token * size, strides.dim * size, dim, row);
-    };
-    if (!is_keys_) {
-      auto any_odd = hn::MaskFalse(kFloats);
-      for (int token = 0; token < span.count; ++token) {
-        read_token(token, rows);
-        for (int j = 0; j < dim; j += kLanes) {
-          any_odd = hn::Or(any_odd, hn::Not(hn::IsFinite(load(rows + j))));
-          store(load(rows + j), to.at(token, j));
-        }
-      }
-      is_finite = hn::AllFalse(kFloats, any_odd);
-      return;
-    }
-    for (int first = 0; first < span.count; first += kLanes) {
-      const int tokens = std::min(kLanes, span.count - first);
-      for (int i = 0; i < tokens; ++i) read_token(first + i, rows + i * padded_dim_);
-      rows_to_lanes(rows, tokens, padded_dim_, dim, to.at(0, first), kPanelColumns);
-    }
   }
 
   bool is_keys_;

@@ -9,12 +9,13 @@
 #include <hwy/contrib/math/math-inl.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numbers>
 #include <utility>
 
 #include "backends/cpu/attention/attend_task.h"
-#include "backends/cpu/runtime/vectors-inl.h"
+#include "backends/cpu/attention/products-inl.h"
 #include "ops/strided.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -26,12 +27,17 @@ constexpr float kLog2E = std::numbers::log2e_v<float>;
 struct Slots {
   int begin;
   int end;
+
+  bool operator==(const Slots&) const = default;
 };
 
 class Softmax {
  public:
   Softmax(const core::AttendCall& call, const AttendTask& task, float* tops)
-      : mask_(task.item->mask ? &*task.item->mask : nullptr), cap_(call.softcap * kLog2E), tops_(tops) {
+      : mask_(task.item->mask ? &*task.item->mask : nullptr),
+        rows_(task.rows),
+        cap_(call.softcap * kLog2E),
+        tops_(tops) {
     for (int row = 0; row < task.rows; ++row) {
       const auto [query, head] = task.query_and_head(row, call.group());
       visible_[row] = call.visible(task.item->position + query, task.item->position + query);
@@ -41,13 +47,30 @@ class Softmax {
     }
   }
 
+  /// Comes before the other calls about a page. Returns false if the mask hides all of it from all the rows.
+  bool open(const core::Span& span) { return mask_ == nullptr || scan_mask(span); }
+
   /// What any of the rows [first, last] sees.
   core::KeyRange visible(int first, int last) const { return {visible_[first].begin, visible_[last].end}; }
   Slots visible_slots(int first, int last, const core::Span& span) const {
     const auto slot = [&](std::int64_t position) {
       return static_cast<int>(std::clamp<std::int64_t>(position - span.position, 0, span.count));
     };
-    return {slot(visible_[first].begin), slot(visible_[last].end)};
+    const Slots slots{slot(visible_[first].begin), slot(visible_[last].end)};
+    if (mask_ == nullptr) return slots;
+    Slots unmasked = kNoSlots;
+    for (int row = first; row <= last; ++row) {
+      unmasked = {std::min(unmasked.begin, masked_[row].slots.begin), std::max(unmasked.end, masked_[row].slots.end)};
+    }
+    return {std::max(slots.begin, unmasked.begin), std::min(slots.end, unmasked.end)};
+  }
+
+  /// Whether each of the rows from `first` is known to see all of `slots`, and no other.
+  bool all_see(int first, int rows, const core::Span& span, Slots slots) const {
+    for (int row = first; row < first + rows; ++row) {
+      if (visible_slots(row, row, span) != slots || (mask_ != nullptr && !masked_[row].is_plain)) return false;
+    }
+    return true;
   }
 
   /// Turns the scores of the rows from `first` into weights. Their earlier sums must shrink by the factors in `keep`.
@@ -57,8 +80,9 @@ class Softmax {
     for (int r = 0; r < rows; ++r) {
       float* row = scores + r * core::kPageTokens;
       if (cap_ > 0) apply_softcap(row);
-      if (mask_ != nullptr) apply_mask(first + r, span, row);
-      if (!sees_all) hide_all_but(visible_slots(first + r, first + r, span), row);
+      const Masked masked = mask_ != nullptr ? masked_[first + r] : Masked{kAllSlots, true};
+      if (!masked.is_plain) apply_mask(first + r, span, row);
+      if (!sees_all || masked.slots != kAllSlots) hide_all_but(visible_slots(first + r, first + r, span), row);
       keep[r] = raise_top(tops_[first + r], row);
     }
     for (int r = 0; r < rows; ++r, scores += core::kPageTokens) {
@@ -79,6 +103,14 @@ class Softmax {
  private:
   /// A top is set this far above the scores so far, so that later ones seldom raise it.
   static constexpr float kHeadroom = 4;
+  static constexpr Slots kAllSlots{0, core::kPageTokens};
+  static constexpr Slots kNoSlots{core::kPageTokens, 0};
+
+  /// What the mask does to a row in the open page.
+  struct Masked {
+    Slots slots;    ///< It hides all the others,
+    bool is_plain;  ///< and, if this is set, leaves these as they are.
+  };
 
   static HWY_INLINE float raise_top(float& top, const float* scores) {
     Floats largest = load(scores);
@@ -105,23 +137,57 @@ class Softmax {
     }
   }
 
-  HWY_NOINLINE void apply_mask(int row, const core::Span& span, float* scores) const {
+  /// Calls visit(slot, what is added to the scores, which are hidden) for the vectors of a row of the mask.
+  template <typename Visit>
+  HWY_INLINE void read_mask(int row, const core::Span& span, const Visit& visit) const {
     const std::int64_t step = core::byte_stride(*mask_, 2);
     HWY_ALIGN float entries[core::kPageTokens];
     read_row(mask_->dtype(), mask_rows_[row] + span.position * step, step, span.count, entries);
     const bool is_bool = mask_->dtype() == DType::kBool;
     for (int slot = 0; slot < span.count; slot += kLanes) {
       const Floats entry = load(entries + slot);
-      const auto hidden = is_bool ? hn::Eq(entry, splat(0)) : hn::Le(entry, splat(core::AttendCall::kHidden));
-      const Floats score = hn::MulAdd(entry, splat(is_bool ? 0 : kLog2E), load(scores + slot));
-      store(hn::IfThenElse(hidden, splat(-INFINITY), score), scores + slot);
+      visit(slot, is_bool ? hn::Zero(kFloats) : entry,
+            is_bool ? hn::Eq(entry, splat(0)) : hn::Le(entry, splat(core::AttendCall::kHidden)));
     }
+  }
+
+  HWY_NOINLINE bool scan_mask(const core::Span& span) {
+    const std::int64_t step = core::byte_stride(*mask_, 2);
+    bool any_seen = false;
+    for (int row = 0; row < rows_; ++row) {
+      if (row > 0 && mask_rows_[row] == mask_rows_[row - 1]) {
+        masked_[row] = masked_[row - 1];
+        continue;
+      }
+      Lookahead{reinterpret_cast<std::uintptr_t>(mask_rows_[row] + span.position * step) + span.count * step}
+          .fetch<2 * kLineBytes>(kLineBytes);
+      std::uint64_t seen = 0;  // A bit for each slot.
+      std::uint64_t bent = 0;
+      read_mask(row, span, [&](int slot, Floats added, auto hidden) HWY_ATTR {
+        seen |= hn::BitsFromMask(kFloats, hn::Not(hidden)) << slot;
+        bent |= hn::BitsFromMask(kFloats, hn::Not(hn::Eq(added, splat(0)))) << slot;
+      });
+      seen &= ~std::uint64_t{0} >> (core::kPageTokens - span.count);
+      const Slots slots{std::countr_zero(seen), core::kPageTokens - std::countl_zero(seen)};
+      masked_[row] = {slots, (seen & bent) == 0 && std::popcount(seen) >= slots.end - slots.begin};
+      any_seen = any_seen || seen != 0;
+    }
+    return any_seen;
+  }
+
+  HWY_NOINLINE void apply_mask(int row, const core::Span& span, float* scores) const {
+    read_mask(row, span, [scores](int slot, Floats added, auto hidden) HWY_ATTR {
+      const Floats score = hn::MulAdd(added, splat(kLog2E), load(scores + slot));
+      store(hn::IfThenElse(hidden, splat(-INFINITY), score), scores + slot);
+    });
   }
 
   HWY_ALIGN float totals_[AttendTask::kMaxRows][kLanes];  ///< Their lanes are added up only at the end.
   core::KeyRange visible_[AttendTask::kMaxRows];
   std::byte* mask_rows_[AttendTask::kMaxRows];
+  Masked masked_[AttendTask::kMaxRows];
   const Tensor* mask_;
+  int rows_;
   float cap_;
   float* tops_;
 };
