@@ -15,7 +15,7 @@
 
 #include "backends/cpu/attention/basis_scores-inl.h"
 #include "backends/cpu/attention/basis_sums-inl.h"
-#include "backends/cpu/attention/rotation-inl.h"
+#include "backends/cpu/attention/code_queries-inl.h"
 #include "backends/cpu/attention/side_tile-inl.h"
 #include "backends/cpu/attention/task_rows-inl.h"
 
@@ -23,13 +23,12 @@ HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 namespace {
 
-using core::kMaxStages;
 using core::kPageTokens;
 
 struct Workspace {
   RowScratch rows;
   Scratch<float> rotated_queries;
-  Scratch<float> second_stage;  ///< The queries of a second stage, then its sums of values.
+  Scratch<float> second_stage;  ///< Its sums of values.
   Scratch<float> strip;
   Scratch<std::int32_t> query_pairs;
   Scratch<float> tile;
@@ -64,29 +63,14 @@ class TaskRunner : TaskRows {
 
  private:
   void enter_rotated_space(const core::PageFormat& format) {
-    const int floats = task_.rows * key_stride_;
     strip_ = workspace_.strip.get(std::max(key_stride_, value_stride_) * kLanes);
-    rotated_queries_ = workspace_.rotated_queries.get(floats);
-    second_stage_ = workspace_.second_stage.get(task_.rows * std::max(key_stride_, value_stride_));
-    query_pairs_ = workspace_.query_pairs.get(kMaxStages * floats);
-    for (int stage = 0; stage < std::ssize(format.keys.stages()); ++stage) {
-      float* rotated = stage == 0 ? rotated_queries_ : second_stage_;
-      std::copy_n(stage == 0 ? queries_ : rotated_queries_, floats, rotated);
-      rotate_rows(format.keys.stages()[stage].rotation, Direction::kApply, rotated, task_.rows, key_stride_, strip_);
-      for (int row = 0; row < task_.rows; ++row) round_query(stage, row, rotated + row * key_stride_);
+    if (format.keys.is_quantized()) {
+      code_queries_.emplace(format.keys, queries_from(0), task_.rows, strip_, workspace_.rotated_queries,
+                            workspace_.query_pairs);
     }
-    if (format.values.stages().size() > 1) std::fill_n(second_stage_, task_.rows * value_stride_, 0.0F);
-  }
-
-  void round_query(int stage, int row, const float* query) {
-    Floats largest = hn::Zero(kFloats);
-    Floats nan_if_any = hn::Zero(kFloats);
-    for (int j = 0; j < key_dim_; j += kLanes) {
-      largest = hn::Max(largest, hn::Abs(load(query + j)));
-      nan_if_any = hn::MulAdd(load(query + j), hn::Zero(kFloats), nan_if_any);
-    }
-    query_roundings_[stage][row] = round_to_pairs(query, key_dim_, largest, pairs_of(stage, row));
-    query_roundings_[stage][row].step += hn::ReduceSum(kFloats, nan_if_any);
+    if (format.values.stages().size() < 2) return;
+    second_stage_ = workspace_.second_stage.get(task_.rows * value_stride_);
+    std::fill_n(second_stage_, task_.rows * value_stride_, 0.0F);
   }
 
   void leave_rotated_space(const core::SideFormat& values) {
@@ -107,7 +91,6 @@ class TaskRunner : TaskRows {
     }
   }
 
-  std::int32_t* pairs_of(int stage, int row) const { return query_pairs_ + (stage * task_.rows + row) * key_stride_; }
   float* sums_of(int stage, int row) const { return (stage == 0 ? state_.sums : second_stage_) + row * value_stride_; }
 
   void attend_run(const core::Run& run) {
@@ -132,11 +115,11 @@ class TaskRunner : TaskRows {
 
   template <int kRows>
   HWY_NOINLINE void weigh(int first, const core::Span& span, Slots slots, SideTile& keys) {
-    if (keys.stages.empty()) {
+    if (keys.stages.empty() || !code_queries_) {
       keys.with_panels([&](auto panels) HWY_ATTR { score_exact<kRows>(first, slots, panels, keys.ahead); });
     } else {
       if (keys.format.basis && basis_scores_) basis_scores_->score<kRows>(first, keys.ahead, scores_of(first));
-      score_codes<kRows>(first, keys);
+      score_codes<kRows>(first, *code_queries_, keys);
     }
     softmax_.to_weights(first, kRows, span, scores_of(first), keep_ + first);
   }
@@ -154,9 +137,8 @@ class TaskRunner : TaskRows {
   }
 
   template <int kRows>
-  HWY_INLINE void score_mean(int first, const SideTile& keys, Floats* scores) const {
+  HWY_INLINE void score_mean(const float* queries, const SideTile& keys, Floats* scores) const {
     const hwy::bfloat16_t* mean = keys.mean();
-    const float* queries = rotated_queries_ + first * key_stride_;
     Floats products[kRows];
     for (Floats& product : products) product = hn::Zero(kFloats);
     for (int j = 0; j < key_dim_; j += kLanes) {
@@ -170,19 +152,21 @@ class TaskRunner : TaskRows {
   /// The scores of the basis, which are there already, or that of the mean; plus for each stage
   /// scale * (q . levels - centre * sum of q).
   template <int kRows>
-  void score_codes(int first, SideTile& keys) {
+  void score_codes(int first, CodeQueries& code_queries, SideTile& keys) {
+    const int row = code_queries.row_for<kRows>(first, keys.gains());
     float* scores = scores_of(first);
     Floats of_mean[kRows];
-    if (!keys.format.basis) score_mean<kRows>(first, keys, of_mean);
+    if (!keys.format.basis) score_mean<kRows>(code_queries.at(0, row).rotated, keys, of_mean);
     for (int stage = 0; stage < std::ssize(keys.stages); ++stage) {
-      keys.multiply_codes<kRows>(stage, {pairs_of(stage, first), key_stride_}, products_[0]);
+      const StageQueries queries = code_queries.at(stage, row);
+      keys.multiply_codes<kRows>(stage, {queries.pairs, key_stride_}, products_[0]);
       const hwy::bfloat16_t* scales = keys.scales(stage);
       const float centre = keys.stages[stage].grid.centre();
       const auto add_to = [&](const auto& earlier) HWY_ATTR {
         Floats scale[kPageTokens / kLanes];
         for (int v = 0; v < kPageTokens / kLanes; ++v) scale[v] = load(scales + v * kLanes);
         for (int r = 0; r < kRows; ++r) {
-          const Rounding query = query_roundings_[stage][first + r];
+          const Rounding query = queries.roundings[r];
           const Floats step = splat(query.step);
           const Floats offset = splat(query.sum * query.step * centre);
           for (int slot = 0; slot < kPageTokens; slot += kLanes) {
@@ -248,12 +232,10 @@ class TaskRunner : TaskRows {
 
   HWY_ALIGN std::int32_t products_[kBlockRows][kProductStride];
   Workspace& workspace_;
-  float* rotated_queries_ = nullptr;
   float* second_stage_ = nullptr;
   float* strip_ = nullptr;
-  std::int32_t* query_pairs_ = nullptr;  ///< [stage][rows][key_stride]
-  Rounding query_roundings_[kMaxStages][AttendTask::kMaxRows];
 
+  std::optional<CodeQueries> code_queries_;
   std::optional<BasisScores> basis_scores_;
   std::optional<BasisSums> basis_sums_;
 };

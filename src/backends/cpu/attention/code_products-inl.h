@@ -23,6 +23,9 @@ struct Rounding {
 /// No sum of products with levels overflows.
 constexpr int kLargestInteger = std::numeric_limits<std::int32_t>::max() / (256 * core::kMaxDim);
 
+/// A row whose elements are all smaller is rounded as if one were this large.
+constexpr float kLeastRounded = 1e-30F;
+
 /// Added before rounding, so that a long run of equal small weights rounds right on average and not all one way.
 HWY_ALIGN constexpr float kDither[16] = {-15 / 32.0F, 1 / 32.0F,  -7 / 32.0F,  9 / 32.0F, -11 / 32.0F, 5 / 32.0F,
                                          -3 / 32.0F,  13 / 32.0F, -13 / 32.0F, 3 / 32.0F, -5 / 32.0F,  11 / 32.0F,
@@ -32,7 +35,8 @@ HWY_ALIGN constexpr float kDither[16] = {-15 / 32.0F, 1 / 32.0F,  -7 / 32.0F,  9
 /// Four integers (a, b, c, d) become the words (a, c), (b, d) and two that are not used, to match the even and the odd
 /// bytes of a quad.
 HWY_INLINE Rounding round_to_pairs(const float* row, int count, Floats largest, std::int32_t* pairs) {
-  const Floats step = hn::Mul(hn::MaxOfLanes(kFloats, hn::Max(largest, splat(1e-30F))), splat(1.0F / kLargestInteger));
+  const Floats step =
+      hn::Mul(hn::MaxOfLanes(kFloats, hn::Max(largest, splat(kLeastRounded))), splat(1.0F / kLargestInteger));
   const Floats gain = hn::Div(splat(1), step);
   const Floats shift = splat(0x1.8p23F);  // Adding it leaves the nearest integer in the low bits.
   Ints sum = hn::Zero(kInts);

@@ -30,6 +30,7 @@ class SideTile {
         is_keys_(side.side == core::Side::kKeys),
         is_copied_(blocks >= blocks_worth_a_copy()),
         bytes_(head_bytes(side)),
+        gains_offset_(layout.tail_offset + side.gains_offset()),
         head_stride_(head_stride(side)),
         padded_dim_(core::round_up(side.dim, kPanelColumns)),
         copy_{scratch, kPanelColumns, kPanelColumns * (is_keys_ ? padded_dim_ : core::kPageTokens)} {
@@ -51,6 +52,7 @@ class SideTile {
                          [&](auto packed) HWY_ATTR { unpacked(stage).fill(packed, ahead); });
     }
     for (std::size_t at = layout.stages[0].scales_offset; at < bytes_; at += kLineBytes) hwy::Prefetch(next_head + at);
+    hwy::Prefetch(next_head + bytes_ - 1);
   }
 
   /// Calls body(panels) with an exact side: [dim][token] for keys, and [token][dim] for values.
@@ -73,6 +75,7 @@ class SideTile {
   }
   const hwy::bfloat16_t* scales(int stage) const { return part<hwy::bfloat16_t>(layout.stages[stage].scales_offset); }
   const hwy::bfloat16_t* mean() const { return part<hwy::bfloat16_t>(layout.tail_offset); }
+  const std::byte* gains() const { return head_ + gains_offset_; }
   const std::uint8_t* basis_rows() const { return part<std::uint8_t>(layout.tail_offset); }
 
   const core::SideFormat& format;
@@ -121,6 +124,7 @@ class SideTile {
   bool is_keys_;
   bool is_copied_;
   std::size_t bytes_;
+  std::size_t gains_offset_;
   std::int64_t head_stride_;
   int padded_dim_;
   Panels<float> copy_;

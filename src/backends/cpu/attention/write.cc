@@ -1,7 +1,6 @@
 // Fills pages. The encoder puts one token in each lane, so that rotation and the search for a step are all vertical.
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/runtime/parallel.h"
@@ -13,6 +12,7 @@
 #define HWY_TARGET_INCLUDE "backends/cpu/attention/write.cc"
 #include <hwy/foreach_target.h>
 
+#include "backends/cpu/attention/page_strips-inl.h"
 #include "backends/cpu/attention/rotation-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -20,8 +20,6 @@ namespace longfold::cpu::HWY_NAMESPACE {
 namespace {
 
 using core::kPageTokens;
-
-constexpr int kStrips = kPageTokens / kLanes;
 
 std::byte* source_head(const core::WriteCall& call, const core::WriteJob& job, int head) {
   const auto packed = static_cast<std::int64_t>(size_of(call.format.dtype)) * kPageTokens * call.format.dim;
@@ -126,25 +124,23 @@ class Rounder {
 
 HWY_INLINE Floats divide_or_zero(Floats a, Floats b) { return hn::IfThenElseZero(hn::Gt(b, splat(0)), hn::Div(a, b)); }
 
-class PageEncoder {
+class PageEncoder : public PageStrips {
  public:
   PageEncoder(const core::SideFormat& format, std::byte* page)
-      : format_(format), dim_(format.dim), layout_(format, kPacking), page_(page) {
-    thread_local Scratch<float> strips;
+      : PageStrips(format.dim), format_(format), dim_(format.dim), layout_(format, kPacking), page_(page) {
     thread_local Scratch<std::int32_t> quads;
-    strips_ = strips.get(kPageTokens * dim_ + kLanes * kLanes);
     quads_ = quads.get(kPageTokens * dim_ / 4);
   }
 
-  /// They must be filled in order, since one may overhang the next.
-  float* strip(int s) const { return strips_ + s * dim_ * kLanes; }
-
   void encode() {
     const bool has_bad_keys = format_.side == core::Side::kKeys && clear_bad_keys();
+    if (format_.dtype != DType::kF16) make_room();
+    std::byte* tail = page_ + layout_.tail_offset;
+    if (format_.has_gains()) take_gains(format_.is_centred(), tail + format_.gains_offset());
     for (int index = 0; index < std::ssize(format_.stages()); ++index) {
       const core::Stage& stage = format_.stages()[index];
       for (int s = 0; s < kStrips; ++s) rotate_strip(stage.rotation, Direction::kApply, strip(s));
-      if (index == 0 && format_.is_centred()) centre();
+      if (index == 0 && format_.is_centred()) centre(reinterpret_cast<hwy::bfloat16_t*>(tail));
       if (stage.grid.uniform) {
         quantize<0>(index);
       } else if (stage.grid.bits == 2) {
@@ -158,67 +154,28 @@ class PageEncoder {
       pack(layout_.stages[index].high, layout_.stages[index].low.width);
     }
     for (int token = 0; has_bad_keys && token < kPageTokens; ++token) {
-      if (goodness_[token] == 0)
-        core::write_as(page_ + layout_.stages[0].scales_offset + 2 * token, core::to_bf16(NAN));
+      if (is_bad(token)) core::write_as(page_ + layout_.stages[0].scales_offset + 2 * token, core::to_bf16(NAN));
     }
   }
 
  private:
-  Floats coordinate(int s, int j) const { return load(strip(s) + j * kLanes); }
-
-  /// Sets `goodness_`, turns each key of NaN into zeros, and returns whether there was one. All of such a key is NaN.
-  bool clear_bad_keys() {
-    bool found = false;
-    for (int s = 0; s < kStrips; ++s) {
-      const auto is_bad = hn::IsNaN(coordinate(s, 0));
-      store(hn::IfThenZeroElse(is_bad, splat(1)), goodness_ + s * kLanes);
-      if (hn::AllFalse(kFloats, is_bad)) continue;
-      found = true;
-      for (int j = 0; j < dim_; ++j) store(hn::IfThenZeroElse(is_bad, coordinate(s, j)), strip(s) + j * kLanes);
-    }
-    return found;
-  }
-
-  float weighted_sum(int j, const Floats* weights) const {
-    Floats sum = hn::Zero(kFloats);
-    for (int s = 0; s < kStrips; ++s) sum = hn::MulAdd(coordinate(s, j), weights[s], sum);
-    return hn::ReduceSum(kFloats, sum);
-  }
-
-  /// Stores the mean of the keys that are not outliers, and takes it from them all.
-  void centre() {
-    Floats weights[kStrips];
-    Floats distances[kStrips];
-    const float good = std::max(std::reduce(goodness_, goodness_ + kPageTokens), 1.0F);
-    for (int s = 0; s < kStrips; ++s) weights[s] = hn::Div(load(goodness_ + s * kLanes), splat(good));
-    std::fill_n(distances, kStrips, hn::Zero(kFloats));
-    for (int j = 0; j < dim_; ++j) {
-      const Floats mean = splat(weighted_sum(j, weights));
-      for (int s = 0; s < kStrips; ++s) {
-        const Floats difference = hn::Sub(coordinate(s, j), mean);
-        distances[s] = hn::MulAdd(difference, difference, distances[s]);
-      }
-    }
-    float limit = 0;
-    for (int s = 0; s < kStrips; ++s)
-      limit += hn::ReduceSum(kFloats, hn::Mul(distances[s], weights[s])) * core::kOutlierDistance;
-    float kept = 0;
-    for (int s = 0; s < kStrips; ++s) {
-      weights[s] = hn::IfThenZeroElse(hn::Gt(distances[s], splat(limit)), load(goodness_ + s * kLanes));
-      kept += hn::ReduceSum(kFloats, weights[s]);
-    }
-    for (int j = 0; j < dim_; ++j) {
-      const std::uint16_t mean = core::to_bf16(weighted_sum(j, weights) / std::max(kept, 1.0F));
-      core::write_as(page_ + layout_.tail_offset + 2 * j, mean);
-      for (int s = 0; s < kStrips; ++s)
-        store(hn::Sub(coordinate(s, j), splat(core::from_bf16(mean))), strip(s) + j * kLanes);
-    }
-  }
-
   struct Choice {
     Floats inverse_step;
     Floats scale;
   };
+
+  /// Returns a power of two for each token, times which its squares are in range, and makes `energy` their sum.
+  Floats normalise(int s, Floats peak, Floats& energy) const {
+    const Floats norm = hn::IfThenElse(hn::Gt(peak, splat(0x1p50F)), splat(0x1p-64F),
+                                       hn::IfThenElse(hn::Lt(peak, splat(0x1p-40F)), splat(0x1p40F), splat(1)));
+    if (hn::AllTrue(kFloats, hn::Eq(norm, splat(1)))) return norm;
+    energy = hn::Zero(kFloats);
+    for (int j = 0; j < dim_; ++j) {
+      const Floats y = hn::Mul(coordinate(s, j), norm);
+      energy = hn::MulAdd(y, y, energy);
+    }
+    return norm;
+  }
 
   /// For each token, the step whose grid point makes the smallest angle with it.
   template <int kHalf>
@@ -229,11 +186,14 @@ class PageEncoder {
       energy = hn::MulAdd(coordinate(s, j), coordinate(s, j), energy);
       peak = hn::Max(peak, hn::Abs(coordinate(s, j)));
     }
-    const Floats size = stage.grid.never_clips ? peak : hn::Sqrt(hn::Div(energy, splat(static_cast<float>(dim_))));
+    const Floats norm = normalise(s, peak, energy);
+    const Floats size =
+        stage.grid.never_clips ? hn::Mul(peak, norm) : hn::Sqrt(hn::Div(energy, splat(static_cast<float>(dim_))));
     Choice best{hn::Zero(kFloats), hn::Zero(kFloats)};
     Floats best_projection = splat(-1);
     for (const float step : stage.grid.steps) {
-      const Floats inverse_step = divide_or_zero(splat(1 / step), hn::IfThenElseZero(hn::Gt(energy, splat(0)), size));
+      const Floats inverse_step =
+          divide_or_zero(hn::Mul(norm, splat(1 / step)), hn::IfThenElseZero(hn::Gt(energy, splat(0)), size));
       Floats dot = hn::Zero(kFloats);
       Floats grid_energy = hn::Zero(kFloats);
       for (int j = 0; j < dim_; ++j) {
@@ -242,6 +202,7 @@ class PageEncoder {
         dot = hn::MulAdd(y, c, dot);
         grid_energy = hn::MulAdd(c, c, grid_energy);
       }
+      dot = hn::Mul(dot, norm);
       Floats scale = hn::Div(dot, grid_energy);
       const Floats projection = hn::Mul(dot, scale);
       if (stage.fit == core::Fit::kKeepNorm) scale = hn::Sqrt(hn::Div(energy, grid_energy));
@@ -250,7 +211,7 @@ class PageEncoder {
       best = {hn::IfThenElse(better, inverse_step, best.inverse_step), hn::IfThenElse(better, scale, best.scale)};
       best_projection = hn::Max(best_projection, projection);
     }
-    return best;
+    return {best.inverse_step, hn::Div(best.scale, norm)};
   }
 
   /// Stores a stage's scales, fills `quads_` with its codes, and leaves the residual in the strips.
@@ -262,8 +223,7 @@ class PageEncoder {
     auto* scales = reinterpret_cast<hwy::bfloat16_t*>(page_ + layout_.stages[index].scales_offset);
     for (int s = 0; s < kStrips; ++s) {
       const Choice choice = search(stage, rounder, s);
-      store_first(choice.scale, scales + s * kLanes, kLanes);
-      const Floats scale = load(scales + s * kLanes);
+      const Floats scale = store_rounded(choice.scale, scales + s * kLanes, kLanes);
       for (int j = 0; j < dim_; ++j) {
         const Floats y = coordinate(s, j);
         const Floats steps = hn::Mul(hn::Abs(y), choice.inverse_step);
@@ -305,9 +265,7 @@ class PageEncoder {
   int dim_;
   core::QuadLayout layout_;
   std::byte* page_;
-  float* strips_;                               ///< [strip][dim][lane]
-  std::int32_t* quads_;                         ///< [slice][column], a byte for each code.
-  HWY_ALIGN float goodness_[kPageTokens] = {};  ///< Of the keys: zero for NaN, and otherwise one.
+  std::int32_t* quads_;  ///< [slice][column], a byte for each code.
 };
 
 void write_head(const core::WriteCall& call, const core::WriteJob& job, int head) {
