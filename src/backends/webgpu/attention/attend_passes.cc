@@ -134,8 +134,9 @@ void AttendPasses::attend(const AttendLists& lists, const PageSet& set, std::siz
                       word(set.bases[1].rows),
                       word(set.pages_per_step),
                       kNone};
+  WGPUBuffer mask = first.mask ? mask_.buffer : queries_;
   Dispatch dispatch{pipeline,
-                    {queries_, first.mask ? mask_.buffer : queries_},
+                    {queries_, format.keys.is_quantized() ? columns_of(context_, format.keys) : mask},
                     {word(call_.kv_heads), items},
                     {handles_of(set.keys), handles_of(set.values)},
                     lists.tables};

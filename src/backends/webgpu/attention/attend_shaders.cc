@@ -15,7 +15,7 @@ constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 768;
 int level_pairs(const core::SideFormat& side) { return has_table(side) ? 1 << 2 * side.stages()[0].grid.bits : 0; }
 
 /// Quantized keys need only the rotated part of a query record, unless they have a basis.
-int first_staged_item(const core::SideFormat& keys) { return keys.is_quantized() && !keys.basis ? keys.dim + 1 : 0; }
+int first_staged_item(const core::SideFormat& keys) { return keys.is_quantized() && !keys.basis ? keys.dim : 0; }
 
 void add_reduction(Shader& shader, const Capabilities& device) {
   shader.include(device.has_subgroups ? "lib/reduce_subgroup.wgsl" : "lib/reduce_portable.wgsl");
@@ -42,6 +42,11 @@ void add_queries(Shader& shader, const AttendVariant& variant) {
       .define("STAGED_ITEMS", (keys.is_quantized() ? *variant.staged_stride : padded(keys.dim) + 1) - first);
 }
 
+/// For `level_size` in codecs/values_quantized.wgsl. The rows of a basis meet weights without their scales.
+float value_headroom(const core::SideFormat& values) {
+  return values.is_quantized() && values.dtype != DType::kF16 && !values.basis ? 0x1p-24F : 1;
+}
+
 void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
   const bool is_keys = side.side == core::Side::kKeys;
   const std::string prefix = is_keys ? "KEY_" : "VALUE_";
@@ -52,6 +57,7 @@ void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
         .include("lib/digits.wgsl")
         .include("lib/quad_products.wgsl")
         .define_quantizer(prefix, side, 16);
+    if (is_keys) shader.include("codecs/key_gains.wgsl").define_gains(prefix, side, 16);
     return;
   }
   const std::string_view paged = is_keys ? "codecs/keys_exact.wgsl" : "codecs/values_exact.wgsl";
@@ -73,6 +79,7 @@ Shader compose_attend(const AttendVariant& variant, const Capabilities& device) 
   shader.bind_slabs(device.slabs_per_dispatch, false)
       .include("lib/query_layout.wgsl")
       .include("lib/score_rules.wgsl")
+      .include(variant.mask ? "lib/mask.wgsl" : "lib/no_mask.wgsl")
       .include("lib/float_products.wgsl")
       .include("lib/rope.wgsl")
       .include(has_basis ? "codecs/basis.wgsl" : "codecs/no_basis.wgsl")
@@ -81,7 +88,7 @@ Shader compose_attend(const AttendVariant& variant, const Capabilities& device) 
       .define("PAGES", pages)
       .define("ROW_BLOCKS", row_blocks)
       .define("TEAMS", teams)
-      .define("HAS_MASK", variant.mask.has_value())
+      .define("VALUE_HEADROOM", value_headroom(values))
       .define("MASK_DTYPE", variant.mask.value_or(DType::kBool))
       .define("MASK_HIDES_FROM", core::AttendCall::kHidden);
   add_reduction(shader, device);

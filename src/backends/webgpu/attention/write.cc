@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "common/text.h"
+#include "formats/key_gains.h"
 #include "ops/strided.h"
 
 namespace longfold::webgpu {
@@ -13,11 +14,21 @@ constexpr std::size_t kMaxJobs = 16'384;
 constexpr std::size_t kUploadBytes = std::size_t{16} << 20;
 constexpr std::int64_t kWorkPerElement = 200;
 
+/// As in lib/page_writing.wgsl.
+struct ValueCheck {
+  std::array<std::uint32_t, 3> strides{};
+  std::uint32_t pieces = 0;
+  std::uint32_t word_shift = 0;
+  std::uint32_t mask = 0;
+  std::uint32_t margin = 0;
+  std::uint32_t unused = 0;
+};
+
 struct Params {
   std::array<std::uint32_t, 3> strides;
   std::uint32_t range;
-  std::array<std::uint32_t, 3> value_strides;
-  std::uint32_t value_range, value_dtype, value_dim, head_words, jobs;
+  ValueCheck values;
+  std::uint32_t head_words, jobs;
   RotationTables rotation;
 };
 
@@ -27,10 +38,30 @@ std::uint32_t range_bits(DType dtype, float range) {
   return dtype == DType::kF16 ? kLargestF16 : std::bit_cast<std::uint32_t>(range) >> (dtype == DType::kBF16 ? 16 : 0);
 }
 
+/// Whether each two dimensions of [tokens, heads, dim] lie in one word.
+bool is_paired(const Operand& operand, DType dtype) {
+  const auto is_even = [](std::uint32_t elements) { return elements % 2 == 0; };
+  return size_of(dtype) == 2 && operand.strides[2] == 1 && is_even(operand.strides[0] | operand.strides[1]) &&
+         std::ranges::all_of(operand.starts, is_even);
+}
+
+ValueCheck check_of(const Tensor& values, const Operand& placed, float range) {
+  const bool is_f32 = values.dtype() == DType::kF32;
+  const std::uint32_t elements = is_paired(placed, values.dtype()) ? 2 : 1;
+  const std::uint32_t each_element = elements == 2 ? 0x10001 : 1;
+  const std::uint32_t magnitude = is_f32 ? 0x7FFFFFFF : 0x7FFF;
+  return {.strides = {placed.strides[0], placed.strides[1], placed.strides[2] * elements},
+          .pieces = word(values.shape()[2]) / elements,
+          .word_shift = word(!is_f32),
+          .mask = magnitude * each_element,
+          .margin = (magnitude - range_bits(values.dtype(), range)) * each_element};
+}
+
 /// The encoder's tokens must fit 16 KiB of workgroup memory, beside its mean and the results of its search.
 int quads_at_once(int dim) { return static_cast<int>(std::min(std::bit_floor(unsigned{core::kMaxDim} / dim), 4U)); }
 
-Shader compose(const core::SideFormat& format, DType source_dtype, bool source_is_pages, std::size_t slabs) {
+Shader compose(const core::SideFormat& format, DType source_dtype, bool source_is_pages, bool source_is_paired,
+               std::size_t slabs) {
   Shader shader(format.is_quantized() ? "ops/encode.wgsl" : "ops/store.wgsl", 1, 1);
   shader.bind_slabs(slabs, true)
       .include("lib/page_writing.wgsl")
@@ -39,14 +70,22 @@ Shader compose(const core::SideFormat& format, DType source_dtype, bool source_i
       .define("DTYPE", format.dtype)
       .define("IS_KEYS", format.side == core::Side::kKeys)
       .define("SOURCE_DTYPE", source_dtype)
-      .define("SOURCE_IS_PAGES", source_is_pages);
-  if (format.is_quantized()) {
-    shader.include("lib/rotation.wgsl")
-        .define_quantizer("", format, 4)
-        .define("QUADS", quads_at_once(format.dim))
-        .define("OUTLIER_DISTANCE", core::kOutlierDistance);
-  }
-  return shader;
+      .define("SOURCE_IS_PAGES", source_is_pages)
+      .define("SOURCE_IS_PAIRED", source_is_paired);
+  if (!format.is_quantized()) return shader;
+  shader.include("encoder/search.wgsl")
+      .include("lib/rotation.wgsl")
+      .include("lib/gain.wgsl")
+      .define_quantizer("", format, 4)
+      .define("QUADS", quads_at_once(format.dim));
+  if (format.side == core::Side::kValues) return shader.include("encoder/no_survey.wgsl");
+  return shader.include("encoder/key_survey.wgsl")
+      .define_gains("", format, 4)
+      .define("GAIN_LEVEL", core::kGainLevel)
+      .define("GAIN_THRESHOLD", core::kGainThreshold)
+      .define("MAX_GAIN_STEPS", core::Gain::kMaxSteps)
+      .define("MEAN_ROUNDING", core::kMeanRounding)
+      .define("OUTLIER_DISTANCE", core::kOutlierDistance);
 }
 
 /// The jobs of one dispatch.
@@ -82,17 +121,14 @@ void dispatch_write(Context& context, const core::WriteCall& call, const WriteJo
   const core::SideFormat& format = call.format;
   const bool from_pages = call.source == nullptr;
   const DType source_dtype = from_pages ? format.dtype : call.source->dtype();
-  const Pipeline& pipeline = context.pipelines.get(ShaderKey("write", format, source_dtype, from_pages), [&] {
-    return compose(format, source_dtype, from_pages, context.gpu.capabilities().slabs_per_dispatch);
+  const bool paired = from_pages ? size_of(source_dtype) == 2 : is_paired(jobs.source, source_dtype);
+  const Pipeline& pipeline = context.pipelines.get(ShaderKey("write", format, source_dtype, from_pages, paired), [&] {
+    return compose(format, source_dtype, from_pages, paired, context.gpu.capabilities().slabs_per_dispatch);
   });
   const Operand values = place_input(context, call.values != nullptr ? Views{*call.values} : Views());
-  const DType value_dtype = call.values != nullptr ? call.values->dtype() : DType::kF32;
-  Params params{jobs.source_strides,
+  Params params{jobs.source.three_strides(),
                 range_bits(source_dtype, call.range),
-                values.three_strides(),
-                range_bits(value_dtype, call.value_range),
-                static_cast<std::uint32_t>(value_dtype),
-                word(call.values != nullptr ? call.values->shape()[2] : 0),
+                call.values != nullptr ? check_of(*call.values, values, call.value_range) : ValueCheck(),
                 word(head_stride(format) / 4),
                 jobs.first,
                 jobs.rotation};
@@ -146,7 +182,7 @@ void write(Context& context, const core::WriteCall& call) {
                     tables.add(entries),
                     set.jobs.size(),
                     {tables, format},
-                    source.three_strides(),
+                    source,
                     {from_pages ? handles_of(set.sources) : std::vector{source.buffer}, handles_of(set.targets)}});
   }
 }

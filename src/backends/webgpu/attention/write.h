@@ -16,7 +16,7 @@ struct WriteJobs {
   std::uint32_t first;
   std::size_t count;
   RotationTables rotation;
-  std::array<std::uint32_t, 3> source_strides;   ///< Of a tensor.
+  const Operand& source;                         ///< If that is a tensor.
   std::array<std::vector<WGPUBuffer>, 2> slabs;  ///< The sources, and the targets.
 };
 

@@ -103,7 +103,7 @@ class PagedWriter {
                     word(BatchPlanner::kRotationEntries + list * round_jobs_ * WriteJobs::kEntriesEach),
                     static_cast<std::size_t>(round_jobs_),
                     planner_.rotation(format.side),
-                    source.three_strides(),
+                    source,
                     {std::vector{source.buffer}, std::vector{planner_.pool(pool).buffer()}}});
   }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 
+#include "formats/key_gains.h"
 #include "formats/quad_layout.h"
 
 namespace longfold::webgpu {
@@ -68,6 +69,13 @@ Shader& Shader::define_quantizer(const std::string& prefix, const core::SideForm
       .define(prefix + "STAGES", stages.size())
       .define(prefix + "CENTRED", format.is_centred())
       .define(prefix + "TAIL", layout.tail_offset / unit_bytes);
+}
+
+Shader& Shader::define_gains(const std::string& prefix, const core::SideFormat& keys, std::size_t unit_bytes) {
+  return include("lib/gain.wgsl")
+      .define(prefix + "GAINS", (core::QuadLayout(keys).tail_offset + keys.gains_offset()) / unit_bytes)
+      .define("GAIN_SLOTS", core::gain_slots(keys.dim))
+      .define("GAIN_CHANNEL_BITS", core::Gain::kChannelBits);
 }
 
 std::string Shader::source() const {

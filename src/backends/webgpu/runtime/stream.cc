@@ -91,14 +91,18 @@ void Stream::write_padded(std::span<const std::byte> bytes, Place target) {
   wgpuQueueWriteBuffer(gpu_.queue(), target.buffer, target.offset + whole, last.data(), last.size());
 }
 
-Place Stream::send_once(std::span<const std::byte> bytes) {
+Handle<WGPUBuffer> Stream::constant_buffer(std::span<const std::byte> bytes) {
   Handle<WGPUBuffer> fresh = gpu_.create_buffer(core::round_up(bytes.size(), 16), kStorageUsage);
+  write_padded(bytes, {fresh.get(), 0});
+  gpu_.check("uploading");
+  return fresh;
+}
+
+Place Stream::send_once(std::span<const std::byte> bytes) {
+  Handle<WGPUBuffer> fresh = constant_buffer(bytes);
   if (sent_once_) forget(sent_once_.get());
   sent_once_ = std::move(fresh);
-  const Place place{sent_once_.get(), 0};
-  write_padded(bytes, place);
-  gpu_.check("uploading");
-  return place;
+  return {sent_once_.get(), 0};
 }
 
 void Stream::borrow(WGPUCommandEncoder encoder) {

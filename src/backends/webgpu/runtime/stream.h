@@ -62,6 +62,8 @@ class Stream {
   static constexpr std::size_t kFreshBytes = std::size_t{512} << 10;
 
   WGPUBuffer reserve(Scratch& scratch, std::size_t bytes);
+  /// A new buffer, which is never written again. It is filled before the next submit, whoever makes that.
+  Handle<WGPUBuffer> constant_buffer(std::span<const std::byte> bytes);
   /// Puts bytes where dispatches can read them until the next call.
   Place stage(std::span<const std::byte> bytes);
   void upload(std::span<const std::byte> bytes, Place target);
@@ -92,7 +94,7 @@ class Stream {
   WGPUCommandEncoder encoder();
   void record(std::span<const std::byte> params, const Dispatch& dispatch);
   void end_pass();
-  /// A new buffer, which is never written again.
+  /// A `constant_buffer` that is kept until the next.
   Place send_once(std::span<const std::byte> bytes);
   void renew_table_source(std::size_t least_bytes);
   void write_tables(WGPUBuffer target);

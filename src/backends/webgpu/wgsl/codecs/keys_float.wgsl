@@ -6,6 +6,19 @@ fn key_mean_share(page: Page, quad: u32, query: u32) -> vec4f {
     return vec4f();
 }
 
+fn begin_search_for_gains(thread: u32, spans: u32, count: u32, head: u32) -> u32 {
+    return 0u;
+}
+
+fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: u32, own_gains: u32) -> u32 {
+    return 0u;
+}
+
+fn scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query: u32, part: Part,
+                     mean_share: ptr<function, vec4f>) -> mat4x4f {
+    return mat4x4f();
+}
+
 fn add_dimensions(scores: ptr<function, mat4x4f>, query: u32, j: u32, dimensions: mat4x4f) {
     add_outer_product(scores, query_item(query, j), dimensions[0]);
     add_outer_product(scores, query_item(query, j + 1u), dimensions[1]);

@@ -51,6 +51,12 @@ fn query_digits(query: u32, stage: u32, slice: u32) -> Digits {
     return Digits(query_item(query, at), query_item(query, at + 1u));
 }
 
+// `step` and `sum` are those of the query's digits.
+fn unscaled_scores(products: Products, grid: Grid, part: Part, step: vec4f, sum: vec4f) -> mat4x4f {
+    let centre = select(0.0, signed_centre(grid), part.index == 0u);
+    return add_to_columns(scale_rows(to_floats(products, KEY_DIM), step), -centre * step * sum);
+}
+
 fn key_stage_scores(page: Page, quad: u32, query: u32, part: Part, stage: u32) -> mat4x4f {
     let grid = key_grid(stage);
     let column = Page(page.slab, page.at + quad, page.tokens);
@@ -80,11 +86,9 @@ fn key_stage_scores(page: Page, quad: u32, query: u32, part: Part, stage: u32) -
             }
         }
     }
-    let raw = to_floats(products, KEY_DIM);
     let step = bitcast<vec4f>(query_item(query, query_step_at(stage)));
-    let centre = select(0.0, signed_centre(grid), part.index == 0u);
-    let offset = -centre * step * bitcast<vec4f>(query_item(query, query_step_at(stage) + 1u));
-    return scale_columns(add_to_columns(scale_rows(raw, step), offset), unpack_scales(scale_words, quad));
+    let sum = bitcast<vec4f>(query_item(query, query_step_at(stage) + 1u));
+    return scale_columns(unscaled_scores(products, grid, part, step, sum), unpack_scales(scale_words, quad));
 }
 
 fn key_scores(page: Page, quad: u32, query: u32, part: Part) -> mat4x4f {

@@ -10,9 +10,10 @@ fn load_value_levels(thread: u32) {
 }
 
 // Both stages' weights share one range of digits. A Lloyd-Max grid has far larger levels than a stage of signs, and
-// so far smaller scales; this evens them out.
+// so far smaller scales; this evens them out. With VALUE_HEADROOM, the weight of a value at the top of bf16's range
+// is still far from vanishing, and its scale from overflowing.
 fn level_size(stage: u32) -> f32 {
-    return select(128.0, 1.0, VALUE_UNIFORM[stage]);
+    return VALUE_HEADROOM * select(128.0f, 1.0f, VALUE_UNIFORM[stage]);
 }
 
 fn stage_scales(page: Page, quad: u32, stage: u32) -> vec4f {

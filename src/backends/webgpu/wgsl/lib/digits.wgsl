@@ -9,6 +9,15 @@ struct Digits {
     low: vec4u,
 }
 
+fn largest_term(terms: mat4x4f) -> vec4f {
+    return max(max(abs(terms[0]), abs(terms[1])), max(abs(terms[2]), abs(terms[3])));
+}
+
+// No step is so small that it has no inverse.
+fn step_for(largest: vec4f) -> vec4f {
+    return max(largest / DIGIT_RANGE, vec4(0x1p-125f));
+}
+
 // Rounds x, within +-DIGIT_RANGE, and adds 128 so that `low` can be negative. Adding 1.5 * 2^23 leaves the nearest
 // integer in the low bits, at a quarter of the cost of a conversion.
 fn biased_whole(x: vec4f) -> vec4u {
@@ -29,7 +38,16 @@ fn dot_rows(rows: vec4u, column: u32) -> vec4i {
                 dot4I8Packed(rows.w, column));
 }
 
+fn weighted_terms(digits: Digits, weights: u32) -> vec4f {
+    return vec4f(256 * dot_rows(digits.high, weights) + dot_rows(digits.low, weights));
+}
+
+fn from_digits(digits: Digits) -> mat4x4f {
+    return mat4x4(weighted_terms(digits, 1u), weighted_terms(digits, 0x100u), weighted_terms(digits, 0x10000u),
+                  weighted_terms(digits, 0x1000000u));
+}
+
 // Of 256 * high + low over the four terms.
 fn sum_of(digits: Digits) -> vec4f {
-    return vec4f(256 * dot_rows(digits.high, 0x01010101u) + dot_rows(digits.low, 0x01010101u));
+    return weighted_terms(digits, 0x01010101u);
 }

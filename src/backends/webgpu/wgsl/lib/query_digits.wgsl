@@ -11,12 +11,11 @@ fn query_slice(thread: u32, slice: u32) -> mat4x4f {
 
 // A NaN may be lost here. It still reaches every score, through the page's mean or the basis.
 fn write_digits(workgroup: Workgroup, thread: u32, query: u32, stage: u32) {
-    var largest = vec4(1e-30f);
+    var largest = vec4f();
     for (var slice = thread % 16u; slice < QUERY_SLICES; slice += 16u) {
-        let terms = query_slice(thread, slice);
-        largest = max(largest, max(max(abs(terms[0]), abs(terms[1])), max(abs(terms[2]), abs(terms[3]))));
+        largest = max(largest, largest_term(query_slice(thread, slice)));
     }
-    let step = max_of_16(workgroup, thread, largest) / DIGIT_RANGE;
+    let step = step_for(max_of_16(workgroup, thread, largest));
     var sum = vec4f();
     for (var slice = thread % 16u; slice < QUERY_SLICES && thread % BLOCK_THREADS < 16u; slice += 16u) {
         let terms = query_slice(thread, slice);

@@ -57,7 +57,7 @@ const VALUE_SUMS = VALUE_STAGES + u32(VALUE_BASIS);
 const SUMS_PER_THREAD = COLUMNS_PER_THREAD * VALUE_SUMS;
 
 // The weights of a step, from the threads that own tokens to those that own dimensions. Before the first step it holds
-// the queries while they are rotated, and after the last the teams' sums.
+// the queries while they are rotated, and after the last the teams' sums. Keys with gains borrow it for their scores.
 var<workgroup> exchange: array<vec4u, 4u * THREADS>;
 var<workgroup> page_results: array<vec4f, THREADS / 16u>;
 
@@ -224,10 +224,12 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let source_rows = details.y + row_queries * params.source_strides.x + row_heads * params.source_strides.y;
     let mask_rows = details.z + row_queries * params.mask_strides.x + row_heads * params.mask_strides.y;
 
+    let own_gains = begin_search_for_gains(thread, params.spans + assigned.x, span_count, head);
     load_key_levels(thread);
     load_value_levels(thread);
     let query = load_query(workgroup, thread, item, source_rows);
     workgroupBarrier();
+    var steps_with_gains = find_steps_with_gains(thread, params.spans + assigned.x, span_count, head, pages, own_gains);
 
     var softmax = Softmax();
     softmax.top = vec4(LOWEST);
@@ -239,15 +241,20 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         var tokens = select(0u, keys.tokens, first + page_index < span_count);
         let scales = value_scales(value_page(span, head), quad);
         var mean_share = vec4f();
-        if KEY_CENTRED {
-            mean_share = key_mean_share(keys, quad, query);
-        }
         var scores = mat4x4f();
-        if 4u * quad < tokens {
-            scores = key_scores(keys, quad, query, part);
-            if KEY_BASIS {
-                add_basis_scores(&scores, keys, quad, query, part, head, span.z + 4u * quad);
+        if (steps_with_gains & 1u) != 0u {
+            scores = scores_with_gains(workgroup, thread, keys, query, part, &mean_share);
+        } else {
+            if KEY_CENTRED {
+                mean_share = key_mean_share(keys, quad, query);
             }
+            if 4u * quad < tokens {
+                scores = key_scores(keys, quad, query, part);
+            }
+        }
+        steps_with_gains = (steps_with_gains >> 1u) | (steps_with_gains << 31u);
+        if KEY_BASIS && 4u * quad < tokens {
+            add_basis_scores(&scores, keys, quad, query, part, head, span.z + 4u * quad);
         }
         if pages < PAGES {
             scores = join_parts(thread, scores, part);
@@ -263,13 +270,11 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         var values = first_values(share, min(thread % TEAM_THREADS, VALUE_COLUMNS - 1u), 0u);
 
         scores = apply_softcap(scores);
-        if HAS_MASK {
-            scores = apply_mask(scores, mask_rows, span.z + min(4u * quad + vec4(0u, 1u, 2u, 3u), vec4(keys.tokens - 1u)));
-        }
+        scores = apply_mask(scores, mask_rows, span.z + min(4u * quad + vec4(0u, 1u, 2u, 3u), vec4(keys.tokens - 1u)));
         scores = hide_unseen(scores, positions - i32(span.z), i32(4u * quad), i32(tokens));
 
         // Weights are taken against this step's largest weight times scale, so that digits keep the most of them.
-        let gains = log2(max(max(scales[0], scales[1]), vec4(0x1p-60f)));
+        let gains = log2(max(max(scales[0], scales[1]), vec4(0x1p-60f * VALUE_HEADROOM)));
         let own_top = max(max(scores[0] + gains.x, scores[1] + gains.y), max(scores[2] + gains.z, scores[3] + gains.w));
         let step_top = reduce_block(thread, max_of_16(workgroup, thread, max(own_top, vec4(LOWEST))), true);
         let weights = mat4x4(weight_of(scores[0] - step_top, gains.x), weight_of(scores[1] - step_top, gains.y),

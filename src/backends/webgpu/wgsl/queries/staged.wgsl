@@ -5,7 +5,8 @@ const DIM = KEY_DIM;
 alias WorkItem = vec4f;
 alias WorkBits = vec4u;
 
-// Items STAGED_FIRST and up of each block's record: what these keys need of it.
+// Items STAGED_FIRST and up of each block's record: what these keys need of it. Where that leaves out the queries
+// themselves, item QUERY_OFFSET has their places in the source.
 var<workgroup> staged_queries: array<vec4u, ROW_BLOCKS * STAGED_ITEMS>;
 
 fn query_item(query: u32, index: u32) -> vec4u {
@@ -28,6 +29,14 @@ fn source_item(rows: vec4u, j: u32) -> vec4f {
     return select(vec4f(), elements * params.scale, j < params.source_dim);
 }
 
+// Before any rotation.
+fn query_channel(query: u32, j: u32) -> vec4f {
+    if STAGED_FIRST == 0u {
+        return bitcast<vec4f>(query_item(query, j));
+    }
+    return source_item(query_item(query, QUERY_OFFSET), j);
+}
+
 // Returns what `query_item` takes.
 fn load_query(workgroup: Workgroup, thread: u32, item: Item, source_rows: vec4u) -> u32 {
     let block = thread / BLOCK_THREADS;
@@ -44,8 +53,8 @@ fn load_query(workgroup: Workgroup, thread: u32, item: Item, source_rows: vec4u)
             set_work(block * DIM + j, elements);
         }
     }
-    if STAGED_FIRST == 0u && thread % BLOCK_THREADS == 0u {
-        set_query_item(query, QUERY_OFFSET, vec4u());
+    if thread % BLOCK_THREADS == 0u {
+        set_query_item(query, QUERY_OFFSET, select(source_rows, vec4u(), STAGED_FIRST == 0u));
     }
     if QUERY_STAGES > 0u {
         rotate_and_digitise(workgroup, thread, query);
