@@ -4,6 +4,7 @@
 #include <array>
 #include <bitset>
 #include <numeric>
+#include <utility>
 
 #include "formats/format.h"
 
@@ -14,10 +15,13 @@ void choose_gains(std::span<const double> variances, std::span<Gain> gains) {
   std::array<int, kMaxDim> storage{};
   const std::span channels(storage.data(), variances.size());
   std::iota(channels.begin(), channels.end(), 0);
-  std::ranges::stable_sort(channels, std::greater(), [&](int channel) { return variances[channel]; });
-
   const std::size_t median = channels.size() / 2;
   const std::size_t most = std::min(gains.size(), median);
+  const auto ranks_before = [&](int a, int b) { return std::pair(variances[b], a) < std::pair(variances[a], b); };
+  const std::span larger_half = channels.first(median);
+  std::ranges::nth_element(channels, std::next(channels.begin(), std::ssize(larger_half)), ranks_before);
+  std::ranges::partial_sort(larger_half, larger_half.first(std::min(most + 1, median)).end(), ranks_before);
+
   const double level = std::max(kGainLevel * variances[channels[median]], variances[channels[most]]);
   for (std::size_t rank = 0; rank < most && level > 0; ++rank) {
     const double ratio = variances[channels[rank]] / level;

@@ -106,11 +106,44 @@ class TaskRunner : TaskRows {
       const core::Span& next = &span == &spans.back() ? span : *(&span + 1);
       keys.open(span, next, task_.kv_head);
       if (basis_scores_ && keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
+      if (code_queries_) open_gains(*code_queries_, keys);
       for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR { weigh<kRows>(first, span, slots, keys); });
       values.open(span, next, task_.kv_head);
       for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR { sum<kRows>(first, slots, values); });
       if (basis_sums_ && values.format.basis) basis_sums_->end_page();
     }
+  }
+
+  HWY_INLINE void open_gains(CodeQueries& queries, SideTile& keys) {
+    gains_.reset();
+    if (keys.stages.empty() || !core::read_as<core::Gain>(keys.gains()).is_used()) return;
+    const PageGains& gains = gains_.emplace(keys.format, keys.gains());
+    if (!shares_columns()) return;
+    queries.take_columns(gains);
+    for (int i = 0; i < gains.count; i += kBlockRows) {
+      std::fill_n(channels_ + i * kPageTokens, kBlockRows * kPageTokens, 0.0F);
+      score_codes<kBlockRows>(queries, queries.spare_row() + i, keys, channels_ + i * kPageTokens);
+    }
+  }
+
+  bool shares_columns() const { return task_.rows > 4 * kBlockRows; }
+
+  template <int kRows>
+  HWY_INLINE void score_with_gains(int first, CodeQueries& queries, const PageGains& gains, SideTile& keys) {
+    float* scores = scores_of(first);
+    if (!shares_columns()) {
+      queries.take_gains<kRows>(first, gains);
+      return score_codes<kRows>(queries, queries.spare_row(), keys, scores);
+    }
+    score_codes<kRows>(queries, first, keys, scores);
+    CodeQueries::Weights<kRows> weights;
+    queries.weigh(first, gains, weights);
+    Lookahead none{reinterpret_cast<std::uintptr_t>(channels_)};
+    multiply_floats<kRows>({weights[0], core::kMaxGainSlots}, Panels<float>{channels_, kPageTokens}, gains.count, 0,
+                           kPageTokens, none, [scores](int r, int slot, Floats term) HWY_ATTR {
+                             float* score = scores + r * kPageTokens + slot;
+                             store(hn::Add(load(score), term), score);
+                           });
   }
 
   template <int kRows>
@@ -119,7 +152,11 @@ class TaskRunner : TaskRows {
       keys.with_panels([&](auto panels) HWY_ATTR { score_exact<kRows>(first, slots, panels, keys.ahead); });
     } else {
       if (keys.format.basis && basis_scores_) basis_scores_->score<kRows>(first, keys.ahead, scores_of(first));
-      score_codes<kRows>(first, *code_queries_, keys);
+      if (gains_) {
+        score_with_gains<kRows>(first, *code_queries_, *gains_, keys);
+      } else {
+        score_codes<kRows>(*code_queries_, first, keys, scores_of(first));
+      }
     }
     softmax_.to_weights(first, kRows, span, scores_of(first), keep_ + first);
   }
@@ -152,9 +189,7 @@ class TaskRunner : TaskRows {
   /// The scores of the basis, which are there already, or that of the mean; plus for each stage
   /// scale * (q . levels - centre * sum of q).
   template <int kRows>
-  void score_codes(int first, CodeQueries& code_queries, SideTile& keys) {
-    const int row = code_queries.row_for<kRows>(first, keys.gains());
-    float* scores = scores_of(first);
+  HWY_NOINLINE void score_codes(CodeQueries& code_queries, int row, SideTile& keys, float* scores) {
     Floats of_mean[kRows];
     if (!keys.format.basis) score_mean<kRows>(code_queries.at(0, row).rotated, keys, of_mean);
     for (int stage = 0; stage < std::ssize(keys.stages); ++stage) {
@@ -231,11 +266,13 @@ class TaskRunner : TaskRows {
   }
 
   HWY_ALIGN std::int32_t products_[kBlockRows][kProductStride];
+  HWY_ALIGN float channels_[core::kMaxGainSlots * kPageTokens];  ///< [gain][token] of the open page, before the gains.
   Workspace& workspace_;
   float* second_stage_ = nullptr;
   float* strip_ = nullptr;
 
   std::optional<CodeQueries> code_queries_;
+  std::optional<PageGains> gains_;  ///< Of the open page.
   std::optional<BasisScores> basis_scores_;
   std::optional<BasisSums> basis_sums_;
 };

@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <limits>
 #include <numbers>
 
@@ -27,9 +26,26 @@ struct StageQueries {
   Rounding* roundings;
 };
 
+/// The gains of one head of a page, as what each adds to its channel: the channel times g - 1.
+struct PageGains {
+  PageGains(const core::SideFormat& keys, const std::byte* list) {
+    constexpr std::array kRoots{1.0F, std::numbers::sqrt2_v<float>};
+    for (const int slots = core::gain_slots(keys.dim); count < slots; ++count) {
+      const auto gain = core::read_as<core::Gain>(list + count * sizeof(core::Gain));
+      if (!gain.is_used()) break;
+      channels[count] = std::min(gain.channel(), keys.dim - 1);
+      excesses[count] = static_cast<float>(1U << gain.steps() / 2) * kRoots[gain.steps() % 2] - 1;
+    }
+  }
+
+  int count = 0;
+  int channels[core::kMaxGainSlots];
+  float excesses[core::kMaxGainSlots];
+};
+
 /// Rotating is linear, so a page's gains need no new rotation: R G q = R q + the sum of (g - 1) q_c R e_c over the
-/// channels c that have one. That is done for one block at a time, and kept while the block and the gains stay the
-/// same.
+/// channels c that have one. A few rows take that sum themselves. For many, each column R e_c is one more query, whose
+/// scores they share.
 class CodeQueries {
  public:
   CodeQueries(const core::SideFormat& keys, Rows<float> queries, int rows, float* strip, Scratch<float>& floats,
@@ -37,7 +53,7 @@ class CodeQueries {
       : format_(keys),
         queries_(queries),
         rows_(rows),
-        stage_floats_((rows + kBlockRows) * queries.stride),
+        stage_floats_((rows + core::kMaxGainSlots) * queries.stride),
         rotated_(floats.get(core::kMaxStages * stage_floats_)),
         pairs_(words.get(core::kMaxStages * stage_floats_)) {
     for (int stage = 0; stage < std::ssize(keys.stages()); ++stage) {
@@ -48,12 +64,52 @@ class CodeQueries {
     }
   }
 
-  /// Returns the row to give `at` for the block from `first`, in a page with this list of gains.
+  /// `take_gains` and `take_columns` fill the rows from this one on.
+  int spare_row() const { return rows_; }
+
+  /// The block from `first`, with these gains.
   template <int kRows>
-  HWY_INLINE int row_for(int first, const std::byte* gains) {
-    if (!core::read_as<core::Gain>(gains).is_used()) return first;
-    take_gains<kRows>(first, gains);
-    return rows_;
+  HWY_NOINLINE void take_gains(int first, const PageGains& gains) {
+    const int dim = format_.dim;
+    Weights<kRows> weights;
+    weigh(first, gains, weights);
+    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
+      constexpr int kVectors = kSumRegisters / kBlockRows;
+      const float* from = at(stage, first).rotated;
+      float* to = at(stage, rows_).rotated;
+      const float* table = columns(stage);
+      int j = 0;
+      for (; j + kVectors * kLanes <= dim; j += kVectors * kLanes) {
+        add_columns<kRows, kVectors>(gains, weights, table + j, kLanes, from + j, to + j);
+      }
+      for (; j < dim; j += kLanes) add_columns<kRows, 1>(gains, weights, table + j, dim - j, from + j, to + j);
+      round<kRows>(at(stage, rows_));
+    }
+  }
+
+  /// The column of each gain, up to a whole block.
+  HWY_NOINLINE void take_columns(const PageGains& gains) {
+    const int dim = format_.dim;
+    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
+      for (int i = 0; i < core::round_up(gains.count, kBlockRows); ++i) {
+        const float* column = columns(stage) + gains.channels[std::min(i, gains.count - 1)] * dim;
+        for (int j = 0; j < dim; j += kLanes) store(load_first(column + j, dim - j), at(stage, rows_ + i).rotated + j);
+      }
+      for (int i = 0; i < gains.count; i += kBlockRows) round<kBlockRows>(at(stage, rows_ + i));
+    }
+  }
+
+  template <int kRows>
+  using Weights = float[kRows][core::kMaxGainSlots];
+
+  /// (g - 1) q_c, for the block from `first`.
+  template <int kRows>
+  HWY_INLINE void weigh(int first, const PageGains& gains, Weights<kRows>& weights) const {
+    const float* queries = queries_.data + first * queries_.stride;
+    for (int i = 0; i < gains.count; ++i) {
+      for (int r = 0; r < kRows; ++r)
+        weights[r][i] = gains.excesses[i] * queries[r * queries_.stride + gains.channels[i]];
+    }
   }
 
   StageQueries at(int stage, int row) {
@@ -62,68 +118,26 @@ class CodeQueries {
   }
 
  private:
-  /// 2^(steps / 2) - 1
-  static float excess_of(core::Gain gain) {
-    return static_cast<float>(1U << gain.steps() / 2) * (gain.steps() % 2 == 0 ? 1 : std::numbers::sqrt2_v<float>)-1;
-  }
-
-  template <int kRows>
-  HWY_NOINLINE void take_gains(int first, const std::byte* list) {
-    const int dim = format_.dim;
-    std::array<core::Gain, core::kMaxGainSlots> gains{};
-    constexpr std::size_t kHalf = sizeof gains / 2;
-    std::memcpy(gains.data(), list, kHalf);
-    if (format_.gains_bytes() > kHalf) std::memcpy(&gains[gains.size() / 2], list + kHalf, kHalf);
-    if (first == gained_block_ && std::memcmp(&gains, &gains_, sizeof gains) == 0) return;
-    gained_block_ = first;
-    gains_ = gains;
+  const float* columns(int stage) {
     if (columns_ == nullptr) columns_ = format_.quantizer->columns().data();
-
-    Terms<kRows> terms;
-    for (; terms.count < std::ssize(gains) && gains[terms.count].is_used(); ++terms.count) {
-      const int channel = std::min(gains[terms.count].channel(), dim - 1);
-      terms.offsets[terms.count] = channel * dim;
-      for (int r = 0; r < kRows; ++r) {
-        terms.weights[terms.count][r] =
-            excess_of(gains[terms.count]) * queries_.data[(first + r) * queries_.stride + channel];
-      }
-    }
-    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
-      constexpr int kVectors = kSumRegisters / kBlockRows;
-      const float* columns = columns_ + stage * dim * dim;
-      const float* from = at(stage, first).rotated;
-      float* to = at(stage, rows_).rotated;
-      int j = 0;
-      for (; j + kVectors * kLanes <= dim; j += kVectors * kLanes) {
-        add_terms<kRows, kVectors>(terms, columns + j, kLanes, from + j, to + j);
-      }
-      for (; j < dim; j += kLanes) add_terms<kRows, 1>(terms, columns + j, dim - j, from + j, to + j);
-      round<kRows>(at(stage, rows_));
-    }
+    return columns_ + stage * format_.dim * format_.dim;
   }
-
-  template <int kRows>
-  struct Terms {
-    int count = 0;
-    int offsets[core::kMaxGainSlots];  ///< Of the columns.
-    float weights[core::kMaxGainSlots][kRows];
-  };
 
   /// Of a single vector, only the first `lanes` are in the columns.
   template <int kRows, int kVectors>
-  HWY_INLINE void add_terms(const Terms<kRows>& terms, const float* columns, int lanes, const float* from,
-                            float* to) const {
-    const int stride = queries_.stride;
+  HWY_INLINE void add_columns(const PageGains& gains, const Weights<kRows>& weights, const float* table, int lanes,
+                              const float* from, float* to) const {
+    const std::ptrdiff_t stride = queries_.stride;
     Floats sums[kRows * kVectors];
 #pragma GCC unroll 16
     for (int i = 0; i < kRows * kVectors; ++i) sums[i] = load(from + i / kVectors * stride + i % kVectors * kLanes);
-    for (int term = 0; term < terms.count; ++term) {
-      const float* column = columns + terms.offsets[term];
+    for (int term = 0; term < gains.count; ++term) {
+      const float* column = table + gains.channels[term] * format_.dim;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = kVectors == 1 ? load_first(column, lanes) : load(column + v * kLanes);
         for (int r = 0; r < kRows; ++r) {
-          sums[r * kVectors + v] = hn::MulAdd(splat(terms.weights[term][r]), part, sums[r * kVectors + v]);
+          sums[r * kVectors + v] = hn::MulAdd(splat(weights[r][term]), part, sums[r * kVectors + v]);
         }
       }
     }
@@ -167,14 +181,11 @@ class CodeQueries {
   const core::SideFormat& format_;
   Rows<float> queries_;
   int rows_;
-  int stage_floats_;  ///< After the task's rows, a stage has those of one block with gains.
+  int stage_floats_;  ///< After the task's rows, a stage has the spare ones.
   float* rotated_;
   std::int32_t* pairs_;
-  Rounding roundings_[core::kMaxStages][AttendTask::kMaxRows + kBlockRows];
-
+  Rounding roundings_[core::kMaxStages][AttendTask::kMaxRows + core::kMaxGainSlots];
   const float* columns_ = nullptr;
-  int gained_block_ = -1;
-  std::array<core::Gain, core::kMaxGainSlots> gains_{};
 };
 
 }  // namespace longfold::cpu::HWY_NAMESPACE
