@@ -70,6 +70,13 @@ def test_version_1_opens_whole(device):
         assert relative_error(keys, tokens_of(layer, 24)[LENGTH - len(keys) : LENGTH]) < 0.5
 
 
+@pytest.mark.parametrize(("device", "bound"), [("reference", 1e-6), ("cpu", 2e-3)])
+def test_version_1_gives_the_answers_that_it_gave(device, bound):
+    sequence = lf.load(VERSION_1, device=device)
+    for layer, answer in enumerate(np.load(VERSION_1.with_name("version_1_answers.npz"))["attention"]):
+        assert relative_error(sequence.attend(layer, tokens_of(layer, 24)[LENGTH : LENGTH + 1]), answer) < bound
+
+
 def test_version_1_loads_into_a_cache_made_with_its_options():
     assert every_format().cache.load(VERSION_1).length() == LENGTH
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from plug_in_support import (
@@ -157,3 +158,20 @@ def test_a_file_of_the_first_release(architecture, read):
     assert widths[0] == read
     with pytest.raises(lf.FileError, match="another model"):
         exact_cache(tiny_model(architecture)).load(path)
+
+
+@torch.no_grad()
+def test_compressed_pages_of_version_1_give_their_answers_and_go_on(tmp_path):
+    data, tokens = Path(__file__).parents[1] / "data", (torch.arange(340) ** 2 % 251)[None]
+    model = patterned_model("llama")
+    cache, again = (enable(model, "int4", hot_tokens=4, exact_prefix=0) for _ in range(2))
+    cache.load(data / "version_1_llama_int4.safetensors")
+    found = model(tokens[:, 200:204], past_key_values=cache).logits[0, -1]
+    assert_same_logits(found, torch.from_numpy(np.load(data / "version_1_answers.npz")["logits"]))
+
+    model(tokens[:, 204:336], past_key_values=cache)
+    cache.save(tmp_path / "file")
+    again.load(tmp_path / "file")
+    found, expected = (model(tokens[:, 336:], past_key_values=each).logits for each in (again, cache))
+    assert_same_logits(found, expected)
+    torch.testing.assert_close(found, model(tokens).logits[:, 336:], rtol=0, atol=0.02)
