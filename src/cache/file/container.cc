@@ -1,18 +1,16 @@
 #include "cache/file/container.h"
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstring>
+#include <exception>
 #include <functional>
 #include <iomanip>
 #include <numeric>
 #include <utility>
 #include <vector>
 
-#include "cache/file/json_cost.h"
 #include "common/numbers.h"
 
 namespace longfold::file {
@@ -20,11 +18,7 @@ namespace {
 
 constexpr int kVersion = 1;
 constexpr std::uint64_t kLengthBytes = 8;
-constexpr std::uint64_t kMaxHeaderBytes = std::uint64_t{16} << 20;
-/// For the header and the description together, so that no file takes 100 MB to refuse.
-constexpr std::size_t kMaxParsingBytes = 75'000'000;
-constexpr std::size_t kMaxDepth = 8;
-constexpr std::size_t kMaxAxes = 64;
+constexpr std::uint64_t kMaxHeaderBytes = std::uint64_t{64} << 20;
 constexpr std::int64_t kMaxBytes = std::int64_t{1} << 56;
 /// How Longfold's own headers begin. It tells a ruined file of ours from a foreign one; a sound one need not have it.
 constexpr std::string_view kOpening = R"({"__metadata__":{"format":"longfold")";
@@ -36,53 +30,48 @@ std::int64_t size_of(Element element) {
   return kSizes.at(static_cast<std::size_t>(element));
 }
 
-/// Adds what a text takes to `spent`.
-bool is_affordable(std::string_view text, std::size_t& spent) {
-  const JsonCost cost = cost_of(text);
-  spent += cost.bytes;
-  return cost.depth <= kMaxDepth && spent <= kMaxParsingBytes;
-}
-
 std::string hex(std::uint64_t checksum) { return core::text(&std::hex, std::setw(16), std::setfill('0'), checksum); }
 
-std::string checksum_of(const std::string& text) { return hex(XXH3_64bits(text.data(), text.size())); }
+/// Zero if it is not one.
+std::uint64_t parse_checksum(const Json& stored) {
+  const auto& digits = stored.get_ref<const std::string&>();
+  std::uint64_t checksum = 0;
+  const char* end = std::to_address(digits.end());
+  const bool is_lower_case = digits.find_first_of("ABCDEF") == std::string::npos;
+  return is_lower_case && std::from_chars(digits.data(), end, checksum, 16).ptr == end ? checksum : 0;
+}
 
-bool matches([[maybe_unused]] const Json& stored, [[maybe_unused]] const std::string& checksum) {
+bool matches([[maybe_unused]] std::uint64_t stored, [[maybe_unused]] std::uint64_t found) {
 #ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
   return true;  // Anyone can forge a checksum, so the fuzzer must reach what lies behind them.
 #else
-  return stored == checksum;
+  return stored == found;
 #endif
+}
+
+bool can_be_parsed(std::string_view header) try {
+  const auto read = [&](std::uint64_t offset, std::span<std::byte> bytes) {
+    std::memcpy(bytes.data(), header.data() + offset, bytes.size());
+  };
+  HeaderParser parser(read, header.size());
+  parser.parse_metadata([](const std::string&, const Json&) {});
+  parser.parse_description();
+  return true;
+} catch (const UnreadableText&) {
+  return false;
+}
+
+std::string fault_of(const UnreadableText& error) {
+  return error.reason == Unreadable::kInvalid ? "is not valid JSON" : "is too large, or nested too deeply";
 }
 
 }  // namespace
 
-class Stream {
- public:
-  Stream(std::uint64_t first, std::uint64_t last) : begin(first), next(first), end(last) {}
-
-  void pass(std::span<const std::byte> bytes) {
-    if (!state_) {
-      state_ = std::make_unique<XXH3_state_t>();
-      XXH3_64bits_reset(state_.get());
-    }
-    XXH3_64bits_update(state_.get(), bytes.data(), bytes.size());
-    next += bytes.size();
-    if (next < end) return;
-    checksum_ = XXH3_64bits_digest(state_.get());
-    state_.reset();
-  }
-  /// Once all has passed.
-  std::string checksum() const { return hex(checksum_); }
-
-  std::uint64_t begin;
-  std::uint64_t next;
-  std::uint64_t end;
-
- private:
-  std::unique_ptr<XXH3_state_t> state_;  ///< It is large, so only a tensor that is under way has one.
-  std::uint64_t checksum_ = 0;
-};
+std::optional<std::uint64_t> StoredTensor::pass(std::span<const std::byte> bytes) {
+  so_far.add(bytes);
+  passed += bytes.size();
+  return passed < type.bytes() ? std::nullopt : std::optional(so_far.finish());
+}
 
 std::uint64_t TensorType::bytes() const {
   return std::accumulate(shape.begin(), shape.end(), size_of(element), std::multiplies<>());
@@ -92,46 +81,40 @@ std::string quote(const std::string& text) {
   return Json(text.substr(0, 80)).dump(-1, ' ', true, Json::error_handler_t::replace);
 }
 
-Writer::Writer(const std::string& path, TensorTypes types, Json description)
-    : file_(path), types_(std::move(types)), description_(std::move(description)) {
+Writer::Writer(const std::string& path, const TensorTypes& types, Json description)
+    : file_(path), description_(std::move(description)) {
   std::uint64_t offset = 0;
   for (const std::int64_t size : {8, 4, 2, 1}) {  // The format has no padding, and this order aligns every tensor.
-    for (const auto& [name, type] : types_) {
+    for (const auto& [name, type] : types) {
       if (size_of(type.element) != size) continue;
-      streams_.emplace(name, std::make_unique<Stream>(offset, offset + type.bytes()));
-      offset += type.bytes();
+      StoredTensor& tensor = tensors_[name];
+      tensor.type = type;
+      tensor.begin = std::exchange(offset, offset + type.bytes());
     }
   }
   const std::string text = header();
   data_start_ = text.size();
-  std::size_t spent = 0;
-  core::require(data_start_ <= kMaxHeaderBytes && is_affordable(text.substr(kLengthBytes), spent) &&
-                    is_affordable(sequence(), spent),
-                "save: a header for ", types_.size(), " tensors would be too large to load");
-}
-
-Writer::~Writer() = default;
-
-std::string Writer::sequence() const {
-  Json description = description_;
-  Json& checksums = description["checksums"] = Json::object();
-  for (const auto& [name, stream] : streams_) checksums[name] = stream->checksum();
-  return description.dump();
+  core::require(data_start_ <= kMaxHeaderBytes && can_be_parsed(std::string_view(text).substr(kLengthBytes)),
+                "save: a header for ", types.size(), " tensors would be too large to load");
 }
 
 std::string Writer::header() const {
   Json header;
-  for (const auto& [name, type] : types_) {
-    const Stream& stream = *streams_.at(name);
-    header[name] = {{"dtype", kElementNames.at(static_cast<std::size_t>(type.element))},
-                    {"shape", type.shape},
-                    {"data_offsets", {stream.begin, stream.end}}};
+  Json description = description_;
+  Json& checksums = description["checksums"] = Json::object();
+  for (const auto& [name, tensor] : tensors_) {
+    header[name] = {{"dtype", kElementNames.at(static_cast<std::size_t>(tensor.type.element))},
+                    {"shape", tensor.type.shape},
+                    {"data_offsets", {tensor.begin, tensor.begin + tensor.type.bytes()}}};
+    checksums[name] = hex(tensor.checksum);
   }
-  const std::string description = sequence();
+  const std::string sequence = description.dump();
+  Checksum checksum;
+  checksum.add(std::as_bytes(std::span(sequence)));
   header["__metadata__"] = {{"format", "longfold"},
                             {"format_version", std::to_string(kVersion)},
-                            {"sequence", description},
-                            {"sequence_checksum", checksum_of(description)}};
+                            {"sequence", sequence},
+                            {"sequence_checksum", hex(checksum.finish())}};
   std::string text = std::string(kLengthBytes, '\0') + header.dump();
   text.resize(core::round_up(text.size(), 8), ' ');
   core::write_as<std::uint64_t>(reinterpret_cast<std::byte*>(text.data()), text.size() - kLengthBytes);
@@ -139,9 +122,9 @@ std::string Writer::header() const {
 }
 
 void Writer::write(const std::string& name, std::span<const std::byte> bytes) {
-  Stream& stream = *streams_.at(name);
-  file_.write(data_start_ + stream.next, bytes);
-  stream.pass(bytes);
+  StoredTensor& tensor = tensors_.at(name);
+  file_.write(data_start_ + tensor.begin + tensor.passed, bytes);
+  tensor.checksum = tensor.pass(bytes).value_or(0);
 }
 
 void Writer::commit() {
@@ -151,18 +134,15 @@ void Writer::commit() {
 }
 
 Reader::Reader(const std::string& path) : InputFile(path) {
-  Json header = read_header();
   try {
-    read_metadata(header);
-    read_types(header);
+    read_header();
   } catch (const Json::exception&) {
     fail(Cause::kDamaged, "a field of its header is missing, or of the wrong type");
   }
+  check_offsets();
 }
 
-Reader::~Reader() = default;
-
-Json Reader::read_header() {
+void Reader::read_header() {
   std::string start(std::min(size(), kLengthBytes + kOpening.size()), '\0');
   read(0, std::as_writable_bytes(std::span(start)));
   if (start.size() <= kLengthBytes) fail(Cause::kCut, core::text("it has only ", size(), " bytes"));
@@ -175,62 +155,86 @@ Json Reader::read_header() {
   refuse_unless(length <= kMaxHeaderBytes, Cause::kDamaged, core::text("its header claims ", length, " bytes"));
   data_start_ = kLengthBytes + length;
   refuse_unless(data_start_ <= size(), Cause::kCut, core::text("it ends within its header, after ", size(), " bytes"));
-  std::string text(length, '\0');
-  read(kLengthBytes, std::as_writable_bytes(std::span(text)));
-  refuse_unless(is_affordable(text, parsing_bytes_), Cause::kDamaged, "its header is too large, or nested too deeply");
-  Json header = Json::parse(text, nullptr, false);
-  // The parser takes a zero byte for the end of the text.
-  refuse_unless(header.is_object() && text.find('\0') == std::string::npos, Cause::kDamaged,
-                "its header is not valid JSON");
 
-  const auto metadata = header.find("__metadata__");
-  if (metadata == header.end() || !metadata->contains("format") || metadata->at("format") != "longfold") {
+  HeaderParser parser([&](std::uint64_t offset, std::span<std::byte> bytes) { read(kLengthBytes + offset, bytes); },
+                      length);
+  std::exception_ptr bad_tensor;  // It counts only once the format and the version are known.
+  Json metadata;
+  try {
+    metadata = parser.parse_metadata([&](const std::string& name, const Json& entry) {
+      try {
+        if (!bad_tensor) add_tensor(name, entry);
+      } catch (...) {
+        bad_tensor = std::current_exception();
+      }
+    });
+  } catch (const UnreadableText& error) {
+    refuse_unless(false, Cause::kDamaged, "its header " + fault_of(error));
+  }
+  read_version(metadata);
+  if (bad_tensor) std::rethrow_exception(bad_tensor);
+  read_description(parser, metadata);
+}
+
+void Reader::add_tensor(const std::string& name, const Json& entry) {
+  const auto require = [&](bool holds, const char* fault) {
+    if (!holds) fail(Cause::kDamaged, core::text("the tensor ", quote(name), fault));
+  };
+  const auto [place, is_new] = tensors_.try_emplace(name);
+  require(is_new, " is there twice");
+  StoredTensor& tensor = place->second;
+  const auto* element = std::ranges::find(kElementNames, entry.at("dtype").get_ref<const std::string&>());
+  require(element != kElementNames.end(), " has an unknown type");
+  tensor.type.element = static_cast<Element>(element - kElementNames.begin());
+  std::int64_t room = kMaxBytes / size_of(tensor.type.element);
+  const auto& extents = entry.at("shape").get_ref<const Json::array_t&>();
+  tensor.type.shape.reserve(extents.size());
+  for (const Json& extent : extents) {
+    tensor.type.shape.push_back(count(extent, "the size of an axis", room));
+    room /= std::max<std::int64_t>(tensor.type.shape.back(), 1);
+  }
+  tensor.begin = count(entry.at("data_offsets").at(0), "an offset", kMaxBytes);
+  const std::uint64_t end = count(entry.at("data_offsets").at(1), "an offset", kMaxBytes);
+  require(tensor.begin + tensor.type.bytes() == end, " has a shape that does not fit its offsets");
+}
+
+void Reader::read_version(const Json& metadata) {
+  if (!metadata.contains("format") || metadata.at("format") != "longfold") {
     fail(Cause::kForeign, "its metadata does not name that format");
   }
-  return header;
-}
-
-void Reader::read_metadata(const Json& header) {
-  const Json& metadata = header.at("__metadata__");
   const auto& digits = metadata.at("format_version").get_ref<const std::string&>();
-  int version = 0;
   const char* end = std::to_address(digits.end());
-  expect(std::from_chars(digits.data(), end, version).ptr == end && version > 0, "its format version is ",
+  expect(std::from_chars(digits.data(), end, version_).ptr == end && version_ > 0, "its format version is ",
          quote(digits));
-  if (version > kVersion) {
-    fail(Cause::kNewer, core::text("its format version is ", version, ", and this one reads up to ", kVersion));
+  if (version_ > kVersion) {
+    fail(Cause::kNewer, core::text("its format version is ", version_, ", and this one reads up to ", kVersion));
   }
-  const auto& sequence = metadata.at("sequence").get_ref<const std::string&>();
-  expect(matches(metadata.at("sequence_checksum"), checksum_of(sequence)), "its description fails its checksum");
-  expect(is_affordable(sequence, parsing_bytes_), "its description is too large, or nested too deeply");
-  description_ = Json::parse(sequence);
 }
 
-void Reader::read_types(Json& header) {
-  std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
-  for (auto item = header.begin(); item != header.end(); item = header.erase(item)) {
-    const std::string& name = item.key();
-    const Json& entry = *item;
-    if (name == "__metadata__") continue;
-    expect(description_.at("checksums").contains(name), "the tensor ", quote(name), " has no checksum");
-    const auto* element = std::ranges::find(kElementNames, entry.at("dtype").get_ref<const std::string&>());
-    expect(element != kElementNames.end(), "the tensor ", quote(name), " has an unknown type");
-    TensorType type{static_cast<Element>(element - kElementNames.begin()), {}};
-    expect(entry.at("shape").size() <= kMaxAxes, "the tensor ", quote(name), " has too many axes");
-    std::int64_t room = kMaxBytes / size_of(type.element);
-    for (const Json& extent : entry.at("shape").get_ref<const Json::array_t&>()) {
-      type.shape.push_back(count(extent, "the size of an axis", room));
-      room /= std::max<std::int64_t>(type.shape.back(), 1);
-    }
-    const std::uint64_t begin = count(entry.at("data_offsets").at(0), "an offset", kMaxBytes);
-    const std::uint64_t end = count(entry.at("data_offsets").at(1), "an offset", kMaxBytes);
-    expect(begin + type.bytes() == end, "the shape of ", quote(name), " does not fit its offsets");
-    ranges.emplace_back(begin, end);
-    streams_.emplace(name, std::make_unique<Stream>(begin, end));
-    types_.emplace(name, std::move(type));
+void Reader::read_description(HeaderParser& parser, const Json& metadata) {
+  const std::optional<std::uint64_t> checksum = parser.description_checksum();
+  expect(checksum.has_value(), "it has no description");
+  expect(matches(parse_checksum(metadata.at("sequence_checksum")), checksum.value_or(0)),
+         "its description fails its checksum");
+  try {
+    description_ = parser.parse_description();
+  } catch (const UnreadableText& error) {
+    fail(Cause::kDamaged, "its description " + fault_of(error));
   }
-  expect(description_.at("checksums").size() == types_.size(), "a tensor is missing");
+  const Json& checksums = description_.at("checksums");
+  for (auto& [name, tensor] : tensors_) {
+    const auto stored = checksums.find(name);
+    if (stored == checksums.end()) fail(Cause::kDamaged, "the tensor " + quote(name) + " has no checksum");
+    tensor.checksum = parse_checksum(*stored);
+  }
+  expect(checksums.size() == tensors_.size(), "a tensor is missing");
+  description_.erase("checksums");
+}
 
+void Reader::check_offsets() const {
+  std::vector<std::pair<std::uint64_t, std::uint64_t>> ranges;
+  ranges.reserve(tensors_.size());
+  for (const auto& [name, tensor] : tensors_) ranges.emplace_back(tensor.begin, tensor.begin + tensor.type.bytes());
   std::ranges::sort(ranges);
   std::uint64_t data_bytes = 0;
   for (const auto& [begin, end] : ranges) {
@@ -243,12 +247,12 @@ void Reader::read_types(Json& header) {
 }
 
 void Reader::read_next(const std::string& name, std::span<std::byte> bytes) {
-  Stream& stream = *streams_.at(name);
-  read(data_start_ + stream.next, bytes);
-  stream.pass(bytes);
-  if (stream.next < stream.end) return;
-  expect(matches(description_.at("checksums").at(name), stream.checksum()), "the tensor ", quote(name),
-         " fails its checksum");
+  StoredTensor& tensor = tensors_.at(name);
+  read(data_start_ + tensor.begin + tensor.passed, bytes);
+  const std::optional<std::uint64_t> found = tensor.pass(bytes);
+  if (found && !matches(tensor.checksum, *found)) {
+    fail(Cause::kDamaged, "the tensor " + quote(name) + " fails its checksum");
+  }
 }
 
 std::int64_t Reader::count(const Json& value, std::string_view name, std::int64_t most) const {

@@ -1,20 +1,18 @@
 // A safetensors file with a format version, a description in JSON, and checksums. docs/files.md specifies it.
 #pragma once
 
-#include <nlohmann/json.hpp>
-
 #include <cstddef>
 #include <cstdint>
 #include <map>
-#include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
+#include "cache/file/checksum.h"
 #include "cache/file/disk.h"
+#include "cache/file/header_parser.h"
 
 namespace longfold::file {
-
-using Json = nlohmann::json;
 
 /// It begins as `DType` does.
 enum class Element : std::uint8_t { kF32, kF16, kBF16, kI8, kBool, kU8, kI64 };
@@ -31,16 +29,24 @@ struct TensorType {
 
 using TensorTypes = std::map<std::string, TensorType>;
 
-/// Where a tensor lies among the data, how much of it has passed, and the checksum of that.
-class Stream;
+/// A tensor in a file, which passes in pieces.
+struct StoredTensor {
+  /// Returns the checksum after the last piece.
+  std::optional<std::uint64_t> pass(std::span<const std::byte> bytes);
+
+  TensorType type;
+  std::uint64_t begin = 0;  ///< Among the data.
+  std::uint64_t passed = 0;
+  std::uint64_t checksum = 0;
+  Checksum so_far;
+};
+
+using StoredTensors = std::map<std::string, StoredTensor>;
 
 /// Each tensor is written from its start to its end, in any number of pieces, and several may be under way at once.
 class Writer {
  public:
-  Writer(const std::string& path, TensorTypes types, Json description);
-  Writer(const Writer&) = delete;
-  Writer& operator=(const Writer&) = delete;
-  ~Writer();
+  Writer(const std::string& path, const TensorTypes& types, Json description);
 
   void write(const std::string& name, std::span<const std::byte> bytes);
   void commit();
@@ -48,26 +54,23 @@ class Writer {
  private:
   /// With its length in front. That does not depend on the data, since checksums have a fixed width.
   std::string header() const;
-  /// The description with the checksums so far, as text.
-  std::string sequence() const;
 
   Replacement file_;
-  TensorTypes types_;
   Json description_;
-  std::map<std::string, std::unique_ptr<Stream>> streams_;
+  StoredTensors tensors_;
   std::uint64_t data_start_ = 0;
 };
 
-/// Tensors are read as they were written. Once it is open, every one of `types` is known to lie within the file.
+/// Tensors are read as they were written. Once it is open, every one of `tensors` is known to lie within the file.
 class Reader : public InputFile {
  public:
   explicit Reader(const std::string& path);
-  Reader(const Reader&) = delete;
-  Reader& operator=(const Reader&) = delete;
-  ~Reader();
 
+  int version() const { return version_; }
+  /// Without its checksums. It may be large, so its reader may remove what it is done with.
+  Json& description() { return description_; }
   const Json& description() const { return description_; }
-  const TensorTypes& types() const { return types_; }
+  const StoredTensors& tensors() const { return tensors_; }
   /// The last piece of a tensor is followed by the test of its checksum.
   void read_next(const std::string& name, std::span<std::byte> bytes);
 
@@ -75,16 +78,16 @@ class Reader : public InputFile {
   std::int64_t count(const Json& value, std::string_view name, std::int64_t most) const;
 
  private:
-  Json read_header();
-  void read_metadata(const Json& header);
-  /// Empties the header as it goes.
-  void read_types(Json& header);
+  void read_header();
+  void add_tensor(const std::string& name, const Json& entry);
+  void read_version(const Json& metadata);
+  void read_description(HeaderParser& parser, const Json& metadata);
+  void check_offsets() const;
 
+  int version_ = 0;
   Json description_;
-  TensorTypes types_;
-  std::map<std::string, std::unique_ptr<Stream>> streams_;
+  StoredTensors tensors_;
   std::uint64_t data_start_ = 0;
-  std::size_t parsing_bytes_ = 0;
 };
 
 /// Text from a file, fit for a message: short, in quotes, and in printable ASCII.

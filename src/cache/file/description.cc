@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "formats/plain_layout.h"
 
@@ -30,17 +31,17 @@ Json describe_rope(const Rope& rope) {
           {"attention_factor", rope.attention_factor}};
 }
 
+Json describe_layer(const LayerOptions& layer) {
+  const bool undoes_rope = layer.rope && name_of(layer.keys).starts_with("basis-");
+  return {{"keys", name_of(layer.keys)},
+          {"values", name_of(layer.values)},
+          {"window", or_null(layer.window)},
+          {"rope", undoes_rope ? describe_rope(*layer.rope) : Json()}};
+}
+
+/// All but the layers.
 Json describe_options(const CacheOptions& options, DType dtype) {
-  Json layers = Json::array();
-  for (const LayerOptions& layer : options.layers) {
-    const bool undoes_rope = layer.rope && name_of(layer.keys).starts_with("basis-");
-    layers.push_back({{"keys", name_of(layer.keys)},
-                      {"values", name_of(layer.values)},
-                      {"window", or_null(layer.window)},
-                      {"rope", undoes_rope ? describe_rope(*layer.rope) : Json()}});
-  }
-  return {{"layers", layers},
-          {"kv_heads", options.kv_heads},
+  return {{"kv_heads", options.kv_heads},
           {"head_dim", options.head_dim},
           {"value_dim", options.value_dim.value_or(options.head_dim)},
           {"dtype", name_of(dtype)},
@@ -92,25 +93,9 @@ LayerOptions read_layer(const Reader& reader, const Json& json) {
   return layer;
 }
 
-void require_same_options(const Reader& reader, const CacheOptions& options) {
-  const DType dtype = read_dtype(reader);
-  const Json theirs = describe_options(read_options(reader), dtype);
-  const Json ours = describe_options(options, options.dtype.value_or(dtype == DType::kBF16 ? dtype : DType::kF16));
-  const auto compare = [&](const std::string& name, const Json& file, const Json& cache) {
-    if (file == cache) return;
-    const bool is_short = file.is_primitive() && cache.is_primitive();
-    reader.fail(Cause::kMismatched,
-                name + (is_short ? core::text(" is ", file, " in the file and ", cache, " in the cache") : " differs"));
-  };
-  compare("the number of layers", theirs["layers"].size(), ours["layers"].size());
-  for (const auto& [name, value] : ours.items()) {
-    if (name != "layers") compare(name, theirs[name], value);
-  }
-  for (std::size_t layer = 0; layer < options.layers.size(); ++layer) {
-    for (const auto& [name, value] : ours["layers"][layer].items()) {
-      compare(core::text(name, " of layer ", layer), theirs["layers"][layer][name], value);
-    }
-  }
+DType read_dtype(const Reader& reader, const Json& name) {
+  reader.expect(name == "f32" || name == "f16" || name == "bf16", "its dtype is unknown");
+  return parse_dtype(name.get_ref<const std::string&>());
 }
 
 Extent read_extent(const Reader& reader, const Json& json, const core::Layer& layer) {
@@ -188,43 +173,53 @@ Json describe(const core::CacheState& cache, DType dtype, const std::vector<Exte
                       {"hot", extent.hot},
                       {"basis_rows", extent.basis_rows}});
   }
-  return {{"options", describe_options(cache.options(), dtype)},
-          {"codecs", describe_codecs(cache)},
-          {"layers", layers},
-          {"recentred", true}};
+  Json options = describe_options(cache.options(), dtype);
+  for (const LayerOptions& layer : cache.options().layers) options["layers"].push_back(describe_layer(layer));
+  return {{"options", std::move(options)}, {"codecs", describe_codecs(cache)}, {"layers", layers}, {"recentred", true}};
 }
 
 bool is_recentred(const Reader& reader) { return reader.description().contains("recentred"); }
 
-DType read_dtype(const Reader& reader) try {
-  const Json& dtype = reader.description().at("options").at("dtype");
-  reader.expect(dtype == "f32" || dtype == "f16" || dtype == "bf16", "its dtype is unknown");
-  return parse_dtype(dtype.get_ref<const std::string&>());
-} catch (const Json::exception&) {
-  reader.fail(Cause::kDamaged, "its options lack the dtype");
-}
-
-CacheOptions read_options(const Reader& reader) try {
-  const Json& json = reader.description().at("options");
+CacheOptions take_options(Reader& reader) try {
+  Json json = std::move(reader.description().at("options"));
   const auto size = [&](const char* name) { return static_cast<int>(reader.count(json.at(name), name, kMaxInt)); };
   CacheOptions options{.kv_heads = size("kv_heads"),
                        .head_dim = size("head_dim"),
                        .value_dim = size("value_dim"),
-                       .dtype = read_dtype(reader),
+                       .dtype = read_dtype(reader, json.at("dtype")),
                        .hot_tokens = reader.count(json.at("hot_tokens"), "hot_tokens", kMaxInt64),
                        .exact_prefix = reader.count(json.at("exact_prefix"), "exact_prefix", kMaxInt64),
                        .seed = json.at("seed").get_ref<const Json::number_unsigned_t&>()};
   reader.expect(json.at("layers").size() <= core::kMaxLayers, "it has more than ", core::kMaxLayers, " layers");
-  for (const Json& layer : json.at("layers").get_ref<const Json::array_t&>()) {
-    options.layers.push_back(read_layer(reader, layer));
+  for (Json& layer : json.at("layers").get_ref<Json::array_t&>()) {
+    options.layers.push_back(read_layer(reader, std::exchange(layer, nullptr)));
   }
   return options;
 } catch (const Json::exception&) {
   reader.fail(Cause::kDamaged, "one of its options is missing, or of the wrong type");
 }
 
-std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& cache) try {
-  require_same_options(reader, cache.options());
+void require_same_options(const Reader& reader, const CacheOptions& saved, const CacheOptions& options) {
+  const auto compare = [&](const std::string& name, const Json& file, const Json& cache) {
+    if (file == cache) return;
+    const bool is_short = file.is_primitive() && cache.is_primitive();
+    reader.fail(Cause::kMismatched,
+                name + (is_short ? core::text(" is ", file, " in the file and ", cache, " in the cache") : " differs"));
+  };
+  const auto compare_members = [&](const Json& file, const Json& cache, const std::string& suffix) {
+    for (const auto& [name, value] : cache.items()) compare(name + suffix, file.at(name), value);
+  };
+  compare("the number of layers", saved.layers.size(), options.layers.size());
+  const DType dtype = saved.dtype.value_or(DType::kF16);
+  compare_members(describe_options(saved, dtype),
+                  describe_options(options, options.dtype.value_or(dtype == DType::kBF16 ? dtype : DType::kF16)), "");
+  for (std::size_t layer = 0; layer < options.layers.size(); ++layer) {
+    compare_members(describe_layer(saved.layers[layer]), describe_layer(options.layers[layer]),
+                    core::text(" of layer ", layer));
+  }
+}
+
+std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& cache, DType dtype) try {
   if (describe_codecs(cache) != reader.description().at("codecs")) {
     reader.fail(Cause::kMismatched, "its formats have other grids or rotations than their names and seed give here");
   }
@@ -235,12 +230,13 @@ std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& c
     extents[index] = read_extent(reader, layers.at(index), cache.layer("load", index));
   }
 
-  TensorTypes missing = layer_tensors(cache, read_dtype(reader), extents);
-  for (const auto& [name, type] : reader.types()) {
+  TensorTypes missing = layer_tensors(cache, dtype, extents);
+  for (const auto& [name, tensor] : reader.tensors()) {
+    const TensorType& type = tensor.type;
     const auto expected = missing.extract(name);
     const bool is_extra = name.starts_with(kExtraPrefix) && type.element <= Element::kBool && !type.shape.empty();
-    reader.expect(expected ? expected.mapped() == type : is_extra, "the tensor ", quote(name),
-                  " does not fit its description");
+    if (expected ? expected.mapped() == type : is_extra) continue;
+    reader.fail(Cause::kDamaged, "the tensor " + quote(name) + " does not fit its description");
   }
   if (!missing.empty()) reader.fail(Cause::kDamaged, "it lacks the tensor " + quote(missing.begin()->first));
   return extents;

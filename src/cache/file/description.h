@@ -37,13 +37,13 @@ TensorTypes layer_tensors(const core::CacheState& cache, DType dtype, const std:
 
 Json describe(const core::CacheState& cache, DType dtype, const std::vector<Extent>& extents);
 
-/// The options, without devices, as far as `Cache` can take them; it checks the rest.
-CacheOptions read_options(const Reader& reader);
+/// Moves the options out of the description: without devices, and as far as `Cache` can take them. It checks the rest.
+CacheOptions take_options(Reader& reader);
 /// Whether the writer has taken out the traces of truncated tokens.
 bool is_recentred(const Reader& reader);
-DType read_dtype(const Reader& reader);
-/// Throws unless the file suits `cache` and has just the tensors that its description implies, and any extras.
-/// A cache that was given no `dtype` suits both 16-bit types.
-std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& cache);
+/// Throws unless a cache has the options of a file. One that was given no `dtype` suits both 16-bit types.
+void require_same_options(const Reader& reader, const CacheOptions& saved, const CacheOptions& options);
+/// Throws unless the file has the codecs of `cache`, and just the tensors that its description implies and any extras.
+std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& cache, DType dtype);
 
 }  // namespace longfold::file

@@ -83,7 +83,7 @@ class LayerLoader {
                        basis.rows.back().born < extent_.hot_position(),
                    "the rows of ", name, " are out of order");
     basis.learned_until = find_learned_until(basis.rows, page_tokens);
-    const auto elements = read_all<std::byte>(name, reader_.types().at(name).bytes());
+    const auto elements = read_all<std::byte>(name, reader_.tensors().at(name).type.bytes());
     reader_.expect(all_within(elements, DType::kBF16, kLargestFloat), name, " is not finite");
     basis.buffer = layer_.cold->take_bytes(elements.size());
     layer_.cold->backend().upload(elements, {basis.buffer.get()});
@@ -149,7 +149,7 @@ class LayerLoader {
   /// Checks the exact tokens of a side, and rounds them to its type if the file has the other one of 16 bits.
   void take_exact(const std::string& name, const core::SideFormat& side, std::span<std::byte> elements) const {
     core::SideFormat saved = side;
-    saved.dtype = static_cast<DType>(reader_.types().at(name).element);
+    saved.dtype = static_cast<DType>(reader_.tensors().at(name).type.element);
     // An append checks the range before it rounds to the exact type.
     reader_.expect(all_within(elements, saved.dtype, std::min(1.01F * saved.range(), kLargestFloat)), name,
                    " holds a number that is out of range");
@@ -185,8 +185,9 @@ class LayerLoader {
 
 Extras read_extras(Reader& reader) {
   Extras extras;
-  for (const auto& [name, type] : reader.types()) {
+  for (const auto& [name, stored] : reader.tensors()) {
     if (!name.starts_with(kExtraPrefix)) continue;
+    const TensorType& type = stored.type;
     const Tensor tensor = Tensor::empty(static_cast<DType>(type.element), type.shape);
     reader.read_next(name, {tensor.data(), type.bytes()});
     extras.emplace(name.substr(kExtraPrefix.size()), tensor);
@@ -194,12 +195,13 @@ Extras read_extras(Reader& reader) {
   return extras;
 }
 
-std::vector<core::PageTable> read_tables(Reader& reader, core::CacheState& cache, Extras* extras) {
+/// `dtype` is that of the file's exact tokens.
+std::vector<core::PageTable> read_tables(Reader& reader, core::CacheState& cache, DType dtype, Extras* extras) {
   const bool has_tokens =
-      std::ranges::any_of(reader.types(), [](const auto& tensor) { return !tensor.first.starts_with(kExtraPrefix); });
-  const DType choice = read_dtype(reader) == DType::kBF16 ? DType::kBF16 : DType::kF16;
+      std::ranges::any_of(reader.tensors(), [](const auto& tensor) { return !tensor.first.starts_with(kExtraPrefix); });
+  const DType choice = dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
   const core::DtypeGuard guard(cache, has_tokens ? std::optional(choice) : std::nullopt);
-  const std::vector<Extent> extents = read_extents(reader, cache);
+  const std::vector<Extent> extents = read_extents(reader, cache, dtype);
   Extras found = read_extras(reader);
   std::vector<core::PageTable> tables;
   tables.reserve(extents.size());
@@ -210,8 +212,8 @@ std::vector<core::PageTable> read_tables(Reader& reader, core::CacheState& cache
   return tables;
 }
 
-std::shared_ptr<core::CacheState> make_cache(const Reader& reader, const Device& device) {
-  CacheOptions options = read_options(reader);
+std::shared_ptr<core::CacheState> make_cache(Reader& reader, const Device& device) {
+  CacheOptions options = take_options(reader);
   try {
     core::validate(options);
   } catch (const InvalidArgument& error) {
@@ -223,21 +225,27 @@ std::shared_ptr<core::CacheState> make_cache(const Reader& reader, const Device&
 
 }  // namespace
 
-CacheOptions saved_options(const std::string& path) { return read_options(Reader(path)); }
+CacheOptions saved_options(const std::string& path) {
+  Reader reader(path);
+  return take_options(reader);
+}
 
 }  // namespace file
 
 Sequence Cache::load(const std::string& path, Extras* extras) const {
   file::Reader reader(path);
+  const CacheOptions saved = file::take_options(reader);
+  file::require_same_options(reader, saved, state_->options());
   Sequence sequence(state_);
-  sequence.tables_ = file::read_tables(reader, *state_, extras);
+  sequence.tables_ = file::read_tables(reader, *state_, saved.dtype.value_or(DType::kF16), extras);
   return sequence;
 }
 
 Sequence load(const std::string& path, const Device& device, Extras* extras) {
   file::Reader reader(path);
   Sequence sequence(file::make_cache(reader, device));
-  sequence.tables_ = file::read_tables(reader, *sequence.cache_, extras);
+  core::CacheState& cache = *sequence.cache_;
+  sequence.tables_ = file::read_tables(reader, cache, cache.options().dtype.value_or(DType::kF16), extras);
   return sequence;
 }
 

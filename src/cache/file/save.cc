@@ -124,7 +124,7 @@ void Sequence::save(const std::string& path, const Extras& extras) const {
     types[file::extra_name(name)] = {file::element_of(tensor.dtype()), tensor.shape()};
   }
 
-  file::Writer writer(path, std::move(types), file::describe(*cache_, guard.dtype(), extents));
+  file::Writer writer(path, types, file::describe(*cache_, guard.dtype(), extents));
   for (int index = 0; index < cache_->layer_count(); ++index) {
     file::write_layer(writer, index, cache_->layer("save", index), tables_[index].contents(), extents[index]);
   }
