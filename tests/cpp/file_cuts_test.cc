@@ -1,5 +1,6 @@
 // A file holds nothing of the tokens that were truncated away, and no token that could not be stored.
 #include <cstring>
+#include <map>
 #include <numeric>
 
 #include "formats/format.h"
@@ -14,8 +15,8 @@ using enum Format;
 constexpr int kHeads = 2;
 constexpr int kDim = 128;
 
-/// The elements of a tensor of bf16 in a file.
-Array stored_centres(const std::string& file, const std::string& name) {
+/// The elements of a tensor of 16 bits in a file.
+std::vector<std::uint16_t> stored_elements(const std::string& file, const std::string& name) {
   std::uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, file.data(), sizeof header_bytes);
   const std::string entry = '"' + name + R"(":{"data_offsets":[)";
@@ -24,7 +25,29 @@ Array stored_centres(const std::string& file, const std::string& name) {
   const std::int64_t bytes = std::stoll(file.substr(file.find(',', at) + 1, 20)) - begin;
   std::vector<std::uint16_t> elements(bytes / 2);
   std::memcpy(elements.data(), &file[sizeof header_bytes + header_bytes + begin], bytes);
-  return Array(Tensor::view(elements.data(), DType::kBF16, {bytes / 2 / kDim, 1, kDim}));
+  return elements;
+}
+
+Array stored_centres(const std::string& file, const std::string& name) {
+  const std::vector<std::uint16_t> elements = stored_elements(file, name);
+  return Array(Tensor::view(elements.data(), DType::kBF16, {std::ssize(elements) / kDim, 1, kDim}));
+}
+
+/// How many heads of pages have a gain for each channel.
+std::map<int, int> stored_gains(const std::string& file) {
+  std::map<int, int> counts;
+  for (const std::uint16_t bits : stored_elements(file, "layers.0.cold.keys.gains")) {
+    if (bits != 0) ++counts[core::Gain{bits}.channel()];
+  }
+  return counts;
+}
+
+/// From token `first` on.
+void change_channel(Array& k, int channel, std::int64_t first, float factor, float offset = 0) {
+  for (std::int64_t token = first; token < k.tokens; ++token) {
+    for (int head = 0; head < k.heads; ++head)
+      k.at(token, head, channel) = factor * k.at(token, head, channel) + offset;
+  }
 }
 
 double norm_of(const Array& x) {
@@ -122,6 +145,55 @@ TEST_P(FileCuts, ABasisHasNoRowOfTokensThatAreGone) {
       EXPECT_LE(kernel_error(loaded, Array::normal(1, kHeads, kDim, 1)), kernel_bound(kBasisTq4));
     }
   }
+}
+
+TEST_P(FileCuts, APageHasTheGainsOfTheKeysThatRemain) {
+  constexpr int kAlwaysLarge = 5;
+  constexpr int kLargeAfterTheCut = 9;
+  for (const Format format : {kInt4, kBasisTq4}) {
+    SCOPED_TRACE(name_of(format));
+    Tokens tokens = Tokens::normal(128, kHeads, kDim, 1);
+    change_channel(tokens.k, kAlwaysLarge, 0, 100);
+    change_channel(tokens.k, kLargeAfterTheCut, 96, 12);
+    Sequence sequence = tokens.stored_in(Cache(all_cold(one_layer(format, kHeads, kDim))));
+    sequence.save(file_.path());
+    ASSERT_EQ(stored_gains(file_.bytes()),
+              (std::map<int, int>{{kAlwaysLarge, 2 * kHeads}, {kLargeAfterTheCut, kHeads}}));
+
+    sequence.truncate(96);
+    sequence.save(file_.path());
+    EXPECT_EQ(stored_gains(file_.bytes()), (std::map<int, int>{{kAlwaysLarge, 2 * kHeads}}));
+    Array loaded = Tokens::read(load(file_.path(), device())).k;
+    Array kept = tokens.k.slice(0, 96);
+    EXPECT_LE(relative_error(loaded, kept), 0.17);
+    // Without the gain, the other channels would drown in the large one's noise.
+    for (Array* k : {&loaded, &kept}) change_channel(*k, kAlwaysLarge, 0, 0);
+    EXPECT_LE(relative_error(loaded, kept), 0.17);
+  }
+}
+
+TEST_P(FileCuts, AWholePageLosesTheGainsThatAStaleRowGaveIt) {
+  constexpr int kChannel = 9;
+  Tokens tokens = Tokens::normal(256, kHeads, kDim, 1);
+  change_channel(tokens.k, kChannel, 128, 1, 12);
+  Sequence sequence = Cache(all_cold(one_layer(kBasisTq4, kHeads, kDim))).sequence();
+  sequence.append(0, tokens.k.tensor(), tokens.v.tensor(), std::vector<std::int64_t>(256, 3));
+  sequence.truncate(128);
+  const Array live = Tokens::read(sequence).k;
+  sequence.save(file_.path());
+  EXPECT_TRUE(stored_gains(file_.bytes()).empty());
+  EXPECT_LE(relative_error(Tokens::read(load(file_.path(), device())).k, live), 0.13);
+}
+
+TEST_P(FileCuts, KeysNearTheTopOfTheRangeSurviveACut) {
+  Tokens tokens = Tokens::normal(64, kHeads, kDim, 1);
+  for (float& x : tokens.k.values) x = x > -1 ? 3e38F : -3e38F;  // Some are further from their mean than a float holds.
+  CacheOptions options = all_cold(one_layer(kInt4, kHeads, kDim));
+  options.dtype = DType::kBF16;
+  Sequence sequence = tokens.stored_in(Cache(options));
+  sequence.truncate(40);
+  sequence.save(file_.path());
+  EXPECT_LE(relative_error(Tokens::read(load(file_.path(), device())).k, tokens.k.slice(0, 40)), 0.2);
 }
 
 TEST_P(FileCuts, ADraftThatStayedExactLeavesTheBytesOfAStraightRun) {

@@ -89,6 +89,22 @@ TEST_P(Files, PagesThatWereEncodedHereAttendOnEveryOtherDevice) {
   }
 }
 
+TEST_P(Files, CarryTheGainsOfEachPageAndHead) {
+  const Array q = Array::normal(1, 4 * kHeads, kDim, 1);
+  Tokens tokens = Tokens::normal(400, kHeads, kDim, 1);
+  tokens.k = with_large_channels(tokens.k);
+  for (const Format format : {kInt4, kBasisTq4}) {
+    SCOPED_TRACE(name_of(format));
+    const Sequence saved = tokens.stored_in(Cache(one_layer(format, kHeads, kDim)));
+    saved.save(file_.path());
+    for (const Device& reader : {device(), Device("reference")}) {
+      const Sequence loaded = load(file_.path(), reader);
+      EXPECT_EQ(Tokens::read(loaded), Tokens::read(saved));
+      EXPECT_LE(kernel_error(loaded, q), kernel_bound(format));
+    }
+  }
+}
+
 TEST_P(Files, HoldExtrasOfAnyStridesFromAnyHome) {
   const Values state = Values::normal({2, 3, 5}, 1, DType::kBF16);
   const std::array<std::int8_t, 3> bytes{1, -2, 3};
@@ -149,7 +165,7 @@ TEST_F(BadFile, EveryCutIsCalledOne) {
 }
 
 TEST_F(BadFile, NoFlippedBitPasses) {
-  const std::size_t version = whole_.find(R"("format_version":"1")") + 18;
+  const std::size_t version = whole_.find(R"("format_version":"2")") + 18;
   for (std::size_t at = 0; at < whole_.size(); ++at) {
     std::string bytes = whole_;
     bytes[at] = static_cast<char>(bytes[at] ^ 1 << at % 8);
@@ -162,10 +178,10 @@ TEST_F(BadFile, NoFlippedBitPasses) {
 }
 
 TEST_F(BadFile, ANewerOneSaysBothVersions) {
-  whole_.replace(whole_.find(R"("format_version":"1")") + 18, 1, "7");
+  whole_.replace(whole_.find(R"("format_version":"2")") + 18, 1, "7");
   const FileError error = refusal_of(whole_);
   EXPECT_EQ(error.cause(), Cause::kNewer);
-  EXPECT_TRUE(std::string(error.what()).ends_with("its format version is 7, and this one reads up to 1"));
+  EXPECT_TRUE(std::string(error.what()).ends_with("its format version is 7, and this one reads up to 2"));
 }
 
 TEST_F(BadFile, AForeignOneIsCalledThat) {
@@ -210,6 +226,12 @@ TEST_F(BadFile, APipeIsNeitherWaitedForNorReplaced) {
   ASSERT_EQ(mkfifo(pipe.path().c_str(), 0600), 0);
   expect_error<InvalidArgument>([&] { cache_.load(pipe.path()); }, "not a regular file");
   expect_error<InvalidArgument>([&] { cache_.sequence().save(pipe.path()); }, "not a regular file");
+}
+
+TEST_F(BadFile, AHeaderThatCouldNotBeLoadedIsNotSaved) {
+  const Extras extras{{std::string(100'000, 'x'), Values::normal({2}, 1).tensor()}};
+  expect_error<InvalidArgument>([&] { cache_.sequence().save(file_.path(), extras); }, "too large to load");
+  EXPECT_TRUE(file_.bytes() == whole_);
 }
 
 TEST_F(BadFile, AWrongNameOfAnExtraLeavesTheOldFile) {

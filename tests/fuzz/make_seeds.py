@@ -15,6 +15,7 @@ for name, window in itertools.product(["f16", "int4", "tq3-qjl", "basis-tq2"], [
     sequence = cache.sequence()
     for tokens in (140, 80):
         x = random.standard_normal((tokens, 1, 8), np.float32)
+        x[..., 2] *= 30  # So that the pages have gains.
         sequence.step(0, x, x, x, token_ids=random.integers(0, 3, tokens))
         sequence.truncate(sequence.length() - tokens // 7)
     sequence.save(Path(sys.argv[1], f"{name}-{window}.safetensors"))

@@ -12,7 +12,7 @@ def read_file(path):
     """The description and the tensors, whose checksums must hold."""
     with safe_open(path, "numpy") as file:
         metadata, tensors = file.metadata(), {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    assert (metadata["format"], metadata["format_version"]) == ("longfold", "1")
+    assert (metadata["format"], metadata["format_version"]) in [("longfold", "1"), ("longfold", "2")]
     assert xxhash.xxh3_64_hexdigest(metadata["sequence"].encode()) == metadata["sequence_checksum"]
     description = json.loads(metadata["sequence"])
     assert description["checksums"] == checksums_of(tensors)
@@ -50,6 +50,12 @@ def decode_rows(rows, stages, means=0):
     return rotated @ rotation(stage["flips"])
 
 
+def gains_of(entries, dim):
+    """[pages, heads, dim], from [pages, heads, slots]."""
+    steps = (entries[..., None] % 1024 == np.arange(dim)) * (entries[..., None] // 1024)
+    return 2.0 ** (steps.sum(axis=2) / 2)
+
+
 def turn_basis_rows(rows, rope, positions):
     if rope is None:
         return rows
@@ -70,6 +76,9 @@ def decode_side(description, tensors, layer, side):
         means = tensors.get(f"{stem}.cold.{side}.means")
         means = 0 if means is None else means.astype(float).repeat(tensors[f"{stem}.cold.page_tokens"], axis=0)
         tiers["cold"] = decode_rows(tiers["cold"], stages, means)
+        if (entries := tensors.get(f"{stem}.cold.{side}.gains")) is not None:
+            gains = gains_of(entries, len(stages[0]["flips"]))
+            tiers["cold"] *= gains.repeat(tensors[f"{stem}.cold.page_tokens"], axis=0)
         if options[side].startswith("basis-"):
             basis = tensors[f"{stem}.basis.{side}"].astype(float)
             rows = basis[np.arange(len(basis)), tensors[f"{stem}.cold.{side}.basis_rows"]]

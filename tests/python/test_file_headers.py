@@ -13,14 +13,19 @@ from file_reader import read_file
 import longfold as lf
 
 MOST_LAYERS, LARGEST_HEAD, LONGEST_HEADER = 4096, 576, 64 << 20
+LONGEST_FREQUENCIES = [-(1 + 2**0.5 * pair / 1000) * 1e-300 for pair in range(LARGEST_HEAD // 2)]
 OPENING = b'{"__metadata__":{"format":"longfold"},"x":'
 EMPTY_TENSOR = b'{"dtype":"I8","shape":[0],"data_offsets":[0,0]}'
+
+
+def compact(value):
+    return json.dumps(value, separators=(",", ":"))
 
 
 def with_description(text, tensors=b""):
     metadata = {"format": "longfold", "format_version": "1", "sequence": text}
     metadata["sequence_checksum"] = xxhash.xxh3_64_hexdigest(text.encode())
-    return b'{"__metadata__":' + json.dumps(metadata, separators=(",", ":")).encode() + tensors + b"}"
+    return b'{"__metadata__":' + compact(metadata).encode() + tensors + b"}"
 
 
 def members(value, size, digits=7):
@@ -125,12 +130,8 @@ def test_the_most_layers_are_saved_and_loaded(deepest):
         assert np.array_equal(loaded.read(MOST_LAYERS - 1), sequence.read(MOST_LAYERS - 1))
 
 
-def longest_frequencies():
-    return [-(1 + np.sqrt(2) * pair / 1000) * 1e-300 for pair in range(LARGEST_HEAD // 2)]
-
-
 def test_the_most_frequencies_are_saved_and_loaded(tmp_path):
-    rope = lf.Rope(frequencies=longest_frequencies())
+    rope = lf.Rope(frequencies=LONGEST_FREQUENCIES)
     cache = lf.Cache(MOST_LAYERS, 1, LARGEST_HEAD, keys="basis-tq4", rope=rope, device="cpu")
     cache.sequence().save(tmp_path / "file")
     assert (tmp_path / "file").stat().st_size > 28e6
@@ -147,11 +148,18 @@ def test_the_longest_header_of_any_cache_is_read_to_its_end(deepest, refusal_of)
     assert len(description["checksums"]) >= 14 * MOST_LAYERS
     rope = {"theta": 1e4, "rotary_dim": None, "interleaved": False, "attention_factor": 1.0}
     for layer in description["options"]["layers"]:
-        layer["rope"] = rope | {"frequencies": longest_frequencies()}
+        layer["rope"] = rope | {"frequencies": "the longest"}
     options = {"keys": "basis-tq4", "values": "basis-tq4", "device": "cpu"}
     lf.Cache(1, 1, LARGEST_HEAD, value_dim=8, **options).sequence().save(small := deepest[1].with_name("small"))
     description["codecs"] = read_file(small)[0]["codecs"]
     description["options"]["head_dim"] = LARGEST_HEAD
-    text = json.dumps(description, separators=(",", ":"))
+    text = compact(description).replace('"the longest"', compact(LONGEST_FREQUENCIES))
     header["__metadata__"] |= {"sequence": text, "sequence_checksum": xxhash.xxh3_64_hexdigest(text.encode())}
     assert "does not fit its description" in refusal_of(json.dumps(header).encode(), whole[8 + length :])
+
+
+def test_a_header_with_100_000_extras_is_read_to_its_end(refusal_of):
+    names = [f"extras.a_state_of_the_caller.{index}" for index in range(100_000)]
+    tensors = b"".join(b',"%s":%s' % (name.encode(), EMPTY_TENSOR) for name in names)
+    header = with_description(compact({"checksums": dict.fromkeys(names, "0123456789abcdef")}), tensors)
+    assert "one of its options is missing" in refusal_of(header)

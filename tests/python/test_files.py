@@ -1,4 +1,4 @@
-"""Saved sequences from Python: the format as it is specified, version 1 for good, and saves that go wrong."""
+"""Saved sequences from Python: the format as it is specified, each version for good, and saves that go wrong."""
 
 import json
 import os
@@ -24,6 +24,10 @@ FORMATS_OF_VERSION_1 = [
     *("f16", "bf16", "int8", "int4", "tq4", "tq3", "tq2", "tq4-qjl", "tq3-qjl", "tq2-qjl"),
     *("basis-int8", "basis-tq4", "basis-tq3", "basis-tq2", "basis-tq1"),
 ]
+# The same holds for this one, from `with_gains("reference").save`.
+VERSION_2 = VERSION_1.with_name("version_2.safetensors")
+FORMATS_OF_VERSION_2 = ["int8", "int4", "tq3-qjl", "basis-tq4", "f16"]
+LARGE_CHANNELS = np.where(np.arange(24) == 3, 64, np.where(np.arange(24) == 17, 12, 1)).astype(np.float32)
 LENGTH = 170
 
 
@@ -44,6 +48,18 @@ def every_format(formats=FORMATS_OF_VERSION_1):
         for layer in range(len(formats)):
             k, v = tokens_of(layer, 24)[first:end], tokens_of(layer, 8)[first:end]
             sequence.step(layer, k, k, v, token_ids=np.arange(first, end) % 5)
+    return sequence
+
+
+def with_gains(device):
+    """Each layer has a prefix, a short cold page, a full one and a hot tier."""
+    formats = FORMATS_OF_VERSION_2
+    options = {"keys": formats, "values": formats[::-1], "rope": lf.Rope(theta=1e6), "hot_tokens": 2, "seed": 7}
+    sequence = lf.Cache(len(formats), 1, 24, value_dim=8, device=device, **options).sequence()
+    for first, end in ((0, 131), (100, LENGTH)):
+        sequence.truncate(first)
+        for layer in range(len(formats)):
+            sequence.append(layer, LARGE_CHANNELS * tokens_of(layer, 24)[first:end], tokens_of(layer, 8)[first:end])
     return sequence
 
 
@@ -93,12 +109,51 @@ def test_version_1_loses_the_traces_of_its_cut_when_it_is_saved_again(tmp_path):
     assert not np.array_equal(old["layers.11.basis.keys"], new["layers.11.basis.keys"])
 
 
-def rewritten(tmp_path, change):
-    """Version 1 after `change(description, tensors)`, with true checksums, as the safetensors package lays it out."""
-    description, tensors = read_file(VERSION_1)
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_version_1_takes_pages_with_gains_and_is_saved_as_version_2(tmp_path, device):
+    sequence, layers = lf.load(VERSION_1, device=device), range(1, len(FORMATS_OF_VERSION_1))
+    before = {layer: sequence.read(layer) for layer in layers}
+    for layer in layers:
+        sequence.append(layer, LARGE_CHANNELS * tokens_of(layer, 24), tokens_of(layer, 8))
+        assert np.array_equal(sequence.read(layer)[0][:164], before[layer][0][:164])
+    sequence.save(tmp_path / "file")
+    loaded = lf.load(tmp_path / "file", device=device)
+    assert_read_as_specified(tmp_path / "file", loaded)
+    _, tensors = read_file(tmp_path / "file")
+    for layer in layers[1:]:
+        _, old_page, *_, new_page = tensors[f"layers.{layer}.cold.keys.gains"]
+        assert new_page.any()
+        found, live = loaded.read(layer)[0], sequence.read(layer)[0]
+        assert relative_error(found[:164], live[:164]) < (0.8 if FORMATS_OF_VERSION_1[layer] == "basis-tq1" else 0.5)
+        if FORMATS_OF_VERSION_1[layer].startswith("basis-"):  # New pages may name rows from before the file's cut.
+            assert relative_error(found[164:], live[164:]) < 0.5
+        else:
+            assert not old_page.any()
+            assert np.array_equal(found[100:], live[100:])
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference", "webgpu"])
+def test_version_2_opens_whole(device, tmp_path):
+    sequence = lf.load(VERSION_2, device=device)
+    assert_read_as_specified(VERSION_2, sequence)
+    for layer in range(len(FORMATS_OF_VERSION_2)):
+        assert relative_error(sequence.read(layer)[0] / LARGE_CHANNELS, tokens_of(layer, 24)[:LENGTH]) < 0.4
+    sequence.save(tmp_path / "file")
+    assert checksums_of(read_file(tmp_path / "file")[1]) == read_file(VERSION_2)[0]["checksums"]
+
+
+def test_a_reader_written_from_the_docs_applies_the_gains(tmp_path):
+    with_gains("cpu").save(tmp_path / "file")
+    assert read_file(tmp_path / "file")[1]["layers.1.cold.keys.gains"][..., :2].all()
+    assert_read_as_specified(tmp_path / "file", lf.load(tmp_path / "file", device="cpu"))
+
+
+def rewritten(tmp_path, change, source=VERSION_1, version="1"):
+    """A file after `change(description, tensors)`, with true checksums, as the safetensors package lays it out."""
+    description, tensors = read_file(source)
     change(description, tensors)
     text = json.dumps(description | {"checksums": checksums_of(tensors)})
-    metadata = {"format": "longfold", "format_version": "1", "sequence": text}
+    metadata = {"format": "longfold", "format_version": version, "sequence": text}
     save_file(tensors, tmp_path / "file", metadata | {"sequence_checksum": xxhash.xxh3_64_hexdigest(text.encode())})
     return tmp_path / "file"
 
@@ -126,6 +181,35 @@ def test_true_checksums_do_not_excuse_a_contradiction(tmp_path, change, message)
     with pytest.raises(lf.FileError, match=message) as refusal:
         lf.load(rewritten(tmp_path, change), device="cpu")
     assert refusal.value.cause == "damaged"
+
+
+@pytest.mark.parametrize(
+    "entries",
+    [[24 | 5 << 10], [3], [0, 3 | 5 << 10], [3 | 5 << 10, 3 | 4 << 10], [3 | 4 << 10, 17 | 5 << 10]],
+    ids=["beyond the head", "no steps", "after the end", "twice", "out of order"],
+)
+@pytest.mark.parametrize("layer", [1, 3])
+def test_true_checksums_do_not_excuse_impossible_gains(tmp_path, entries, layer):
+    def change(_, tensors):
+        tensors[f"layers.{layer}.cold.keys.gains"][-1, 0] = np.pad(entries, (0, 8 - len(entries)))
+
+    with pytest.raises(lf.FileError, match="gains that no page could have"):
+        lf.load(rewritten(tmp_path, change, VERSION_2, "2"), device="cpu")
+
+
+def test_a_gain_that_has_become_another_fails_its_checksum(tmp_path):
+    gains, whole = read_file(VERSION_2)[1]["layers.1.cold.keys.gains"], VERSION_2.read_bytes()
+    before = gains.tobytes()
+    gains[0, 0, 0] += 1 << 10
+    (tmp_path / "file").write_bytes(whole.replace(before, gains.tobytes()))
+    with pytest.raises(lf.FileError, match=r"gains. fails its checksum"):
+        lf.load(tmp_path / "file", device="cpu")
+
+
+@pytest.mark.parametrize(("source", "version"), [(VERSION_1, "2"), (VERSION_2, "1")])
+def test_a_file_cannot_pass_for_the_other_version(tmp_path, source, version):
+    with pytest.raises(lf.FileError, match=r"is damaged.*gains"):
+        lf.load(rewritten(tmp_path, lambda *_: None, source, version), device="cpu")
 
 
 def test_another_codec_under_the_same_name_is_a_mismatch(tmp_path):

@@ -16,18 +16,30 @@
 namespace longfold::file {
 namespace {
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
 constexpr std::uint64_t kLengthBytes = 8;
 constexpr std::uint64_t kMaxHeaderBytes = std::uint64_t{64} << 20;
 constexpr std::int64_t kMaxBytes = std::int64_t{1} << 56;
 /// How Longfold's own headers begin. It tells a ruined file of ours from a foreign one; a sound one need not have it.
 constexpr std::string_view kOpening = R"({"__metadata__":{"format":"longfold")";
 
-constexpr std::array<std::string_view, 7> kElementNames{"F32", "F16", "BF16", "I8", "BOOL", "U8", "I64"};
+constexpr std::array<std::string_view, 8> kElementNames{"F32", "F16", "BF16", "I8", "BOOL", "U8", "I64", "U16"};
 
 std::int64_t size_of(Element element) {
-  constexpr std::array kSizes{4, 2, 2, 1, 1, 1, 8};
+  constexpr std::array kSizes{4, 2, 2, 1, 1, 1, 8, 2};
   return kSizes.at(static_cast<std::size_t>(element));
+}
+
+bool can_be_parsed(std::string_view header) try {
+  const auto read = [&](std::uint64_t offset, std::span<std::byte> bytes) {
+    std::memcpy(bytes.data(), header.data() + offset, bytes.size());
+  };
+  HeaderParser parser(read, header.size());
+  parser.parse_metadata([](const std::string&, const Json&) {});
+  parser.parse_description();
+  return true;
+} catch (const UnreadableText&) {
+  return false;
 }
 
 std::string hex(std::uint64_t checksum) { return core::text(&std::hex, std::setw(16), std::setfill('0'), checksum); }
@@ -47,18 +59,6 @@ bool matches([[maybe_unused]] std::uint64_t stored, [[maybe_unused]] std::uint64
 #else
   return stored == found;
 #endif
-}
-
-bool can_be_parsed(std::string_view header) try {
-  const auto read = [&](std::uint64_t offset, std::span<std::byte> bytes) {
-    std::memcpy(bytes.data(), header.data() + offset, bytes.size());
-  };
-  HeaderParser parser(read, header.size());
-  parser.parse_metadata([](const std::string&, const Json&) {});
-  parser.parse_description();
-  return true;
-} catch (const UnreadableText&) {
-  return false;
 }
 
 std::string fault_of(const UnreadableText& error) {

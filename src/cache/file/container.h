@@ -15,7 +15,7 @@
 namespace longfold::file {
 
 /// It begins as `DType` does.
-enum class Element : std::uint8_t { kF32, kF16, kBF16, kI8, kBool, kU8, kI64 };
+enum class Element : std::uint8_t { kF32, kF16, kBF16, kI8, kBool, kU8, kI64, kU16 };
 
 constexpr Element element_of(DType dtype) { return static_cast<Element>(dtype); }
 

@@ -150,6 +150,9 @@ TensorTypes layer_tensors(const core::CacheState& cache, DType dtype, const std:
       if (format.is_centred()) {
         types[cold + tail_suffix(format)] = {Element::kBF16, {extent.cold_pages, heads, format.dim}};
       }
+      if (format.has_gains()) {
+        types[cold + kGainsSuffix] = {Element::kU16, {extent.cold_pages, heads, core::gain_slots(format.dim)}};
+      }
       if (!format.basis) continue;
       const std::int64_t rows = extent.basis_rows.at(static_cast<std::size_t>(side));
       types[cold + tail_suffix(format)] = {Element::kU8, {extent.cold, heads}};
@@ -179,6 +182,8 @@ Json describe(const core::CacheState& cache, DType dtype, const std::vector<Exte
 }
 
 bool is_recentred(const Reader& reader) { return reader.description().contains("recentred"); }
+
+bool has_gains(const Reader& reader) { return reader.version() > 1; }
 
 CacheOptions take_options(Reader& reader) try {
   Json json = std::move(reader.description().at("options"));
@@ -231,6 +236,7 @@ std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& c
   }
 
   TensorTypes missing = layer_tensors(cache, dtype, extents);
+  if (!has_gains(reader)) std::erase_if(missing, [](const auto& entry) { return entry.first.ends_with(kGainsSuffix); });
   for (const auto& [name, tensor] : reader.tensors()) {
     const TensorType& type = tensor.type;
     const auto expected = missing.extract(name);

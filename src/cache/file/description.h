@@ -13,6 +13,7 @@ namespace longfold::file {
 
 constexpr std::array kSides{core::Side::kKeys, core::Side::kValues};
 constexpr std::string_view kExtraPrefix = "extras.";
+constexpr const char* kGainsSuffix = ".gains";
 
 /// The tokens that one layer stores.
 struct Extent {
@@ -41,6 +42,8 @@ Json describe(const core::CacheState& cache, DType dtype, const std::vector<Exte
 CacheOptions take_options(Reader& reader);
 /// Whether the writer has taken out the traces of truncated tokens.
 bool is_recentred(const Reader& reader);
+/// The pages of format version 1 have no gains, and its files no tensor for them.
+bool has_gains(const Reader& reader);
 /// Throws unless a cache has the options of a file. One that was given no `dtype` suits both 16-bit types.
 void require_same_options(const Reader& reader, const CacheOptions& saved, const CacheOptions& options);
 /// Throws unless the file has the codecs of `cache`, and just the tensors that its description implies and any extras.

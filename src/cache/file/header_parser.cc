@@ -12,6 +12,9 @@ namespace {
 
 constexpr std::size_t kMaxBytes = 66'000'000;
 constexpr std::size_t kMaxValues = 2'500'000;
+/// Numbers with a fraction are slow to convert, and the slower the longer they are.
+constexpr std::size_t kMaxFractions = 1'200'000;
+constexpr std::size_t kMaxFractionLength = 32;
 constexpr std::size_t kMaxDepth = 8;
 constexpr std::size_t kMaxElements = 4096;
 
@@ -43,7 +46,12 @@ class HeaderParser::TreeBuilder : public Json::json_sax_t {
   bool boolean(bool value) final { return add(value); }
   bool number_integer(number_integer_t value) final { return add_token(value); }
   bool number_unsigned(number_unsigned_t value) final { return add_token(value); }
-  bool number_float(number_float_t value, const string_t& /*digits*/) final { return add_token(value); }
+  bool number_float(number_float_t value, const string_t& digits) final {
+    if (++parser_.fraction_count_ > kMaxFractions || digits.size() > kMaxFractionLength) {
+      throw UnreadableText(Unreadable::kTooLarge);
+    }
+    return add_token(value);
+  }
   bool string(string_t& value) final { return add_token(value, kBoxBytes + bytes_of(value)); }
   bool binary(binary_t& /*value*/) final { return false; }
   bool start_object(std::size_t /*size*/) final { return open(Json::object()); }

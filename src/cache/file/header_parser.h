@@ -37,6 +37,7 @@ class HeaderParser {
   std::optional<std::uint64_t> description_checksum_;
   std::size_t spent_bytes_ = 0;
   std::size_t value_count_ = 0;
+  std::size_t fraction_count_ = 0;
 };
 
 }  // namespace longfold::file

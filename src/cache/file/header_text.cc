@@ -52,7 +52,7 @@ std::size_t StringText::fill(std::span<char> piece) {
   return size;
 }
 
-char StringText::next() {
+inline char StringText::next() {
   const int_type character = source_.sbumpc();
   if (character < ' ') throw UnreadableText(Unreadable::kInvalid);  // The end of the text is negative.
   return traits_type::to_char_type(character);

@@ -71,7 +71,7 @@ class StringText final : public PiecewiseText {
   std::size_t fill(std::span<char> piece) override;
 
  private:
-  char next();
+  inline char next();
   char next_escaped();
 
   PiecewiseText& source_;

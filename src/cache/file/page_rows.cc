@@ -18,6 +18,7 @@ PageRows::PageRows(const core::PagePool& pool, core::Side side, std::span<const 
   const std::size_t tokens = spans.empty() ? 0 : spans.back().end() - spans.front().position;
   rows.resize(tokens * heads_ * layout_.row_bytes());
   tails.resize(heads_ * (format_.basis ? tokens : spans.size() * format_.gains_offset()));
+  all_gains.resize(spans.size() * heads_ * format_.gains_bytes() / sizeof(core::Gain));
 }
 
 template <typename Copy>
@@ -30,6 +31,9 @@ void PageRows::for_each_piece(std::size_t page, std::size_t head, std::byte* pla
     if (format_.basis) copy(basis_row(position, head), tail + slot, 1);
   }
   if (format_.is_centred()) copy(mean(page, head), tail, format_.gains_offset());
+  if (format_.has_gains()) {
+    copy(std::as_writable_bytes(gains(page, head)).data(), tail + format_.gains_offset(), format_.gains_bytes());
+  }
 }
 
 std::optional<std::int64_t> PageRows::find_non_finite() const {
@@ -48,6 +52,14 @@ std::optional<std::int64_t> PageRows::find_non_finite() const {
     }
   }
   return std::nullopt;
+}
+
+bool PageRows::has_valid_gains() const {
+  const std::size_t slots = core::gain_slots(format_.dim);
+  for (std::span rest(all_gains); !rest.empty(); rest = rest.subspan(slots)) {
+    if (!core::are_valid(rest.first(slots), format_.dim)) return false;
+  }
+  return true;
 }
 
 void PageRows::download() {

@@ -23,6 +23,8 @@ class PageRows {
 
   /// The position of the first token that holds NaN or inf.
   std::optional<std::int64_t> find_non_finite() const;
+  /// Whether an encoder could have made them.
+  bool has_valid_gains() const;
 
   const core::SideFormat& format() const { return format_; }
   std::size_t heads() const { return heads_; }
@@ -35,9 +37,15 @@ class PageRows {
   std::byte* mean(std::size_t page, std::size_t head) {
     return &tails[(page * heads_ + head) * format_.gains_offset()];
   }
+  /// Empty for a side that has none.
+  std::span<core::Gain> gains(std::size_t page, std::size_t head) {
+    const std::size_t slots = format_.gains_bytes() / sizeof(core::Gain);
+    return std::span(all_gains).subspan((page * heads_ + head) * slots, slots);
+  }
 
-  std::vector<std::byte> rows;   ///< [tokens, heads, row]
-  std::vector<std::byte> tails;  ///< Means as [pages, heads, dim], or rows of a basis as [tokens, heads].
+  std::vector<std::byte> rows;        ///< [tokens, heads, row]
+  std::vector<std::byte> tails;       ///< Means as [pages, heads, dim], or rows of a basis as [tokens, heads].
+  std::vector<core::Gain> all_gains;  ///< [pages, heads, slots]
 
  private:
   std::size_t index_of(std::int64_t position, std::size_t head) const {
