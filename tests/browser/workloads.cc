@@ -48,8 +48,9 @@ auto through_cache(const CacheShape& shape) {
     };
     Sequence sequence = cache.sequence();
     for (int chunk = 0; chunk < 2; ++chunk) {
-      const Tensor keys = random(kChunkTokens, kKvHeads, shape.dim);
-      sequence.append(0, keys, random(kChunkTokens, kKvHeads, shape.value_dim.value_or(shape.dim)));
+      Array keys = Array::normal(kChunkTokens, kKvHeads, shape.dim, ++seed);
+      for (int token = 0; token < kChunkTokens; ++token) keys.at(token, 0, 3) *= 6;  // One head gets gains.
+      sequence.append(0, keys.tensor(shape.dtype), random(kChunkTokens, kKvHeads, shape.value_dim.value_or(shape.dim)));
     }
     const KeysAndValues stored = sequence.read(0);
     const Attention result =
