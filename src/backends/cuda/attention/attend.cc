@@ -61,6 +61,7 @@ class Dispatcher {
     describe_list(params_, list, format, span.values.offset - span.keys.offset);
     if (format.keys.basis) params_.codecs[0].basis = turning_of(call_, *format.keys.basis);
     if (format.values.basis) params_.codecs[1].basis = turning_of(call_, *format.values.basis);
+    send_columns(call_, params_, format);
     return list;
   }
 

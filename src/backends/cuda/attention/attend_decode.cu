@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "backends/cuda/attention/decode_basis.cuh"
+#include "backends/cuda/attention/decode_gains.cuh"
 #include "backends/cuda/attention/rotation.cuh"
 #include "backends/cuda/attention/step_item.cuh"
 
@@ -30,19 +31,13 @@ struct Shared {
   };
   /// As first operands: rows 0 to 7 are the queries rounded, and rows 8 to 15 what that left over.
   uint4 queries[kLists + kSpaces - 1][kSteps][kWarp];
+  float unrotated[kRows][kDim + 1];  ///< The queries, for gains.
   float scales[kRows];
   Weights weights[kDecodeWarps][kRows];
-  RateTable<kDim> rates;
+  RateTable<kHasBasis ? kDim : 8> rates;
   BlockStep step;
   int next_block;
 };
-
-template <typename T>
-__device__ uint2 in_two_parts(float x, float y) {
-  const unsigned rounded = pack_pair<T>(x, y);
-  const float2 kept = unpack_pair<T>(rounded);
-  return {rounded, pack_pair<T>(x - kept.x, y - kept.y)};
-}
 
 template <int kPerLane>
 __device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&operands)[2 * kPerLane][kWarp]) {
@@ -64,10 +59,9 @@ __device__ void place_queries(const Task& task, Shared<kDim, kHasBasis>& shared)
   for_each_own(q, row < task.end_row ? p.key_dim : 0, [&](float& own, int j) { own = task.query(row, j); });
   float largest = 0;
   for (const float x : q) largest = fmaxf(largest, fabsf(x));
-  const unsigned exponent = min(max(__reduce_max_sync(kAllLanes, __float_as_uint(largest)) >> 23, 16U), 238U);
-  const float factor = __uint_as_float((254 - exponent) << 23);
-  for (float& x : q) x *= factor;
-  if (lane() == 0) shared.scales[warp()] = p.scale * __uint_as_float(exponent << 23);
+  const float factor = inverse_power_of_two(warp_max_of_positive(largest));
+  for_each_own(q, kDim, [&](float& own, int j) { shared.unrotated[warp()][j] = own *= factor; });
+  if (lane() == 0) shared.scales[warp()] = p.scale * inverse_power_of_two(factor);
 
   if constexpr (kHasBasis) {
     float pairs[kDim / kWarp] = {};
@@ -217,14 +211,31 @@ class WarpAttention {
 
   template <typename Reader, int kEights>
   __device__ void multiply_keys(Reader& reader, int list, float scale, float2 (&scores)[kEights]) const {
+    if constexpr (Reader::kIsQuantized) {
+      reader.keys.spread(reader.key_bits);
+      if (__any_sync(kAllLanes, reader.gain != 0)) {
+        const PageGains<kDim> gains(reader.gain, shared_.unrotated[quad()], task_.p.columns);
+        return multiply_keys(reader, gains, list, scale, scores);
+      }
+    }
+    multiply_keys(reader, NoGains(), list, scale, scores);
+  }
+
+  template <typename Reader, typename Gains, int kEights>
+  __device__ void multiply_keys(Reader& reader, const Gains& gains, int list, float scale,
+                                float2 (&scores)[kEights]) const {
     using T = typename Reader::Element;
     float products[kEights][4] = {};
     float with_mean[4] = {};
-    if constexpr (Reader::kIsQuantized) reader.keys.spread(reader.key_bits);
+    unsigned of_two_steps[2][4];
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      unsigned q[4];
-      load_queries(list, step, q);
+      if (step % 2 == 0) {
+        load_queries(list, step, of_two_steps[0]);
+        load_queries(list, step + 1, of_two_steps[1]);
+        gains.apply(step / 2, of_two_steps);
+      }
+      const auto& q = of_two_steps[step % 2];
       if constexpr (Reader::kIsQuantized) {
         multiply_add<T>(with_mean, q, reader.mean_operand(step, 0), reader.mean_operand(step, 1));
       }

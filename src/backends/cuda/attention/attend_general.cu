@@ -43,7 +43,6 @@ struct Workspace {
 __device__ float place_query(const Task& task, int row, const Workspace& work) {
   const Attend& p = task.p;
   const int dim = p.key_dim;
-  float q[kMostPerLane] = {};
   float offset = 0;
 #pragma unroll 1
   for (int j = lane(); j < dim; j += kWarp) {
@@ -53,13 +52,23 @@ __device__ float place_query(const Task& task, int row, const Workspace& work) {
     if (p.key_scale != nullptr) x *= p.key_scale[task.kv_head * dim + j];
     work.queries[j].of[warp()] = x;
   }
+  return warp_sum(offset);
+}
+
+/// Takes a warp's query into the spaces of the stages, with the gains of a page of `keys` if these are given.
+__device__ void rotate_query(const Attend& p, const Workspace& work, const Side* keys) {
+  const int dim = p.key_dim;
+  float q[kMostPerLane] = {};
+#pragma unroll 1
+  for (int j = lane(); j < dim; j += kWarp) {
+    work.queries[dim + j].of[warp()] = work.queries[j].of[warp()] * (keys != nullptr ? keys->gain(j) : 1);
+  }
+  for_each_own(q, dim, [&](float& own, int j) { own = work.queries[dim + j].of[warp()]; });
 #pragma unroll 1
   for (int index = 0; index < p.codecs[0].stage_count; ++index) {
-    for_each_own(q, dim, [&](float& own, int j) { own = work.queries[index * dim + j].of[warp()]; });
     rotate(p.codecs[0].stages[index], q, dim, work.buffer(dim));
     for_each_own(q, dim, [&](float own, int j) { work.queries[(1 + index) * dim + j].of[warp()] = own; });
   }
-  return warp_sum(offset);
 }
 
 /// Two threads share a token.
@@ -145,12 +154,18 @@ __device__ void run_task(const Task& task) {
   for (int i = threadIdx.x; i < Workspace::sum_count(p); i += kThreads) work.sums[i] = {};
   __syncthreads();
   Weights state{kNoScore, 0};
+  bool fits_plain_pages = false;  // Whether the queries have been rotated, and with no gains.
 #pragma unroll 1
   for (int list = 0; list < kLists; ++list) {
     const Range share = task.share(list);
     for (int index = share.begin; index < share.end; ++index) {
       const Page page = page_of(p, task.item, list, task.kv_head, index);
       const Side keys(p, task.item, list, 0, task.kv_head, page);
+      if (keys.layout.is_quantized && (!fits_plain_pages || keys.has_gains())) {
+        fits_plain_pages = !keys.has_gains();
+        rotate_query(p, work, fits_plain_pages ? nullptr : &keys);
+        __syncthreads();
+      }
       multiply_keys(keys, page.count, work, tokens);
       float mean_product = 0;
       for (int j = lane(); j < p.key_dim && keys.layout.is_quantized && keys.codec.is_centred; j += kWarp) {

@@ -98,7 +98,7 @@ struct BasisReader : CodeReader<kDim, 1, 1> {
 
   __device__ void load_keys(const Unit& unit) {
     if (!key_basis.exists) return Residuals::load_keys(unit);
-    this->keys.load(unit.page.keys, unit.first, this->key_bits);
+    this->load_codes_of_keys(unit);
     key_basis.load_names(unit.page.keys, unit.first);
   }
 

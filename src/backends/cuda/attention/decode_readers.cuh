@@ -203,10 +203,17 @@ struct CodeReader {
   static constexpr bool kHasBasis = false;
 
   __device__ CodeReader(const Attend& p, const PairTable& pair_table)
-      : table(pair_table.address()), key_bits(p.codecs[0].stages[0].bits), value_bits(p.codecs[1].stages[0].bits) {}
+      : table(pair_table.address()),
+        key_bits(p.codecs[0].stages[0].bits),
+        value_bits(p.codecs[1].stages[0].bits),
+        gain_offset(p.codecs[0].gains_offset + lane() % core::gain_slots(kDim) * sizeof(core::Gain)) {}
 
-  __device__ void load_keys(const Unit& unit) {
+  __device__ void load_codes_of_keys(const Unit& unit) {
+    asm volatile("ld.global.L1::no_allocate.u16 %0, [%1];" : "=r"(gain) : "l"(unit.page.keys + gain_offset));
     keys.load(unit.page.keys, unit.first, key_bits);
+  }
+  __device__ void load_keys(const Unit& unit) {
+    load_codes_of_keys(unit);
     const std::byte* tail = unit.page.keys + 8 * kDim * key_bits + 2 * kPageTokens;
     load_once(mean, tail + 16 * lane(), lane() < kDim / 8);
   }
@@ -226,9 +233,11 @@ struct CodeReader {
   unsigned table;
   int key_bits;
   int value_bits;
+  int gain_offset;
   Codes<kDim, kTiles, kFewestKeyBits> keys;
   Codes<kDim, kTiles, kFewestValueBits> values;
   unsigned mean[4] = {};
+  unsigned gain = 0;  ///< A lane has one entry of the list.
 };
 
 }  // namespace longfold::cuda

@@ -110,6 +110,13 @@ void describe_list(Attend& params, int list, const core::PageFormat& format, std
   params.codecs[1] = codec_of(format.values);
 }
 
+void send_columns(Call& call, Attend& params, const core::PageFormat& format) {
+  if (!format.is_quantized() || !can_decode_codes(params)) return;
+  const core::Quantizer& quantizer = *format.keys.quantizer;
+  params.columns = reinterpret_cast<const uint4*>(
+      call.constant(std::as_bytes(quantizer.stages()[0].rotation.flips()), [&] { return column_operands(quantizer); }));
+}
+
 unsigned describe_pools(Attend& params, const core::PageFormat& exact, const core::PageFormat& cold) {
   const auto describe = [&](int list, const core::PageFormat& format) {
     describe_list(params, list, format, 0);

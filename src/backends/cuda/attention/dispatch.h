@@ -35,6 +35,8 @@ Route route_of(const core::PageFormat& exact, const core::PageFormat& cold, std:
 Attend describe_scores(Call& call, const core::AttendCall& scores, int heads, int key_dim, int value_dim);
 /// A side's `head_stride` is kept.
 void describe_list(Attend& params, int list, const core::PageFormat& format, std::int64_t values_offset);
+/// Once a format has been described, gives the decode kernel what it needs for the gains of its pages.
+void send_columns(Call& call, Attend& params, const core::PageFormat& format);
 
 /// A cache's or the caller's two pools, with each page's heads back to back, and the lists that they make.
 unsigned describe_pools(Attend& params, const core::PageFormat& exact, const core::PageFormat& cold);

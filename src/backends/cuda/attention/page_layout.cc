@@ -43,6 +43,7 @@ SideCodec make_codec(const core::SideFormat& format) {
     stage.never_clips = grid.never_clips;
     codec.tail_offset = stage.scales_offset(format.dim) + 2 * kPageTokens;
   }
+  codec.gains_offset = codec.tail_offset + static_cast<int>(format.gains_offset());
   return codec;
 }
 
@@ -63,6 +64,17 @@ SideCodec codec_of(const core::SideFormat& format) {
   });
   if (found != known.end()) return found->codec;
   return (known.at(made++ % known.size()) = {format.quantizer, make_codec(format)}).codec;
+}
+
+std::vector<std::uint32_t> column_operands(const core::Quantizer& quantizer) {
+  const std::span<const float> columns = quantizer.columns();
+  std::vector<std::uint32_t> words(columns.size());
+  for (std::size_t j = 0; j < columns.size(); ++j) {
+    const std::uint16_t rounded = core::to_bf16(columns[j]);
+    words[j / 32 * 32 + (j % 32 / 8 * 2 + j % 2) * 4 + j % 8 / 2] =
+        rounded | std::uint32_t{core::to_bf16(columns[j] - core::from_bf16(rounded))} << 16;
+  }
+  return words;
 }
 
 void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) {

@@ -12,6 +12,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "formats/format.h"
 
@@ -58,6 +59,7 @@ struct SideCodec {
   Turning basis;  ///< Without rates if there is no basis.
   int stage_count;
   int tail_offset;
+  int gains_offset;  ///< Of keys.
   bool is_keys;
   bool is_centred;
 };
@@ -67,6 +69,11 @@ SideLayout layout_of(const core::SideFormat& format);
 SideCodec codec_of(const core::SideFormat& format);
 void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain);
 void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head);
+
+/// `Quantizer::columns` of one stage, as the decode kernel multiplies them: a word holds an element rounded to bf16 and
+/// what that left over. Element j of a column lies at j / 32 * 32 + (j % 32 / 8 * 2 + j % 2) * 4 + j % 8 / 2, so that quad g
+/// loads its four words of each 32 at once.
+std::vector<std::uint32_t> column_operands(const core::Quantizer& quantizer);
 
 /// Lane t of a quad finds the scales of its sixteen tokens side by side.
 __host__ __device__ inline int scale_slot(int token) { return token % 8 / 2 * 16 + token / 8 * 2 + token % 2; }

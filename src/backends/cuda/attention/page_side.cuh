@@ -49,6 +49,19 @@ struct Side {
     return load_element(head + token * layout.token_bytes, layout.dtype, j * layout.step);
   }
   __device__ float mean(int j) const { return load_element(head + codec.tail_offset, DType::kBF16, j); }
+  __device__ core::Gain listed_gain(int slot) const {
+    return {reinterpret_cast<const std::uint16_t*>(head + codec.gains_offset)[slot]};
+  }
+  __device__ bool has_gains() const { return layout.is_quantized && codec.is_keys && listed_gain(0).is_used(); }
+  /// Of channel j, if the head `has_gains`.
+  __device__ float gain(int j) const {
+    int steps = 0;
+    for (int slot = 0; slot < core::gain_slots(layout.dim); ++slot) {
+      const core::Gain entry = listed_gain(slot);
+      if (entry.channel() == j) steps += entry.steps();
+    }
+    return exp2f(0.5F * steps);
+  }
   __device__ float basis_row(int token, int j) const {
     const int row = static_cast<int>(head[codec.tail_offset + token]);
     return turned_element(codec.basis, basis + row * (layout.dim / 2), j, position + token);

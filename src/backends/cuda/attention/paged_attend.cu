@@ -144,6 +144,7 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
   const unsigned lists = describe_pools(few, exact, cold);
   if (cold.is_quantized()) few.layouts[kQuantizedList] = pool_layout(cold, paged.batch.pages);
   few.layouts[kExactList] = pool_layout(exact, paged.batch.exact_pages.value_or(paged.batch.pages));
+  send_columns(call, few, cold);
   const Routing routing = routing_of(few, lists);
 
   std::byte* const workspace = address_of(paged.workspace);

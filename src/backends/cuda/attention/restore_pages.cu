@@ -26,6 +26,9 @@ __device__ void restore_side(const Attend& p, const Item& item, int list, int in
   float mean[kPerLane] = {};
   if (side.layout.is_quantized && side.codec.is_centred)
     for_each_own(mean, dim, [&](float& own, int j) { own = side.mean(j); });
+  float gains[kPerLane] = {};
+  const bool has_gains = side.has_gains();
+  if (has_gains) for_each_own(gains, dim, [&](float& own, int j) { own = side.gain(j); });
   __syncthreads();
 
   const float range = p.queries.dtype == DType::kF16 ? 65504.0F : 3.38e38F;
@@ -39,6 +42,8 @@ __device__ void restore_side(const Attend& p, const Item& item, int list, int in
       for (int i = 0; i < kPerLane; ++i) x[i] += stage == 0 ? mean[i] : 0;
       rotate_back(side.codec.stages[stage], x, dim, buffer);
     }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) x[i] *= has_gains ? gains[i] : 1;
     if (side.has_basis()) for_each_own(x, dim, [&](float& own, int j) { own += side.basis_row(token, j); });
     for_each_own(x, dim, [&](float own, int j) {
       store_element(target, p.queries.dtype, token * dim + j,

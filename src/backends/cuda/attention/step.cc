@@ -73,6 +73,7 @@ void step(Call& call, const core::StepCall& step) {
   if (step.lse != nullptr) params.lse = call.output(*step.lse);
   const AttendKernel kernel =
       kernel_of(routing_of(params, describe_pools(params, step.exact, step.cold)).for_few_rows, params);
+  send_columns(call, params, step.cold);
   params.items = static_cast<int>(step.rows.size());
   params.step_tiles = core::ceil_div(params.group, kernel.tile_rows);
   params.is_replayed = !step.kept.empty();

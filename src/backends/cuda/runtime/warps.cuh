@@ -21,6 +21,20 @@ __device__ inline float quad_sum(float x) {
   return x + __shfl_xor_sync(kAllLanes, x, 2);
 }
 
+/// Numbers that are not negative have the order of their bits, which one instruction reduces.
+__device__ inline float warp_max_of_positive(float x) {
+  return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x)));
+}
+
+/// The power of two that brings a positive number into [1, 2), as far as both it and its inverse stay well within f32.
+__device__ inline float inverse_power_of_two(float x) {
+  constexpr unsigned kMantissaBits = 23;
+  constexpr unsigned kBias = 127;
+  constexpr unsigned kFarthest = 116;
+  const unsigned exponent = min(max(__float_as_uint(x) >> kMantissaBits, kBias - kFarthest), kBias + kFarthest);
+  return __uint_as_float((2 * kBias - exponent) << kMantissaBits);
+}
+
 /// The block's dynamic shared memory.
 template <typename T>
 __device__ T* shared_memory() {
