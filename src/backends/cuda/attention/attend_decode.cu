@@ -9,6 +9,7 @@
 
 #include "backends/cuda/attention/decode_basis.cuh"
 #include "backends/cuda/attention/decode_gains.cuh"
+#include "backends/cuda/attention/decode_int4.cuh"
 #include "backends/cuda/attention/rotation.cuh"
 #include "backends/cuda/attention/step_item.cuh"
 
@@ -16,21 +17,27 @@ namespace longfold::cuda {
 namespace {
 
 constexpr int kRows = kDecodeWarps;
-constexpr int kExactPagesAhead = 4;
 constexpr int kWidestWithRegistersToSpare = 128;  ///< For codes of eight bits, or for a basis.
 constexpr int kBasisQueries = kLists;             ///< In the order of RoPE's pairs, after the queries of the lists.
 
-template <int kDim, bool kHasBasis>
+/// How a kernel reads codes.
+enum class Way { kIntegers, kTable, kTableAndBasis };
+
+template <int kDim, Way kWay>
 struct Shared {
+  static constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
   static constexpr int kSteps = kDim / 16;
   static constexpr int kSpaces = kHasBasis ? 2 : 1;  ///< With a basis: the sums of codes, and the unrotated rest.
 
   union {
-    PairTable table;
+    std::conditional_t<kWay == Way::kIntegers, std::byte, PairTable> table;
     float sums[kSpaces][kDecodeWarps][kRows][kDim + 4];
   };
-  /// As first operands: rows 0 to 7 are the queries rounded, and rows 8 to 15 what that left over.
-  uint4 queries[kLists + kSpaces - 1][kSteps][kWarp];
+  union {
+    /// As first operands: rows 0 to 7 are the queries rounded, and rows 8 to 15 what that left over.
+    uint4 queries[kLists + kSpaces - 1][kSteps][kWarp];
+    float rotated[kRows][kDim];  ///< For integers, in the place of the quantized list's.
+  };
   float unrotated[kRows][kDim + 1];  ///< The queries, for gains.
   float scales[kRows];
   Weights weights[kDecodeWarps][kRows];
@@ -51,8 +58,8 @@ __device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&ope
 }
 
 /// Warp r prepares row r for each list. A power of two brings the query into the range of f16.
-template <int kDim, bool kHasBasis>
-__device__ void place_queries(const Task& task, Shared<kDim, kHasBasis>& shared) {
+template <int kDim, Way kWay>
+__device__ void place_queries(const Task& task, Shared<kDim, kWay>& shared) {
   const Attend& p = task.p;
   const int row = task.first_row + warp();
   float q[kDim / kWarp] = {};
@@ -63,7 +70,7 @@ __device__ void place_queries(const Task& task, Shared<kDim, kHasBasis>& shared)
   for_each_own(q, kDim, [&](float& own, int j) { shared.unrotated[warp()][j] = own *= factor; });
   if (lane() == 0) shared.scales[warp()] = p.scale * inverse_power_of_two(factor);
 
-  if constexpr (kHasBasis) {
+  if constexpr (kWay == Way::kTableAndBasis) {
     float pairs[kDim / kWarp] = {};
     for_each_own(pairs, row < task.end_row ? kDim : 0, [&](float& own, int j) {
       const int2 both = dimensions_of(p.codecs[0].basis, j / 2);
@@ -76,67 +83,29 @@ __device__ void place_queries(const Task& task, Shared<kDim, kHasBasis>& shared)
   for (int list = kLists - 1; list >= 0; --list) {
     if (uniform(task.item.first_warps[list] == task.item.first_warps[list + 1])) continue;
     if (list == kQuantizedList) rotate(p.codecs[0].stages[0], q, kDim, nullptr);
+    if (kWay == Way::kIntegers && list == kQuantizedList) {
+      for_each_own(q, kDim, [&](float own, int j) { shared.rotated[warp()][j] = own; });
+      break;
+    }
     place_query(q, list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16, shared.queries[list]);
   }
 }
 
-/// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`. They take the units of
-/// the pages in turn.
-struct Walk {
-  __device__ Walk(const Task& of_task, int list_index, int first_warp, int end_warp, int unit_tiles)
-      : task(of_task),
-        list(list_index),
-        warps(end_warp - first_warp),
-        rank(uniform(warp()) - first_warp),
-        unit_shift(unit_tiles == 4 ? 0 : (unit_tiles == 2 ? 1 : 2)),
-        pages(task.share(list)) {
-    ahead.start([&](int visit) { return find(visit); });
-  }
-
-  __device__ Page find(int visit) const {
-    const int index = pages.begin + ((rank + visit * warps) >> unit_shift);
-    return index < pages.end ? page_of(task.p, task.item, list, task.kv_head, index) : Page{};
-  }
-  __device__ Page at(int visit) {
-    return ahead.at(visit, [&](int later) { return find(later); });
-  }
-
-  /// Starts the memory on what the warps read first. L2 is coherent, so earlier kernels need not have ended.
-  __device__ void prefetch_first_page() const {
-    const int index = pages.begin + rank;
-    if (index >= pages.end || (list != kQuantizedList && rank >= kExactPagesAhead)) return;
-    const Page page = page_of(task.p, task.item, list, task.kv_head, index);
-    const auto fetch = [&](const std::byte* head, const SideLayout& side) {
-      if (side.is_quantized || side.token_bytes == 2 * side.dim)
-        prefetch(head, side.is_quantized ? side.head_bytes : page.count * side.token_bytes);
-    };
-    fetch(page.keys, task.p.layouts[list].keys);
-    fetch(page.values, task.p.layouts[list].values);
-  }
-
-  const Task& task;
-  int list;
-  int warps;
-  int rank;
-  int unit_shift;  ///< A page has two to this power of units.
-  Range pages;
-  PagesAhead ahead;
-};
-
 /// The `kTiles` of the reader that a list gets.
-template <int kDim, bool kHasBasis>
+template <int kDim, Way kWay>
 __device__ int unit_tiles_of(const Attend& p, int list) {
   if (list != kQuantizedList) return ExactReader<kDim, __half>::kTiles;
-  if (kHasBasis) return CodeReader<kDim, 1, 1>::kTiles;
+  if (kWay == Way::kIntegers) return kPageTokens / 16;
+  if (kWay == Way::kTableAndBasis) return CodeReader<kDim, 1, 1>::kTiles;
   return p.codecs[0].stages[0].bits < 8 ? CodeReader<kDim, 2, 2>::kTiles : CodeReader<kDim, 8, 8>::kTiles;
 }
 
 /// One warp's attention. A lane has the scores of row `quad()`, and the sums of rows 2 t and 2 t + 1, where t is its
 /// place in the quad: so the scores, as they come, are the second operand of the product with the values.
-template <int kDim, bool kHasBasis>
+template <int kDim, Way kWay>
 class WarpAttention {
  public:
-  __device__ WarpAttention(const Task& task, Shared<kDim, kHasBasis>& shared) : task_(task), shared_(shared) {}
+  __device__ WarpAttention(const Task& task, Shared<kDim, kWay>& shared) : task_(task), shared_(shared) {}
 
   __device__ void run_exact(Walk& walk) {
     const ListLayout& layout = task_.p.layouts[walk.list];
@@ -200,8 +169,9 @@ class WarpAttention {
   }
 
  private:
+  static constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
   static constexpr int kSteps = kDim / 16;
-  static constexpr int kSpaces = Shared<kDim, kHasBasis>::kSpaces;
+  static constexpr int kSpaces = Shared<kDim, kWay>::kSpaces;
 
   __device__ void load_queries(int list, int step, unsigned (&q)[4]) const {
     asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"  // Volatile, or they would all be kept in registers.
@@ -380,14 +350,15 @@ class WarpAttention {
   }
 
   const Task& task_;
-  Shared<kDim, kHasBasis>& shared_;
+  Shared<kDim, kWay>& shared_;
   Weights weights_{kNoScore, 0};
   float sums_[kSpaces * kSteps][4] = {};
 };
 
 /// Warp r adds up row r, and rotates back what came from codes.
-template <int kDim, bool kHasBasis>
-__device__ void join_warps(const Task& task, const Shared<kDim, kHasBasis>& shared) {
+template <int kDim, Way kWay>
+__device__ void join_warps(const Task& task, const Shared<kDim, kWay>& shared) {
+  constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
   Weights joined{kNoScore, 0};
   for (const auto& of_warp : shared.weights) joined.reference = fmaxf(joined.reference, of_warp[warp()].reference);
   float sums[kDim / kWarp] = {};
@@ -412,19 +383,29 @@ __device__ void join_warps(const Task& task, const Shared<kDim, kHasBasis>& shar
   hand_in(task, task.first_row + warp(), joined, sums);
 }
 
+template <int kColumnTiles, int kDim>
+__device__ void run_int4(const Task& task, Shared<kDim, Way::kIntegers>& shared, Walk& walk) {
+  auto& own_sums = shared.sums[0][warp()];
+  Int4Attention<kDim, kColumnTiles> attention(task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
+  attention.run(walk);
+  attention.publish(shared.weights[warp()], own_sums);
+}
+
 /// Leaves the sums of each warp in shared memory.
-template <int kDim, bool kHasBasis>
-__device__ void run_warps(const Task& task, Shared<kDim, kHasBasis>& shared) {
+template <int kDim, Way kWay>
+__device__ void run_warps(const Task& task, Shared<kDim, kWay>& shared) {
   const Attend& p = task.p;
+  constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
   int list = 0;
   for (int i = 1; i < kLists && !kHasBasis; ++i) list += warp() >= task.item.first_warps[i] ? 1 : 0;
   list = uniform(list);
 
   Walk walk(task, list, uniform(task.item.first_warps[list]),
-            kHasBasis ? kDecodeWarps : uniform(task.item.first_warps[list + 1]),
-            unit_tiles_of<kDim, kHasBasis>(p, list));
+            kHasBasis ? kDecodeWarps : uniform(task.item.first_warps[list + 1]), unit_tiles_of<kDim, kWay>(p, list));
   walk.prefetch_first_page();
-  if (uniform(task.item.first_warps[kQuantizedList + 1]) > 0) shared.table.fill(p.codecs);
+  if constexpr (kWay != Way::kIntegers) {
+    if (uniform(task.item.first_warps[kQuantizedList + 1]) > 0) shared.table.fill(p.codecs);
+  }
   wait_for_earlier_kernels();
   if constexpr (kHasBasis) shared.rates.fill(p.codecs[0].basis);
   if (uniform(p.step_tiles > 0 && warp() == kDecodeWarps - 1 && task.split == task.item.splits - 1)) {
@@ -432,16 +413,19 @@ __device__ void run_warps(const Task& task, Shared<kDim, kHasBasis>& shared) {
   }
   place_queries(task, shared);
   __syncthreads();
-  WarpAttention<kDim, kHasBasis> attention(task, shared);
+  WarpAttention<kDim, kWay> attention(task, shared);
   if constexpr (kHasBasis) {
     attention.run(walk, BasisReader<kDim>(task, shared.table));
 #pragma unroll 1
     for (list = kQuantizedList + 1; list < kLists; ++list) {
-      Walk exact(task, list, 0, kDecodeWarps, unit_tiles_of<kDim, kHasBasis>(p, list));
+      Walk exact(task, list, 0, kDecodeWarps, unit_tiles_of<kDim, kWay>(p, list));
       attention.run_exact(exact);
     }
   } else if (list != kQuantizedList) {
     attention.run_exact(walk);
+  } else if constexpr (kWay == Way::kIntegers) {
+    return uniform(task.end_row - task.first_row) <= 4 ? run_int4<1>(task, shared, walk)
+                                                       : run_int4<2>(task, shared, walk);
   } else if (p.codecs[0].stages[0].bits < 8) {
     attention.run(walk, CodeReader<kDim, 2, 2>(p, shared.table));
   } else if constexpr (kDim <= kWidestWithRegistersToSpare) {
@@ -451,14 +435,14 @@ __device__ void run_warps(const Task& task, Shared<kDim, kHasBasis>& shared) {
       attention.run(walk, CodeReader<kDim, 8, 8>(p, shared.table));
     }
   }
-  __syncthreads();
+  if constexpr (kWay != Way::kIntegers) __syncthreads();
   attention.publish();
 }
 
 /// With more blocks in the plan than in the grid, each takes the next that is left when it has finished one.
-template <int kDim, bool kHasBasis>
+template <int kDim, Way kWay>
 __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __grid_constant__ Attend p) {
-  auto& shared = *shared_memory<Shared<kDim, kHasBasis>>();
+  auto& shared = *shared_memory<Shared<kDim, kWay>>();
   wait_for_table(p);
   const Plan& plan = plan_of(p);
   for (int block = blockIdx.x; block < uniform(plan.blocks); block = uniform(shared.next_block)) {
@@ -474,9 +458,14 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __
   }
 }
 
-template <int kDim, bool kHasBasis = false>
+template <int kDim, Way kWay>
 AttendKernel kernel_for() {
-  return {attend_decode<kDim, kHasBasis>, kDecodeWarps * kWarp, sizeof(Shared<kDim, kHasBasis>), kRows, 1, 3};
+  return {attend_decode<kDim, kWay>, kDecodeWarps * kWarp, sizeof(Shared<kDim, kWay>), kRows, 1, 3};
+}
+
+template <Way kWay>
+AttendKernel narrow_kernel_for(int dim) {
+  return dim <= 64 ? kernel_for<64, kWay>() : kernel_for<128, kWay>();
 }
 
 }  // namespace
@@ -494,9 +483,12 @@ bool can_decode_codes(const Attend& params) {
 
 AttendKernel decode_kernel(const Attend& params) {
   const int dim = std::max(params.key_dim, params.value_dim);
-  if (params.has_basis() && can_decode_codes(params))
-    return dim == 64 ? kernel_for<64, true>() : kernel_for<128, true>();
-  return dim <= 64 ? kernel_for<64>() : (dim <= 128 ? kernel_for<128>() : kernel_for<256>());
+  const auto is_int4 = [](const SideCodec& codec) { return codec.stages[0].uniform && codec.stages[0].bits == 4; };
+  const bool has_codes = can_decode_codes(params);
+  if (dim > kWidestWithRegistersToSpare) return kernel_for<256, Way::kTable>();
+  if (has_codes && params.has_basis()) return narrow_kernel_for<Way::kTableAndBasis>(dim);
+  if (has_codes && !std::ranges::all_of(params.codecs, is_int4)) return narrow_kernel_for<Way::kTable>(dim);
+  return narrow_kernel_for<Way::kIntegers>(dim);
 }
 
 }  // namespace longfold::cuda

@@ -141,8 +141,8 @@ struct SmallTable {
 
 struct Attend : AttendRules {
   ListLayout layouts[kLists];
-  SideCodec codecs[2];  ///< Of the quantized list's keys and values.
-  const uint4* columns;  ///< The keys' `column_operands`, if the decode kernel can read these codes.
+  SideCodec codecs[2];   ///< Of the quantized list's keys and values.
+  const float* columns;  ///< The keys' `columns_for_decode`, if the decode kernel can read these codes.
   Step step;
   bool is_dense;
   /// The prefill kernel reads the lists with a bit here from pages that `restore_pages` has written: rows of the

@@ -1,5 +1,5 @@
-// The tokens of one side of one head of a page, which a block writes. Each of its warps takes a token at a time, and the
-// grid's second index is the head.
+// The tokens of one side of one head of a page, which a block writes. Each of its warps takes a token at a time, and
+// the grid's second index is the head.
 #pragma once
 
 #include "backends/cuda/attention/tokens.cuh"

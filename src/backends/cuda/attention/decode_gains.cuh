@@ -24,8 +24,9 @@ class PageGains {
   static constexpr int kSlots = core::gain_slots(kDim);
 
   /// Lane l has entry l % kSlots of the page's list. `query` is that of row `quad()`, before its rotation.
-  __device__ PageGains(unsigned entry, const float* query, const uint4* columns)
-      : columns_(columns + quad()), rounds_((__popc(__ballot_sync(kAllLanes, entry != 0) % (1U << kSlots)) + 3) / 4) {
+  __device__ PageGains(unsigned entry, const float* query, const float* columns)
+      : columns_(reinterpret_cast<const uint4*>(columns + kDim * kDim) + quad()) {
+    rounds_ = (__popc(__ballot_sync(kAllLanes, entry != 0) % (1U << kSlots)) + 3) / 4;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (round > 0 && round >= rounds_) break;
@@ -73,7 +74,7 @@ class PageGains {
 
 /// For a page that has none.
 struct NoGains {
-  __device__ void apply(int /*pair*/, unsigned (&/*q*/)[2][4]) const {}
+  __device__ void apply(int /*pair*/, unsigned (& /*q*/)[2][4]) const {}
 };
 
 }  // namespace longfold::cuda

@@ -37,6 +37,59 @@ __device__ inline void prefetch(const std::byte* address, int bytes) {
 #endif
 }
 
+/// Lane l gets entry l of a head's list of gains, round and round.
+template <int kDim>
+__device__ void load_gain(unsigned& entry, const std::byte* list, bool is_wanted = true) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.L1::no_allocate.u16 %0, [%1]; }"
+               : "+r"(entry)
+               : "l"(list + lane() % core::gain_slots(kDim) * sizeof(core::Gain)), "r"(static_cast<int>(is_wanted)));
+}
+
+/// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`. They take the units of
+/// the pages in turn.
+struct Walk {
+  static constexpr int kExactPagesAhead = 4;
+
+  __device__ Walk(const Task& of_task, int list_index, int first_warp, int end_warp, int unit_tiles)
+      : task(of_task),
+        list(list_index),
+        warps(end_warp - first_warp),
+        rank(uniform(warp()) - first_warp),
+        unit_shift(unit_tiles == 4 ? 0 : (unit_tiles == 2 ? 1 : 2)),
+        pages(task.share(list)) {
+    ahead.start([&](int visit) { return find(visit); });
+  }
+
+  __device__ Page find(int visit) const {
+    const int index = pages.begin + ((rank + visit * warps) >> unit_shift);
+    return index < pages.end ? page_of(task.p, task.item, list, task.kv_head, index) : Page{};
+  }
+  __device__ Page at(int visit) {
+    return ahead.at(visit, [&](int later) { return find(later); });
+  }
+
+  /// Starts the memory on what the warps read first. L2 is coherent, so earlier kernels need not have ended.
+  __device__ void prefetch_first_page() const {
+    const int index = pages.begin + rank;
+    if (index >= pages.end || (list != kQuantizedList && rank >= kExactPagesAhead)) return;
+    const Page page = page_of(task.p, task.item, list, task.kv_head, index);
+    const auto fetch = [&](const std::byte* head, const SideLayout& side) {
+      if (side.is_quantized || side.token_bytes == 2 * side.dim)
+        prefetch(head, side.is_quantized ? side.head_bytes : page.count * side.token_bytes);
+    };
+    fetch(page.keys, task.p.layouts[list].keys);
+    fetch(page.values, task.p.layouts[list].values);
+  }
+
+  const Task& task;
+  int list;
+  int warps;
+  int rank;
+  int unit_shift;  ///< A page has two to this power of units.
+  Range pages;
+  PagesAhead ahead;
+};
+
 /// Tokens [first, first + 16 tiles) of a head, of which those below `count` exist.
 struct Unit {
   Page page;
@@ -145,7 +198,9 @@ struct Codes {
   static constexpr int kGroups = kTiles * kDim / 256;  ///< Of 128 bundles.
   static constexpr int kPlanes = kHasBytes ? 8 : 4;
 
-  __device__ void load(const std::byte* head, int first_token, int bits, bool is_wanted = true) {
+  /// The scales are those of tokens 2 `pair` and 2 `pair` + 1 of each eight.
+  __device__ void load(const std::byte* head, int first_token, int bits, bool is_wanted = true,
+                       int pair = place_in_quad()) {
     const std::byte* own = head + first_token * kDim / 8 + 16 * lane();
 #pragma unroll
     for (int i = 0; i < kGroups * kPlanes; ++i) {
@@ -155,7 +210,7 @@ struct Codes {
     }
 #pragma unroll
     for (int i = 0; i < kTiles / 2; ++i) {
-      load_once(&scales[4 * i], head + 8 * kDim * bits + 32 * place_in_quad() + first_token / 2 + 16 * i, is_wanted);
+      load_once(&scales[4 * i], head + 8 * kDim * bits + 32 * pair + first_token / 2 + 16 * i, is_wanted);
     }
   }
 
@@ -169,11 +224,12 @@ struct Codes {
     }
   }
 
-  __device__ void operand(unsigned table, int side, int tile, int step, unsigned (&pairs)[4]) const {
+  __device__ unsigned word(int tile, int step, int first_plane = 0) const {
     const int fragment = tile * kDim / 16 + step;
-    const auto word = [&](int first_plane) {
-      return words[fragment / 16][first_plane + fragment % 4][fragment / 4 % 4];
-    };
+    return words[fragment / 16][first_plane + fragment % 4][fragment / 4 % 4];
+  }
+
+  __device__ void operand(unsigned table, int side, int tile, int step, unsigned (&pairs)[4]) const {
 #pragma unroll
     for (int byte = 0; byte < 4; ++byte) {
       if constexpr (kHasBytes) {
@@ -183,9 +239,9 @@ struct Codes {
         const auto level = [&](unsigned codes) {
           return __float_as_uint(__uint_as_float(__byte_perm(codes, two_to_15, 0x7404 + 0x10 * byte)) - 32895.5F);
         };
-        pairs[byte] = __byte_perm(level(word(0)), level(word(4)), 0x7632);
+        pairs[byte] = __byte_perm(level(word(tile, step)), level(word(tile, step, 4)), 0x7632);
       } else {
-        pairs[byte] = PairTable::look_up(table, side, word(0), byte);
+        pairs[byte] = PairTable::look_up(table, side, word(tile, step), byte);
       }
     }
   }
@@ -206,10 +262,10 @@ struct CodeReader {
       : table(pair_table.address()),
         key_bits(p.codecs[0].stages[0].bits),
         value_bits(p.codecs[1].stages[0].bits),
-        gain_offset(p.codecs[0].gains_offset + lane() % core::gain_slots(kDim) * sizeof(core::Gain)) {}
+        gains_offset(p.codecs[0].gains_offset) {}
 
   __device__ void load_codes_of_keys(const Unit& unit) {
-    asm volatile("ld.global.L1::no_allocate.u16 %0, [%1];" : "=r"(gain) : "l"(unit.page.keys + gain_offset));
+    load_gain<kDim>(gain, unit.page.keys + gains_offset);
     keys.load(unit.page.keys, unit.first, key_bits);
   }
   __device__ void load_keys(const Unit& unit) {
@@ -233,7 +289,7 @@ struct CodeReader {
   unsigned table;
   int key_bits;
   int value_bits;
-  int gain_offset;
+  int gains_offset;
   Codes<kDim, kTiles, kFewestKeyBits> keys;
   Codes<kDim, kTiles, kFewestValueBits> values;
   unsigned mean[4] = {};

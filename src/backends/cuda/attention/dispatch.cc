@@ -113,8 +113,8 @@ void describe_list(Attend& params, int list, const core::PageFormat& format, std
 void send_columns(Call& call, Attend& params, const core::PageFormat& format) {
   if (!format.is_quantized() || !can_decode_codes(params)) return;
   const core::Quantizer& quantizer = *format.keys.quantizer;
-  params.columns = reinterpret_cast<const uint4*>(
-      call.constant(std::as_bytes(quantizer.stages()[0].rotation.flips()), [&] { return column_operands(quantizer); }));
+  params.columns = reinterpret_cast<const float*>(call.constant(std::as_bytes(quantizer.stages()[0].rotation.flips()),
+                                                                [&] { return columns_for_decode(quantizer); }));
 }
 
 unsigned describe_pools(Attend& params, const core::PageFormat& exact, const core::PageFormat& cold) {

@@ -55,8 +55,8 @@ __device__ bool choose_gains(float (&variances)[kPerLane], int dim, float* buffe
 }
 
 /// Divides `factors`, by which tokens are multiplied, by the gains. `mean` becomes that of the tokens so multiplied,
-/// without outliers and bad keys, or stays zeros if the page stores none. A rotation changes no distance, so all this is
-/// found before the tokens are rotated. `buffers` is a vector for each warp.
+/// without outliers and bad keys, or stays zeros if the page stores none. A rotation changes no distance, so all this
+/// is found before the tokens are rotated. `buffers` is a vector for each warp.
 template <int kPerLane>
 __device__ void find_gains_and_mean(const Tokens<kPerLane>& tokens, const SideCodec& codec, int dim, float* buffers,
                                     float (&factors)[kPerLane], float (&mean)[kPerLane]) {

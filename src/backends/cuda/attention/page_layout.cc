@@ -66,12 +66,13 @@ SideCodec codec_of(const core::SideFormat& format) {
   return (known.at(made++ % known.size()) = {format.quantizer, make_codec(format)}).codec;
 }
 
-std::vector<std::uint32_t> column_operands(const core::Quantizer& quantizer) {
+std::vector<std::uint32_t> columns_for_decode(const core::Quantizer& quantizer) {
   const std::span<const float> columns = quantizer.columns();
-  std::vector<std::uint32_t> words(columns.size());
+  std::vector<std::uint32_t> words(2 * columns.size());
+  std::memcpy(words.data(), columns.data(), columns.size_bytes());
   for (std::size_t j = 0; j < columns.size(); ++j) {
     const std::uint16_t rounded = core::to_bf16(columns[j]);
-    words[j / 32 * 32 + (j % 32 / 8 * 2 + j % 2) * 4 + j % 8 / 2] =
+    words[columns.size() + j / 32 * 32 + (j % 32 / 8 * 2 + j % 2) * 4 + j % 8 / 2] =
         rounded | std::uint32_t{core::to_bf16(columns[j] - core::from_bf16(rounded))} << 16;
   }
   return words;

@@ -70,10 +70,10 @@ SideCodec codec_of(const core::SideFormat& format);
 void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain);
 void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head);
 
-/// `Quantizer::columns` of one stage, as the decode kernel multiplies them: a word holds an element rounded to bf16 and
-/// what that left over. Element j of a column lies at j / 32 * 32 + (j % 32 / 8 * 2 + j % 2) * 4 + j % 8 / 2, so that quad g
-/// loads its four words of each 32 at once.
-std::vector<std::uint32_t> column_operands(const core::Quantizer& quantizer);
+/// `Quantizer::columns` of one stage, twice: as floats, and then as operands of `mma`. Of those, a word holds an
+/// element rounded to bf16 and what that left over. Element j of a column lies at j / 32 * 32 + (j % 32 / 8 * 2 + j %
+/// 2) * 4 + j % 8 / 2, so that quad g loads its four words of each 32 at once.
+std::vector<std::uint32_t> columns_for_decode(const core::Quantizer& quantizer);
 
 /// Lane t of a quad finds the scales of its sixteen tokens side by side.
 __host__ __device__ inline int scale_slot(int token) { return token % 8 / 2 * 16 + token / 8 * 2 + token % 2; }

@@ -15,15 +15,19 @@ __device__ inline float fast_exp2(float x) {
 
 __device__ inline bool is_outgrown(const Weights& weights, float score) { return score - weights.reference > 14; }
 
-/// Takes each lane's largest score, and returns the factor for the row's earlier sums.
-__device__ inline float raise_reference(Weights& weights, float top) {
-  top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
-  top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2));
+/// Takes a row's largest score, and returns the factor for its earlier sums.
+__device__ inline float raise_reference_to(Weights& weights, float top) {
   if (!is_outgrown(weights, top)) return 1;
   const float reference = top - 6;
   const float factor = fast_exp2(weights.reference - reference);
   weights = {reference, weights.total * factor};
   return factor;
+}
+
+/// The same from each lane's largest score.
+__device__ inline float raise_reference(Weights& weights, float top) {
+  top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, 1));
+  return raise_reference_to(weights, fmaxf(top, __shfl_xor_sync(kAllLanes, top, 2)));
 }
 
 }  // namespace longfold::cuda

@@ -69,7 +69,8 @@ class Call {
 
   /// A table that stays on the GPU from call to call, for the few that depend on no input. `make` is called if there is
   /// none under `key`.
-  const std::uint32_t* constant(std::span<const std::byte> key, const std::function<std::vector<std::uint32_t>()>& make);
+  const std::uint32_t* constant(std::span<const std::byte> key,
+                                const std::function<std::vector<std::uint32_t>()>& make);
 
   /// A tensor of up to four axes. One on the host is sent row-major, with each broadcast axis once.
   View input(const Tensor& tensor);

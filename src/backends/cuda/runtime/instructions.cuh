@@ -43,6 +43,22 @@ __device__ void multiply_add(float* sums, const unsigned (&a)[4], unsigned b0, u
 #undef LONGFOLD_MMA
 }
 
+/// 16 x 8 sums += 16 x 32 signed bytes by 32 x 8 bytes of the type B.
+template <typename B>
+__device__ void multiply_add_bytes(int (&sums)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+#define LONGFOLD_MMA(type)                                                   \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8." type                       \
+      ".s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (std::is_signed_v<B>) {
+    LONGFOLD_MMA("s8");
+  } else {
+    LONGFOLD_MMA("u8");
+  }
+#undef LONGFOLD_MMA
+}
+
 template <bool kTransposes>
 __device__ void load_corners(unsigned (&words)[4], const void* row) {
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(row));
