@@ -35,6 +35,7 @@ class Dispatcher {
       const Routing routing =
           routing_of(params_, lists, is_aligned(work.item.dense[0]) && is_aligned(work.item.dense[1]));
       const Route route = routing.route(work.item.rows);
+      if (route == Route::kDecode) params_.most_rows = std::max(params_.most_rows, work.item.rows);
       if (route == Route::kPrefill) restored_lists |= routing.restored_lists;
       routes.at(static_cast<std::size_t>(route)).push_back(std::move(work));
     }

@@ -1,14 +1,17 @@
-// Attention for up to eight rows, at the speed of the memory.
+// Attention for a few rows, at the speed of the memory.
 //
-// A block's warps are dealt out among the lists of pages, and never meet until the end. Each loads its next keys as
-// soon as it has multiplied the last, and likewise its values. Queries and weights enter the products as two 16-bit
-// numbers each, which tensor cores have time for here, and which makes the result nearly as exact as f32's.
+// A block takes one split of the pages of one KV head, and has a warp for each of its rows. Warp r prepares query r.
+// Then each warp walks its share of the pages for all rows, and meets no other until warp r adds up row r.
 //
-// A basis makes the kernel bound by its instructions instead. No warp may then stand idle, so all walk every list.
+//   Way              Codes                   Rows     Who reads which list
+//   kIntegers        int4, or none           4 or 8   Every warp reads each list in turn.
+//   kTable           any grid, and int8      8        The warps are dealt out among the lists.
+//   kTableAndBasis   residuals to a basis    8        Every warp reads each list in turn.
+//
+// Three blocks of four rows share a multiprocessor, so that one starts or ends while the others read.
 #include <algorithm>
 
-#include "backends/cuda/attention/decode_basis.cuh"
-#include "backends/cuda/attention/decode_gains.cuh"
+#include "backends/cuda/attention/decode_floats.cuh"
 #include "backends/cuda/attention/decode_int4.cuh"
 #include "backends/cuda/attention/rotation.cuh"
 #include "backends/cuda/attention/step_item.cuh"
@@ -16,38 +19,44 @@
 namespace longfold::cuda {
 namespace {
 
-constexpr int kRows = kDecodeWarps;
-constexpr int kWidestWithRegistersToSpare = 128;  ///< For codes of eight bits, or for a basis.
-constexpr int kBasisQueries = kLists;             ///< In the order of RoPE's pairs, after the queries of the lists.
+constexpr int kWidestWithRegistersToSpare = 128;  ///< For integers, codes of eight bits, or a basis.
+constexpr int kFewRows = 4;
+constexpr int blocks_per_multiprocessor(int rows) { return rows == kFewRows ? 3 : 1; }
 
-/// How a kernel reads codes.
 enum class Way { kIntegers, kTable, kTableAndBasis };
 
-template <int kDim, Way kWay>
-struct Shared {
+template <int kDimensions, Way kWayOfCodes, int kRowsAndWarps = kDecodeWarps>
+struct BlockMemory {
+  static constexpr int kDim = kDimensions;
+  static constexpr Way kWay = kWayOfCodes;
+  static constexpr int kRows = kRowsAndWarps;
   static constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
-  static constexpr int kSteps = kDim / 16;
-  static constexpr int kSpaces = kHasBasis ? 2 : 1;  ///< With a basis: the sums of codes, and the unrotated rest.
+  static constexpr int kBasisQueries = kLists;  ///< In the order of RoPE's pairs, after the queries of the lists.
+  /// If a warp reads every list, the sums of its codes come first, and the unrotated rest second.
+  static constexpr int kSpaces = kWay == Way::kTable ? 1 : 2;
+  static constexpr int kSpacesOfWeights = kWay == Way::kIntegers ? 2 : 1;
 
   union {
     std::conditional_t<kWay == Way::kIntegers, std::byte, PairTable> table;
-    float sums[kSpaces][kDecodeWarps][kRows][kDim + 4];
+    float sums[kSpaces][kRows][kRows][kDim + 4];  ///< [space][warp][row]
   };
   union {
     /// As first operands: rows 0 to 7 are the queries rounded, and rows 8 to 15 what that left over.
-    uint4 queries[kLists + kSpaces - 1][kSteps][kWarp];
+    uint4 queries[kLists + (kHasBasis ? 1 : 0)][kDim / 16][4 * kRows];
     float rotated[kRows][kDim];  ///< For integers, in the place of the quantized list's.
   };
   float unrotated[kRows][kDim + 1];  ///< The queries, for gains.
   float scales[kRows];
-  Weights weights[kDecodeWarps][kRows];
+  Weights weights[kSpacesOfWeights][kRows][kRows];
   RateTable<kHasBasis ? kDim : 8> rates;
   BlockStep step;
   int next_block;
 };
 
-template <int kPerLane>
-__device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&operands)[2 * kPerLane][kWarp]) {
+__device__ bool has_pages(const Task& task, int list) { return uniform(task.item.lists[list].pages) > 0; }
+
+template <int kPerLane, int kLanes>
+__device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&operands)[2 * kPerLane][kLanes]) {
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const float next = __shfl_down_sync(kAllLanes, q[i], 1);
@@ -58,8 +67,9 @@ __device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&ope
 }
 
 /// Warp r prepares row r for each list. A power of two brings the query into the range of f16.
-template <int kDim, Way kWay>
-__device__ void place_queries(const Task& task, Shared<kDim, kWay>& shared) {
+template <typename Shared>
+__device__ void place_queries(const Task& task, Shared& shared) {
+  constexpr int kDim = Shared::kDim;
   const Attend& p = task.p;
   const int row = task.first_row + warp();
   float q[kDim / kWarp] = {};
@@ -70,20 +80,20 @@ __device__ void place_queries(const Task& task, Shared<kDim, kWay>& shared) {
   for_each_own(q, kDim, [&](float& own, int j) { shared.unrotated[warp()][j] = own *= factor; });
   if (lane() == 0) shared.scales[warp()] = p.scale * inverse_power_of_two(factor);
 
-  if constexpr (kWay == Way::kTableAndBasis) {
+  if constexpr (Shared::kHasBasis) {
     float pairs[kDim / kWarp] = {};
     for_each_own(pairs, row < task.end_row ? kDim : 0, [&](float& own, int j) {
       const int2 both = dimensions_of(p.codecs[0].basis, j / 2);
       own = factor * task.query(row, j % 2 == 0 ? both.x : both.y);
     });
-    place_query(pairs, false, shared.queries[kBasisQueries]);
+    place_query(pairs, false, shared.queries[Shared::kBasisQueries]);
   }
 
 #pragma unroll 1
   for (int list = kLists - 1; list >= 0; --list) {
-    if (uniform(task.item.first_warps[list] == task.item.first_warps[list + 1])) continue;
+    if (!has_pages(task, list)) continue;
     if (list == kQuantizedList) rotate(p.codecs[0].stages[0], q, kDim, nullptr);
-    if (kWay == Way::kIntegers && list == kQuantizedList) {
+    if (Shared::kWay == Way::kIntegers && list == kQuantizedList) {
       for_each_own(q, kDim, [&](float own, int j) { shared.rotated[warp()][j] = own; });
       break;
     }
@@ -91,341 +101,76 @@ __device__ void place_queries(const Task& task, Shared<kDim, kWay>& shared) {
   }
 }
 
-/// The `kTiles` of the reader that a list gets.
-template <int kDim, Way kWay>
-__device__ int unit_tiles_of(const Attend& p, int list) {
-  if (list != kQuantizedList) return ExactReader<kDim, __half>::kTiles;
-  if (kWay == Way::kIntegers) return kPageTokens / 16;
-  if (kWay == Way::kTableAndBasis) return CodeReader<kDim, 1, 1>::kTiles;
-  return p.codecs[0].stages[0].bits < 8 ? CodeReader<kDim, 2, 2>::kTiles : CodeReader<kDim, 8, 8>::kTiles;
+/// Warps [first_warp, end_warp) share a list.
+template <typename Shared>
+__device__ Walk walk_of(const Task& task, int list, int first_warp = 0, int end_warp = Shared::kRows) {
+  constexpr int kDim = Shared::kDim;
+  int tiles = task.p.codecs[0].stages[0].bits < 8 ? CodeReader<kDim, 2, 2>::kTiles : CodeReader<kDim, 8, 8>::kTiles;
+  if (Shared::kWay == Way::kIntegers) tiles = kPageTokens / 16;
+  if (Shared::kHasBasis) tiles = CodeReader<kDim, 1, 1>::kTiles;
+  return Walk(task, list, first_warp, end_warp, list == kQuantizedList ? tiles : ExactReader<kDim, __half>::kTiles);
 }
 
-/// One warp's attention. A lane has the scores of row `quad()`, and the sums of rows 2 t and 2 t + 1, where t is its
-/// place in the quad: so the scores, as they come, are the second operand of the product with the values.
-template <int kDim, Way kWay>
-class WarpAttention {
- public:
-  __device__ WarpAttention(const Task& task, Shared<kDim, kWay>& shared) : task_(task), shared_(shared) {}
-
-  __device__ void run_exact(Walk& walk) {
-    const ListLayout& layout = task_.p.layouts[walk.list];
-    if (layout.keys.dtype == DType::kF16) {
-      run(walk, ExactReader<kDim, __half>(layout));
-    } else {
-      run(walk, ExactReader<kDim, __nv_bfloat16>(layout));
-    }
-  }
-
-  template <typename Reader>
-  __device__ void run(Walk& walk, Reader reader) {
-    constexpr int kTokens = 16 * Reader::kTiles;
-    constexpr int kParts = kPageTokens / kTokens;
-
-    int visit = 0;
-    const auto unit_at = [&](int index) { return Unit{walk.at(visit++), index % kParts * kTokens}; };
-    const Range sight = task_.sight(min(task_.first_row + quad(), task_.end_row - 1));
-    const int end = walk.pages.end * kParts;
-    int index = walk.pages.begin * kParts + walk.rank;
-    if (index >= end) return;
-    Unit unit = unit_at(index);
-    reader.load_keys(unit);
-    reader.load_values(unit, true);
-
-    const float scale = shared_.scales[quad()];
-    while (index < end) {
-      const int first = unit.page.position + unit.first;
-      const Range seen{sight.begin - first, min(sight.end, unit.page.position + unit.page.count) - first};
-
-      index += walk.warps;
-      if (index < end) unit = unit_at(index);
-      float2 scores[kTokens / 8];
-      multiply_keys(reader, walk.list, scale, scores);
-      if constexpr (Reader::kHasBasis) {
-        if (reader.key_basis.exists) add_basis_keys(reader.key_basis, first, scale, scores);
-      }
-      if (index < end) reader.load_keys(unit);
-      weigh(seen, scores);
-      if constexpr (Reader::kHasBasis) {
-        if (reader.value_basis.exists) add_basis_values(reader.value_basis, scores);
-      }
-      add_values(reader, scores);
-      reader.load_values(unit, index < end);
-    }
-  }
-
-  /// Over the table, so every warp must have finished with that.
-  __device__ void publish() const {
-    const float total = quad_sum(weights_.total);
-    if (place_in_quad() == 0) shared_.weights[warp()][quad()] = {weights_.reference, total};
-#pragma unroll
-    for (int step = 0; step < kSpaces * kSteps; step += 2) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float* row = shared_.sums[step / kSteps][warp()][2 * place_in_quad() + i];
-        *reinterpret_cast<float4*>(row + value_dimension(step % kSteps)) = {sums_[step][i], sums_[step][2 + i],
-                                                                            sums_[step + 1][i], sums_[step + 1][2 + i]};
-      }
-    }
-  }
-
- private:
-  static constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
-  static constexpr int kSteps = kDim / 16;
-  static constexpr int kSpaces = Shared<kDim, kWay>::kSpaces;
-
-  __device__ void load_queries(int list, int step, unsigned (&q)[4]) const {
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"  // Volatile, or they would all be kept in registers.
-                 : "=r"(q[0]), "=r"(q[1]), "=r"(q[2]), "=r"(q[3])
-                 : "r"(static_cast<unsigned>(__cvta_generic_to_shared(&shared_.queries[list][step][lane()]))));
-  }
-
-  template <typename Reader, int kEights>
-  __device__ void multiply_keys(Reader& reader, int list, float scale, float2 (&scores)[kEights]) const {
-    if constexpr (Reader::kIsQuantized) {
-      reader.keys.spread(reader.key_bits);
-      if (__any_sync(kAllLanes, reader.gain != 0)) {
-        const PageGains<kDim> gains(reader.gain, shared_.unrotated[quad()], task_.p.columns);
-        return multiply_keys(reader, gains, list, scale, scores);
-      }
-    }
-    multiply_keys(reader, NoGains(), list, scale, scores);
-  }
-
-  template <typename Reader, typename Gains, int kEights>
-  __device__ void multiply_keys(Reader& reader, const Gains& gains, int list, float scale,
-                                float2 (&scores)[kEights]) const {
-    using T = typename Reader::Element;
-    float products[kEights][4] = {};
-    float with_mean[4] = {};
-    unsigned of_two_steps[2][4];
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      if (step % 2 == 0) {
-        load_queries(list, step, of_two_steps[0]);
-        load_queries(list, step + 1, of_two_steps[1]);
-        gains.apply(step / 2, of_two_steps);
-      }
-      const auto& q = of_two_steps[step % 2];
-      if constexpr (Reader::kIsQuantized) {
-        multiply_add<T>(with_mean, q, reader.mean_operand(step, 0), reader.mean_operand(step, 1));
-      }
-#pragma unroll
-      for (int tile = 0; tile < Reader::kTiles; ++tile) {
-        unsigned keys[4];
-        reader.key_operands(tile, step, keys);
-        multiply_add<T>(products[2 * tile], q, keys[0], keys[1]);
-        multiply_add<T>(products[2 * tile + 1], q, keys[2], keys[3]);
-      }
-    }
-    float offset = 0;
-    if constexpr (Reader::kIsQuantized) offset = quad_sum(with_mean[0] + with_mean[1] + (with_mean[2] + with_mean[3]));
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) {
-      float2 both{products[i][0] + products[i][2], products[i][1] + products[i][3]};
-      if constexpr (Reader::kIsQuantized) {
-        const float2 own = unpack_pair<T>(reader.keys.scales[i]);
-        both = {fmaf(both.x, own.x, offset), fmaf(both.y, own.y, offset)};
-      }
-      scores[i] = {__fmul_rn(both.x, scale), __fmul_rn(both.y, scale)};
-    }
-  }
-
-  /// A turned row has more bits than bf16, so it enters in two parts as well.
-  template <int kEights>
-  __device__ void add_basis_keys(const BasisSide<kDim>& basis, int position, float scale,
-                                 float2 (&scores)[kEights]) const {
-    using T = __nv_bfloat16;
-    const uint4* rows[kEights];
-    unsigned words[2][kEights][4];
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) load_cached(words[0][i], rows[i] = basis.row_of(8 * i + quad()));
-    float products[kEights][4] = {};
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-#pragma unroll
-      for (int i = 0; i < (step % 2 == 1 && step + 1 < kSteps ? kEights : 0); ++i) {
-        load_cached(words[(step + 1) / 2 % 2][i], rows[i] + 2 * (step + 1));
-      }
-      unsigned q[4];
-      load_queries(kBasisQueries, step, q);
-      Turner turners[2] = {{shared_.rates.entries[2 * step][place_in_quad()], position + quad()},
-                           {shared_.rates.entries[2 * step + 1][place_in_quad()], position + quad()}};
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        uint2 parts[2];
-#pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          const float2 pair = turners[j].turn_next(words[step / 2 % 2][i][step % 2 * 2 + j]);
-          parts[j] = in_two_parts<T>(pair.x, pair.y);
-        }
-        multiply_add<T>(products[i], q, parts[0].x, parts[1].x);
-        multiply_add<T>(products[i], q, parts[0].y, parts[1].y);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kEights; ++i) {
-      scores[i].x += (products[i][0] + products[i][2]) * scale;
-      scores[i].y += (products[i][1] + products[i][3]) * scale;
-    }
-  }
-
-  /// Turns scores into weights. `seen` counts from the unit's first token.
-  template <int kEights>
-  __device__ void weigh(Range seen, float2 (&scores)[kEights]) {
-    if (task_.p.softcap > 0) {
-#pragma unroll
-      for (float2& both : scores) both = {task_.capped(both.x), task_.capped(both.y)};
-    }
-    if (__any_sync(kAllLanes, seen.begin > 0 || seen.end < 8 * kEights)) {
-#pragma unroll
-      for (int i = 0; i < kEights; ++i) {
-        const int token = 8 * i + 2 * place_in_quad();
-        if (token < seen.begin || token >= seen.end) scores[i].x = -INFINITY;
-        if (token + 1 < seen.begin || token + 1 >= seen.end) scores[i].y = -INFINITY;
-      }
-    }
-    float top = -INFINITY;
-#pragma unroll
-    for (const float2& both : scores) top = fmaxf(top, fmaxf(both.x, both.y));
-    if (__any_sync(kAllLanes, is_outgrown(weights_, top))) {
-      const float own = raise_reference(weights_, top);
-      const float factors[2] = {__shfl_sync(kAllLanes, own, 8 * place_in_quad()),
-                                __shfl_sync(kAllLanes, own, 8 * place_in_quad() + 4)};
-#pragma unroll
-      for (int i = 0; i < 4 * kSpaces * kSteps; ++i) sums_[i / 4][i % 4] *= factors[i % 2];
-    }
-#pragma unroll
-    for (float2& both : scores) {
-      both = {fast_exp2(both.x - weights_.reference), fast_exp2(both.y - weights_.reference)};
-      weights_.total += both.x + both.y;
-    }
-  }
-
-  template <typename Reader, int kEights>
-  __device__ void add_values(Reader& reader, const float2 (&weights)[kEights]) {
-    using T = typename Reader::Element;
-    constexpr int kFirstSum = kHasBasis && !Reader::kIsQuantized ? kSteps : 0;
-    if constexpr (Reader::kIsQuantized) reader.values.spread(reader.value_bits);
-#pragma unroll
-    for (int tile = 0; tile < Reader::kTiles; ++tile) {
-      uint2 parts[2];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        float2 own{1, 1};
-        if constexpr (Reader::kIsQuantized) own = unpack_pair<T>(reader.values.scales[2 * tile + i]);
-        parts[i] = in_two_parts<T>(weights[2 * tile + i].x * own.x, weights[2 * tile + i].y * own.y);
-      }
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        unsigned values[4];
-        reader.value_operand(tile, step, values);
-        multiply_add<T>(sums_[kFirstSum + step], values, parts[0].x, parts[1].x);
-        multiply_add<T>(sums_[kFirstSum + step], values, parts[0].y, parts[1].y);
-      }
-    }
-  }
-
-  template <int kEights>
-  __device__ void add_basis_values(const BasisSide<kDim>& basis, const float2 (&weights)[kEights]) {
-    using T = __nv_bfloat16;
-#pragma unroll
-    for (int tile = 0; tile < kEights / 2; ++tile) {
-      unsigned rows[4][kSteps];
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint4* row = basis.row_of(value_token(4 * tile + i));
-#pragma unroll
-        for (int step = 0; step < kSteps; step += 4) load_cached(&rows[i][step], row + 2 * step);
-      }
-      const uint2 parts[2] = {in_two_parts<T>(weights[2 * tile].x, weights[2 * tile].y),
-                              in_two_parts<T>(weights[2 * tile + 1].x, weights[2 * tile + 1].y)};
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
-        unsigned values[4];
-        operand_of_rows(rows, step, values);
-        multiply_add<T>(sums_[kSteps + step], values, parts[0].x, parts[1].x);
-        multiply_add<T>(sums_[kSteps + step], values, parts[0].y, parts[1].y);
-      }
-    }
-  }
-
-  const Task& task_;
-  Shared<kDim, kWay>& shared_;
-  Weights weights_{kNoScore, 0};
-  float sums_[kSpaces * kSteps][4] = {};
-};
-
-/// Warp r adds up row r, and rotates back what came from codes.
-template <int kDim, Way kWay>
-__device__ void join_warps(const Task& task, const Shared<kDim, kWay>& shared) {
-  constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
-  Weights joined{kNoScore, 0};
-  for (const auto& of_warp : shared.weights) joined.reference = fmaxf(joined.reference, of_warp[warp()].reference);
-  float sums[kDim / kWarp] = {};
-  float rotated[kDim / kWarp] = {};
-  const int code_warps = kHasBasis ? kDecodeWarps : uniform(task.item.first_warps[kQuantizedList + 1]);
-#pragma unroll
-  for (int other = 0; other < kDecodeWarps; ++other) {
-    const Weights& weights = shared.weights[other][warp()];
-    const float factor = fast_exp2(weights.reference - joined.reference);
-    joined.total += factor * weights.total;
-#pragma unroll
-    for (int i = 0; i < kDim / kWarp; ++i) {
-      const float sum = factor * shared.sums[0][other][warp()][i * kWarp + lane()];
-      if constexpr (kHasBasis) sums[i] += factor * shared.sums[1][other][warp()][i * kWarp + lane()];
-      rotated[i] += other < code_warps ? sum : 0;
-      sums[i] += other < code_warps ? 0 : sum;
-    }
-  }
-  if (code_warps > 0) rotate_back(task.p.codecs[1].stages[0], rotated, kDim, nullptr);
-#pragma unroll
-  for (int i = 0; i < kDim / kWarp; ++i) sums[i] += rotated[i];
-  hand_in(task, task.first_row + warp(), joined, sums);
-}
-
-template <int kColumnTiles, int kDim>
-__device__ void run_int4(const Task& task, Shared<kDim, Way::kIntegers>& shared, Walk& walk) {
-  auto& own_sums = shared.sums[0][warp()];
-  Int4Attention<kDim, kColumnTiles> attention(task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
-  attention.run(walk);
-  attention.publish(shared.weights[warp()], own_sums);
-}
-
-/// Leaves the sums of each warp in shared memory.
-template <int kDim, Way kWay>
-__device__ void run_warps(const Task& task, Shared<kDim, kWay>& shared) {
+/// What a block does before it reads pages. The warps meet at its end.
+template <typename Shared>
+__device__ void begin_block(const Task& task, Shared& shared) {
   const Attend& p = task.p;
-  constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
-  int list = 0;
-  for (int i = 1; i < kLists && !kHasBasis; ++i) list += warp() >= task.item.first_warps[i] ? 1 : 0;
-  list = uniform(list);
-
-  Walk walk(task, list, uniform(task.item.first_warps[list]),
-            kHasBasis ? kDecodeWarps : uniform(task.item.first_warps[list + 1]), unit_tiles_of<kDim, kWay>(p, list));
-  walk.prefetch_first_page();
-  if constexpr (kWay != Way::kIntegers) {
-    if (uniform(task.item.first_warps[kQuantizedList + 1]) > 0) shared.table.fill(p.codecs);
+  if constexpr (Shared::kWay != Way::kIntegers) {
+    if (has_pages(task, kQuantizedList)) shared.table.fill(p.codecs);
   }
   wait_for_earlier_kernels();
-  if constexpr (kHasBasis) shared.rates.fill(p.codecs[0].basis);
-  if (uniform(p.step_tiles > 0 && warp() == kDecodeWarps - 1 && task.split == task.item.splits - 1)) {
-    shared.step.template store_token<kDim / kWarp>(p, task.kv_head);
+  if constexpr (Shared::kHasBasis) shared.rates.fill(p.codecs[0].basis);
+  if (uniform(p.step_tiles > 0 && warp() == Shared::kRows - 1 && task.split == task.item.splits - 1)) {
+    shared.step.template store_token<Shared::kDim / kWarp>(p, task.kv_head);
   }
   place_queries(task, shared);
   __syncthreads();
-  WarpAttention<kDim, kWay> attention(task, shared);
-  if constexpr (kHasBasis) {
-    attention.run(walk, BasisReader<kDim>(task, shared.table));
+}
+
+template <typename Shared>
+__device__ void read_exact_lists(const Task& task, FloatAttention<Shared>& attention) {
 #pragma unroll 1
-    for (list = kQuantizedList + 1; list < kLists; ++list) {
-      Walk exact(task, list, 0, kDecodeWarps, unit_tiles_of<kDim, kWay>(p, list));
-      attention.run_exact(exact);
-    }
-  } else if (list != kQuantizedList) {
+  for (int list = kExactList; list < kLists; ++list) {
+    if (!has_pages(task, list)) continue;
+    Walk walk = walk_of<Shared>(task, list);
     attention.run_exact(walk);
-  } else if constexpr (kWay == Way::kIntegers) {
-    return uniform(task.end_row - task.first_row) <= 4 ? run_int4<1>(task, shared, walk)
-                                                       : run_int4<2>(task, shared, walk);
+  }
+}
+
+// Each of the next three leaves the sums of every warp in shared memory.
+
+template <int kDim, int kRows>
+__device__ void run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, kRows>& shared) {
+  using Shared = BlockMemory<kDim, Way::kIntegers, kRows>;
+  Walk walk = walk_of<Shared>(task, kQuantizedList);
+  walk.prefetch_first_page();
+  walk_of<Shared>(task, kExactList).prefetch_first_page();
+  begin_block(task, shared);
+  if (has_pages(task, kQuantizedList)) {
+    auto& own_sums = shared.sums[0][warp()];
+    Int4Attention<kDim, kRows / 4> codes(task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
+    codes.run(walk);
+    codes.publish(shared.weights[0][warp()], own_sums);
+  }
+  FloatAttention exact(task, shared);
+  read_exact_lists(task, exact);
+  exact.publish(1);
+}
+
+template <int kDim>
+__device__ void run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& shared) {
+  const Attend& p = task.p;
+  const std::uint8_t* first_warps = task.item.first_warps;
+  int list = 0;
+  for (int i = 1; i < kLists; ++i) list += warp() >= first_warps[i] ? 1 : 0;
+  list = uniform(list);
+  Walk walk =
+      walk_of<BlockMemory<kDim, Way::kTable>>(task, list, uniform(first_warps[list]), uniform(first_warps[list + 1]));
+  walk.prefetch_first_page();
+  begin_block(task, shared);
+  FloatAttention attention(task, shared);
+  if (list != kQuantizedList) {
+    attention.run_exact(walk);
   } else if (p.codecs[0].stages[0].bits < 8) {
     attention.run(walk, CodeReader<kDim, 2, 2>(p, shared.table));
   } else if constexpr (kDim <= kWidestWithRegistersToSpare) {
@@ -435,18 +180,68 @@ __device__ void run_warps(const Task& task, Shared<kDim, kWay>& shared) {
       attention.run(walk, CodeReader<kDim, 8, 8>(p, shared.table));
     }
   }
-  if constexpr (kWay != Way::kIntegers) __syncthreads();
-  attention.publish();
+  __syncthreads();  // The sums go over the table.
+  attention.publish(0);
+}
+
+template <int kDim>
+__device__ void run_warps(const Task& task, BlockMemory<kDim, Way::kTableAndBasis>& shared) {
+  Walk walk = walk_of<BlockMemory<kDim, Way::kTableAndBasis>>(task, kQuantizedList);
+  walk.prefetch_first_page();
+  begin_block(task, shared);
+  FloatAttention attention(task, shared);
+  attention.run(walk, BasisReader<kDim>(task, shared.table));
+  read_exact_lists(task, attention);
+  __syncthreads();  // The sums go over the table.
+  attention.publish(0);
+}
+
+/// Warp r adds up row r, and rotates back what came from codes.
+template <typename Shared>
+__device__ void join_warps(const Task& task, const Shared& shared) {
+  constexpr int kDim = Shared::kDim;
+  constexpr int kRows = Shared::kRows;
+  const bool has_codes = has_pages(task, kQuantizedList);
+  const int code_warps = Shared::kWay == Way::kTable ? uniform(task.item.first_warps[kQuantizedList + 1]) : kRows;
+  // A part is one space of one warp.
+  const int first_part = Shared::kWay == Way::kIntegers && !has_codes ? kRows : 0;
+  const auto weights_of = [&](int part) {
+    return shared.weights[part / kRows % Shared::kSpacesOfWeights][part % kRows][warp()];
+  };
+  Weights joined{kNoScore, 0};
+#pragma unroll
+  for (int part = 0; part < Shared::kSpacesOfWeights * kRows; ++part) {
+    if (part >= first_part) joined.reference = fmaxf(joined.reference, weights_of(part).reference);
+  }
+  float sums[kDim / kWarp] = {};
+  float rotated[kDim / kWarp] = {};
+#pragma unroll
+  for (int part = 0; part < Shared::kSpaces * kRows; ++part) {
+    if (part < first_part) continue;
+    const float factor = fast_exp2(weights_of(part).reference - joined.reference);
+    if (part < Shared::kSpacesOfWeights * kRows) joined.total += factor * weights_of(part).total;
+#pragma unroll
+    for (int i = 0; i < kDim / kWarp; ++i) {
+      const float sum = factor * shared.sums[part / kRows][part % kRows][warp()][i * kWarp + lane()];
+      rotated[i] += part < code_warps ? sum : 0;
+      sums[i] += part < code_warps ? 0 : sum;
+    }
+  }
+  if (has_codes) rotate_back(task.p.codecs[1].stages[0], rotated, kDim, nullptr);
+#pragma unroll
+  for (int i = 0; i < kDim / kWarp; ++i) sums[i] += rotated[i];
+  hand_in(task, task.first_row + warp(), joined, sums);
 }
 
 /// With more blocks in the plan than in the grid, each takes the next that is left when it has finished one.
-template <int kDim, Way kWay>
-__global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __grid_constant__ Attend p) {
-  auto& shared = *shared_memory<Shared<kDim, kWay>>();
+template <typename Shared>
+__global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocessor(Shared::kRows))
+    attend_decode(const __grid_constant__ Attend p) {
+  auto& shared = *shared_memory<Shared>();
   wait_for_table(p);
   const Plan& plan = plan_of(p);
   for (int block = blockIdx.x; block < uniform(plan.blocks); block = uniform(shared.next_block)) {
-    const Task task(p, p.step_tiles > 0 ? shared.step.begin(p, block) : Task::item_of(p, block), block, kRows);
+    const Task task(p, p.step_tiles > 0 ? shared.step.begin(p, block) : Task::item_of(p, block), block, Shared::kRows);
     run_warps(task, shared);
     const bool are_blocks_left = uniform(plan.blocks) > gridDim.x;
     if (are_blocks_left && threadIdx.x == 0) shared.next_block = gridDim.x + atomicAdd(&p.device_plan->blocks_taken, 1);
@@ -458,14 +253,24 @@ __global__ void __launch_bounds__(kDecodeWarps* kWarp, 1) attend_decode(const __
   }
 }
 
-template <int kDim, Way kWay>
+int tune(const char* name, int otherwise) {
+  const char* text = getenv(name);
+  return text ? atoi(text) : otherwise;
+}  // TUNE
+
+template <int kDim, Way kWay, int kRows = kDecodeWarps>
 AttendKernel kernel_for() {
-  return {attend_decode<kDim, kWay>, kDecodeWarps * kWarp, sizeof(Shared<kDim, kWay>), kRows, 1, 3};
+  using Shared = BlockMemory<kDim, kWay, kRows>;
+  constexpr int kBlocks = blocks_per_multiprocessor(kRows);
+  constexpr int kFixedCost = 3 / kBlocks;  // Blocks that share a multiprocessor take longer for a page.
+  static const int blocks = kRows == 4 ? tune("LF_BLOCKS", kBlocks) : kBlocks,
+                   fixed = tune("LF_FIXED", kFixedCost);  // TUNE
+  return {attend_decode<Shared>, kRows * kWarp, sizeof(Shared), kRows, blocks, fixed};
 }
 
-template <Way kWay>
+template <Way kWay, int kRows = kDecodeWarps>
 AttendKernel narrow_kernel_for(int dim) {
-  return dim <= 64 ? kernel_for<64, kWay>() : kernel_for<128, kWay>();
+  return dim <= 64 ? kernel_for<64, kWay, kRows>() : kernel_for<128, kWay, kRows>();
 }
 
 }  // namespace
@@ -488,6 +293,8 @@ AttendKernel decode_kernel(const Attend& params) {
   if (dim > kWidestWithRegistersToSpare) return kernel_for<256, Way::kTable>();
   if (has_codes && params.has_basis()) return narrow_kernel_for<Way::kTableAndBasis>(dim);
   if (has_codes && !std::ranges::all_of(params.codecs, is_int4)) return narrow_kernel_for<Way::kTable>(dim);
+  static const int few = tune("LF_FEW", kFewRows);  // TUNE
+  if (params.most_rows <= few) return narrow_kernel_for<Way::kIntegers, kFewRows>(dim);
   return narrow_kernel_for<Way::kIntegers>(dim);
 }
 

@@ -54,7 +54,7 @@ struct alignas(16) Item {
   bool is_void;  ///< Its results are NaN.
 
   /// The schedule. Each later `first_` is a sum over the items before this one.
-  std::uint8_t first_warps[kLists + 1];  ///< Of the decode kernel, for each list.
+  std::uint8_t first_warps[kLists + 1];  ///< For each list, where the decode kernel deals its warps out.
   int splits;
   int first_block;      ///< Its blocks are [tile of rows, from the last][split][KV head].
   int first_partial;    ///< With several splits, its partial results are [KV head][row][split],
@@ -143,6 +143,8 @@ struct Attend : AttendRules {
   ListLayout layouts[kLists];
   SideCodec codecs[2];   ///< Of the quantized list's keys and values.
   const float* columns;  ///< The keys' `columns_for_decode`, if the decode kernel can read these codes.
+  int most_rows;         ///< That an item of the decode kernel is expected to have. It picks the kernel's tile.
+  int tune;  // TUNE
   Step step;
   bool is_dense;
   /// The prefill kernel reads the lists with a bit here from pages that `restore_pages` has written: rows of the

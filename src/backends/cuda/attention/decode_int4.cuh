@@ -49,13 +49,10 @@ class Int4Attention {
       const Range tokens{page.position, page.position + page.count};
       index += walk.warps;
       page = walk.at(visit);
+      if (index < walk.pages.end && task_.p.tune > 0) prefetch(page.values, 32 * kDim + 2 * kPageTokens);  // TUNE
+      if (index < walk.pages.end && task_.p.tune > 1) prefetch(page.keys, 34 * kDim + 2 * kPageTokens);  // TUNE
       if (__any_sync(kAllLanes, gain_ != taken_gain)) prepare_queries(taken_gain = gain_);
 
-      // Regrouping frees the registers of the loads, so that the next page is on its way during all that follows.
-      unsigned values[kSteps][2][2];
-      float value_scales[kOwnTokens];
-      regroup_values(values, value_scales);
-      load_values(page.values, index < walk.pages.end);
       float scores[kColumnTiles][kOwnTokens];
       multiply_keys(scores);
       load_keys(page.keys, index < walk.pages.end);
@@ -66,9 +63,10 @@ class Int4Attention {
       for (int tile = 0; tile < kColumnTiles; ++tile) {
         weigh(tile, {sights[tile].begin - tokens.begin, min(sights[tile].end, tokens.end) - tokens.begin},
               scores[tile]);
-        steps[tile] = digitise_weights(scores[tile], value_scales, weights[tile]);
+        steps[tile] = digitise_weights(scores[tile], weights[tile]);
       }
-      add_values(values, weights, steps);
+      add_values(weights, steps);
+      load_values(page.values, index < walk.pages.end);
     }
   }
 
@@ -271,7 +269,7 @@ class Int4Attention {
   __device__ void weigh(int tile, Range seen, float (&scores)[kOwnTokens]) {
     if (task_.p.softcap > 0) {
 #pragma unroll
-      for (float& score : scores) score = task_.capped(score);
+      for (int i = 0; i < kOwnTokens; ++i) scores[i] = task_.capped(scores[i]);
     }
     if (__any_sync(kAllLanes, seen.begin > 0 || seen.end < kPageTokens)) {
 #pragma unroll
@@ -282,22 +280,21 @@ class Int4Attention {
     Weights& weights = weights_[tile];
     float top = -INFINITY;
 #pragma unroll
-    for (const float score : scores) top = fmaxf(top, score);
+    for (int i = 0; i < kOwnTokens; ++i) top = fmaxf(top, scores[i]);
     if (__any_sync(kAllLanes, is_outgrown(weights, top))) {
       const float factor = raise_reference_to(weights, over_quads(top, Larger()));
 #pragma unroll
       for (int i = 0; i < 2 * kSteps; ++i) sums_[tile][i / 2][i % 2] *= factor;
     }
 #pragma unroll
-    for (float& score : scores) weights.total += score = fast_exp2(score - weights.reference);
+    for (int i = 0; i < kOwnTokens; ++i) weights.total += scores[i] = fast_exp2(scores[i] - weights.reference);
   }
 
   /// Makes the second operand for each half of the page, and returns what one of its sums is worth.
-  __device__ static float digitise_weights(float (&weights)[kOwnTokens], const float (&scales)[kOwnTokens],
-                                           unsigned (&operands)[2][2]) {
+  __device__ float digitise_weights(float (&weights)[kOwnTokens], unsigned (&operands)[2][2]) const {
     float largest = 0x1p-110F;  // So that the step's inverse is finite.
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) largest = fmaxf(largest, weights[i] *= scales[i]);
+    for (int i = 0; i < kOwnTokens; ++i) largest = fmaxf(largest, weights[i] *= own_scale(values_.scales[i]));
     largest = over_quads(largest, Larger());
     const float per_step = __fdividef(kLargestWeight, largest);
     // Column g wants the bytes of its row from quads 2 t and 2 t + 1. Each shuffle serves high bytes from one of them,
@@ -316,27 +313,16 @@ class Int4Attention {
     return per_step > 0 ? largest * (1 / (kLargestWeight * kLevelsPerCode)) : NAN;
   }
 
-  /// `words` is [step][half of the page][dimension], each with the codes of eight tokens.
-  __device__ void regroup_values(unsigned (&words)[kSteps][2][2], float (&scales)[kOwnTokens]) const {
-#pragma unroll
-    for (int i = 0; i < 4 * kSteps; ++i) {
-      const int half = i / 2 % 2;
-      words[i / 4][half][i % 2] =
-          __byte_perm(values_.word(2 * half, i / 4), values_.word(2 * half + 1, i / 4), i % 2 == 0 ? 0x6420 : 0x7531);
-    }
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) scales[i] = own_scale(values_.scales[i]);
-  }
-
-  __device__ void add_values(const unsigned (&words)[kSteps][2][2], const unsigned (&weights)[kColumnTiles][2][2],
-                             const float (&steps)[kColumnTiles]) {
+  __device__ void add_values(const unsigned (&weights)[kColumnTiles][2][2], const float (&steps)[kColumnTiles]) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       int products[kColumnTiles][4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
+        const unsigned first = values_.word(2 * half, step);
+        const unsigned second = values_.word(2 * half + 1, step);
         unsigned levels[4];
-        levels_of(words[step][half][0], words[step][half][1], levels);
+        levels_of(__byte_perm(first, second, 0x6420), __byte_perm(first, second, 0x7531), levels);
 #pragma unroll
         for (int tile = 0; tile < kColumnTiles; ++tile) {
           multiply_add_bytes<std::uint8_t>(products[tile], levels, weights[tile][half]);

@@ -85,7 +85,7 @@ Attend describe_scores(Call& call, const core::AttendCall& scores, int heads, in
   const auto sent = [&](std::span<const float> entries) { return entries.empty() ? nullptr : call.table(entries); };
   Attend params{};
   params.heads = scores.kv_heads;
-  params.group = heads / scores.kv_heads;
+  params.group = params.most_rows = heads / scores.kv_heads;
   params.key_dim = key_dim;
   params.value_dim = value_dim;
   params.window = static_cast<int>(scores.window);
@@ -112,6 +112,7 @@ void describe_list(Attend& params, int list, const core::PageFormat& format, std
 
 void send_columns(Call& call, Attend& params, const core::PageFormat& format) {
   if (!format.is_quantized() || !can_decode_codes(params)) return;
+  static const int tune = getenv("LF_PRE") ? atoi(getenv("LF_PRE")) : 0; params.tune = tune;  // TUNE
   const core::Quantizer& quantizer = *format.keys.quantizer;
   params.columns = reinterpret_cast<const float*>(call.constant(std::as_bytes(quantizer.stages()[0].rotation.flips()),
                                                                 [&] { return columns_for_decode(quantizer); }));

@@ -22,7 +22,7 @@ struct Join<true> : AttendRules {
 
 /// Adds up a row's splits in order. A thread takes some dimensions.
 __device__ void join_row(const AttendRules& p, const Item& item, int kv_head, int row) {
-  constexpr int kAtOnce = 16;
+  constexpr int kAtOnce = 25;
   const int first = partial_index(p, item, kv_head, row);
   for (int j = threadIdx.x; j < p.value_dim; j += kThreads) {
     Weights state{kNoScore, 0};

@@ -114,6 +114,7 @@ std::size_t paged_workspace_bytes(const cudaDeviceProp& gpu, const core::PagedFo
   params.queries =
       params.out = {nullptr, DType::kBF16, {params.key_dim, params.key_dim, 1}};  // These restore any page.
   const Routing routing = routing_of(params, describe_pools(params, format.exact, format.cold));
+  params.most_rows = 1;  // The smallest tile has the most blocks, and so the most partial results.
   const std::size_t least = entry_bytes(capacity.rows, capacity.row_pages) +
                             PlanningMemory(gpu, params, routing.for_few_rows, capacity.rows).bytes;
   const int group = capacity.heads / format.kv_heads;
@@ -153,14 +154,17 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
     memory.place(params, workspace + std::exchange(used, used + memory.bytes));
     return Planned(params, memory);
   };
+  const std::int64_t least_rows = std::max<std::int64_t>(routing.least_prefill_rows, kDecodeWarps + 1);
+  const bool has_prefill = paged.max_queries * few.group >= least_rows;
+  // Beside prompts, the other rows are most likely of one query.
+  if (!has_prefill) few.most_rows = static_cast<int>(std::min<std::int64_t>(paged.max_queries * few.group, kUnbounded));
   const PlanningMemory few_memory(call.properties(), few, routing.for_few_rows, paged.rows());
   MakePlans plans{place(few, few_memory)};
 
   Attend prefill = few;
   prefill.restored_lists = routing.restored_lists;
   std::optional<PlanningMemory> prefill_memory;
-  const std::int64_t least_rows = std::max<std::int64_t>(routing.least_prefill_rows, kDecodeWarps + 1);
-  if (paged.max_queries * few.group >= least_rows) {
+  if (has_prefill) {
     plans.prefill = place(prefill, prefill_memory.emplace(call.properties(), prefill, Route::kPrefill, paged.rows()));
     plans.least_prefill_rows = static_cast<int>(least_rows);
     prefill.restored = workspace + used;
