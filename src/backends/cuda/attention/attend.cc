@@ -44,6 +44,7 @@ class Dispatcher {
     if (!general.empty()) launch_attention(call_, params_, general, general_kernel(params_));
     if (decode.empty() && prefill.empty()) return;
     if (params_.is_dense) params_.suspicion = const_cast<int*>(call_.table<int>(std::array{0}));  // It is scratch.
+    params_.most_items = static_cast<int>(decode.size());
     if (!decode.empty()) launch_attention(call_, params_, decode, decode_kernel(params_));
     params_.restored_lists = restored_lists;
     run_prefill(prefill);

@@ -66,14 +66,20 @@ __device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&ope
   }
 }
 
-/// Warp r prepares row r for each list. A power of two brings the query into the range of f16.
-template <typename Shared>
-__device__ void place_queries(const Task& task, Shared& shared) {
+/// Warp r prepares row r for each list. A power of two brings the query into the range of f16. `meanwhile` runs once
+/// the query has been loaded, and may start loads that its rotation then hides.
+template <typename Shared, typename Meanwhile>
+__device__ void place_queries(const Task& task, Shared& shared, Meanwhile meanwhile) {
   constexpr int kDim = Shared::kDim;
   const Attend& p = task.p;
   const int row = task.first_row + warp();
   float q[kDim / kWarp] = {};
-  for_each_own(q, row < task.end_row ? p.key_dim : 0, [&](float& own, int j) { own = task.query(row, j); });
+  const SideLayout layout{
+      .step = p.queries.strides[2], .dim = row < task.end_row ? p.key_dim : 0, .dtype = p.queries.dtype};
+  load_vector(layout,
+              static_cast<const std::byte*>(task.item.queries) + task.offset(p.queries, row) * size_of(layout.dtype),
+              q);
+  meanwhile();
   float largest = 0;
   for (const float x : q) largest = fmaxf(largest, fabsf(x));
   const float factor = inverse_power_of_two(warp_max_of_positive(largest));
@@ -111,9 +117,13 @@ __device__ Walk walk_of(const Task& task, int list, int first_warp = 0, int end_
   return Walk(task, list, first_warp, end_warp, list == kQuantizedList ? tiles : ExactReader<kDim, __half>::kTiles);
 }
 
+struct Nothing {
+  __device__ void operator()() const {}
+};
+
 /// What a block does before it reads pages. The warps meet at its end.
-template <typename Shared>
-__device__ void begin_block(const Task& task, Shared& shared) {
+template <typename Shared, typename Meanwhile = Nothing>
+__device__ void begin_block(const Task& task, Shared& shared, Meanwhile meanwhile = {}) {
   const Attend& p = task.p;
   if constexpr (Shared::kWay != Way::kIntegers) {
     if (has_pages(task, kQuantizedList)) shared.table.fill(p.codecs);
@@ -123,42 +133,59 @@ __device__ void begin_block(const Task& task, Shared& shared) {
   if (uniform(p.step_tiles > 0 && warp() == Shared::kRows - 1 && task.split == task.item.splits - 1)) {
     shared.step.template store_token<Shared::kDim / kWarp>(p, task.kv_head);
   }
-  place_queries(task, shared);
+  place_queries(task, shared, meanwhile);
   __syncthreads();
 }
 
 template <typename Shared>
-__device__ void read_exact_lists(const Task& task, FloatAttention<Shared>& attention) {
+__device__ void read_exact_lists(const Task& task, FloatAttention<Shared>& attention, Walk& first) {
+  static_assert(kLists == kExactList + 2);
 #pragma unroll 1
-  for (int list = kExactList; list < kLists; ++list) {
-    if (!has_pages(task, list)) continue;
-    Walk walk = walk_of<Shared>(task, list);
-    attention.run_exact(walk);
+  for (Walk& walk = first;; walk = walk_of<Shared>(task, kExactList + 1)) {
+    if (!walk.is_empty()) attention.run_exact(walk);
+    if (walk.list > kExactList || !has_pages(task, kExactList + 1)) return;
   }
 }
 
-// Each of the next three leaves the sums of every warp in shared memory.
+/// Each `run_warps` leaves the sums of every warp in shared memory, and says which kinds there are.
+struct Spaces {
+  bool has_codes;
+  bool has_rest;
+};
+
+template <int kColumnTiles, typename Shared>
+__device__ void begin_and_read_int4(const Task& task, Shared& shared, Walk& walk) {
+  auto& own_sums = shared.sums[0][warp()];
+  Int4Attention<Shared::kDim, kColumnTiles> codes(task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
+  begin_block(task, shared, [&] { codes.start(walk); });
+  if (walk.is_empty()) return;
+  codes.run(walk);
+  codes.publish(shared.weights[0][warp()], own_sums);
+}
 
 template <int kDim, int kRows>
-__device__ void run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, kRows>& shared) {
+__device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, kRows>& shared) {
   using Shared = BlockMemory<kDim, Way::kIntegers, kRows>;
-  Walk walk = walk_of<Shared>(task, kQuantizedList);
-  walk.prefetch_first_page();
-  walk_of<Shared>(task, kExactList).prefetch_first_page();
-  begin_block(task, shared);
-  if (has_pages(task, kQuantizedList)) {
-    auto& own_sums = shared.sums[0][warp()];
-    Int4Attention<kDim, kRows / 4> codes(task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
-    codes.run(walk);
-    codes.publish(shared.weights[0][warp()], own_sums);
+  Walk codes = walk_of<Shared>(task, kQuantizedList);
+  Walk exact = walk_of<Shared>(task, kExactList);
+  if (!codes.is_empty()) codes.prefetch_first_page();
+  if (!exact.is_empty()) exact.prefetch_first_page();
+  if (kRows == kFewRows || uniform(task.end_row - task.first_row) <= kFewRows) {
+    begin_and_read_int4<1>(task, shared, codes);
+  } else if constexpr (kRows > kFewRows) {
+    begin_and_read_int4<2>(task, shared, codes);
   }
-  FloatAttention exact(task, shared);
-  read_exact_lists(task, exact);
-  exact.publish(1);
+  const Spaces spaces{!codes.is_empty(), !exact.is_empty() || has_pages(task, kExactList + 1)};
+  if (spaces.has_rest) {
+    FloatAttention attention(task, shared);
+    read_exact_lists(task, attention, exact);
+    attention.publish(1);
+  }
+  return spaces;
 }
 
 template <int kDim>
-__device__ void run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& shared) {
+__device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& shared) {
   const Attend& p = task.p;
   const std::uint8_t* first_warps = task.item.first_warps;
   int list = 0;
@@ -182,55 +209,60 @@ __device__ void run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& shar
   }
   __syncthreads();  // The sums go over the table.
   attention.publish(0);
+  return {has_pages(task, kQuantizedList), true};
 }
 
 template <int kDim>
-__device__ void run_warps(const Task& task, BlockMemory<kDim, Way::kTableAndBasis>& shared) {
+__device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTableAndBasis>& shared) {
   Walk walk = walk_of<BlockMemory<kDim, Way::kTableAndBasis>>(task, kQuantizedList);
   walk.prefetch_first_page();
   begin_block(task, shared);
   FloatAttention attention(task, shared);
   attention.run(walk, BasisReader<kDim>(task, shared.table));
-  read_exact_lists(task, attention);
+  Walk exact = walk_of<BlockMemory<kDim, Way::kTableAndBasis>>(task, kExactList);
+  read_exact_lists(task, attention, exact);
   __syncthreads();  // The sums go over the table.
   attention.publish(0);
+  return {has_pages(task, kQuantizedList), true};
 }
 
 /// Warp r adds up row r, and rotates back what came from codes.
 template <typename Shared>
-__device__ void join_warps(const Task& task, const Shared& shared) {
+__device__ void join_warps(const Task& task, const Shared& shared, Spaces spaces) {
   constexpr int kDim = Shared::kDim;
   constexpr int kRows = Shared::kRows;
-  const bool has_codes = has_pages(task, kQuantizedList);
-  const int code_warps = Shared::kWay == Way::kTable ? uniform(task.item.first_warps[kQuantizedList + 1]) : kRows;
-  // A part is one space of one warp.
-  const int first_part = Shared::kWay == Way::kIntegers && !has_codes ? kRows : 0;
-  const auto weights_of = [&](int part) {
-    return shared.weights[part / kRows % Shared::kSpacesOfWeights][part % kRows][warp()];
-  };
-  Weights joined{kNoScore, 0};
-#pragma unroll
-  for (int part = 0; part < Shared::kSpacesOfWeights * kRows; ++part) {
-    if (part >= first_part) joined.reference = fmaxf(joined.reference, weights_of(part).reference);
-  }
+  // Lane kRows s + w has the weights of warp w in space s.
+  const bool is_there = Shared::kWay == Way::kIntegers
+                            ? lane() < 2 * kRows && (lane() < kRows ? spaces.has_codes : spaces.has_rest)
+                            : lane() < kRows;
+  const Weights own = is_there ? shared.weights[lane() / kRows][lane() % kRows][warp()] : Weights{kNoScore, 0};
+  const float reference = warp_max(own.reference);
+  const float factor = fast_exp2(own.reference - reference);
+  const float total = warp_sum(factor * own.total);
+
   float sums[kDim / kWarp] = {};
-  float rotated[kDim / kWarp] = {};
+  const auto add = [&](int space, int other) {
+    const float its = __shfl_sync(kAllLanes, factor, space % Shared::kSpacesOfWeights * kRows + other);
 #pragma unroll
-  for (int part = 0; part < Shared::kSpaces * kRows; ++part) {
-    if (part < first_part) continue;
-    const float factor = fast_exp2(weights_of(part).reference - joined.reference);
-    if (part < Shared::kSpacesOfWeights * kRows) joined.total += factor * weights_of(part).total;
+    for (int i = 0; i < kDim / kWarp; ++i) sums[i] += its * shared.sums[space][other][warp()][i * kWarp + lane()];
+  };
+  // Dealt out, the warps of codes come first. Otherwise all have both spaces.
+  constexpr bool kIsDealt = Shared::kWay == Way::kTable;
+  const int code_warps = kIsDealt ? uniform(task.item.first_warps[kQuantizedList + 1]) : kRows;
+  if (spaces.has_codes) {
 #pragma unroll
-    for (int i = 0; i < kDim / kWarp; ++i) {
-      const float sum = factor * shared.sums[part / kRows][part % kRows][warp()][i * kWarp + lane()];
-      rotated[i] += part < code_warps ? sum : 0;
-      sums[i] += part < code_warps ? 0 : sum;
+    for (int other = 0; other < kRows; ++other) {
+      if (other < code_warps) add(0, other);
+    }
+    rotate_back(task.p.codecs[1].stages[0], sums, kDim, nullptr);
+  }
+  if (spaces.has_rest) {
+#pragma unroll
+    for (int other = 0; other < kRows; ++other) {
+      if (!kIsDealt || other >= code_warps) add(Shared::kSpaces - 1, other);
     }
   }
-  if (has_codes) rotate_back(task.p.codecs[1].stages[0], rotated, kDim, nullptr);
-#pragma unroll
-  for (int i = 0; i < kDim / kWarp; ++i) sums[i] += rotated[i];
-  hand_in(task, task.first_row + warp(), joined, sums);
+  hand_in(task, task.first_row + warp(), {reference, total}, sums);
 }
 
 /// With more blocks in the plan than in the grid, each takes the next that is left when it has finished one.
@@ -242,11 +274,11 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
   const Plan& plan = plan_of(p);
   for (int block = blockIdx.x; block < uniform(plan.blocks); block = uniform(shared.next_block)) {
     const Task task(p, p.step_tiles > 0 ? shared.step.begin(p, block) : Task::item_of(p, block), block, Shared::kRows);
-    run_warps(task, shared);
+    const Spaces spaces = run_warps(task, shared);
     const bool are_blocks_left = uniform(plan.blocks) > gridDim.x;
     if (are_blocks_left && threadIdx.x == 0) shared.next_block = gridDim.x + atomicAdd(&p.device_plan->blocks_taken, 1);
     __syncthreads();
-    if (uniform(task.first_row + warp() < task.end_row)) join_warps(task, shared);
+    if (uniform(task.first_row + warp() < task.end_row)) join_warps(task, shared, spaces);
     if (p.step_tiles > 0 && threadIdx.x == blockDim.x - 1) shared.step.end(p);
     if (!are_blocks_left) return;
     __syncthreads();
@@ -261,11 +293,9 @@ int tune(const char* name, int otherwise) {
 template <int kDim, Way kWay, int kRows = kDecodeWarps>
 AttendKernel kernel_for() {
   using Shared = BlockMemory<kDim, kWay, kRows>;
-  constexpr int kBlocks = blocks_per_multiprocessor(kRows);
-  constexpr int kFixedCost = 3 / kBlocks;  // Blocks that share a multiprocessor take longer for a page.
-  static const int blocks = kRows == 4 ? tune("LF_BLOCKS", kBlocks) : kBlocks,
-                   fixed = tune("LF_FIXED", kFixedCost);  // TUNE
-  return {attend_decode<Shared>, kRows * kWarp, sizeof(Shared), kRows, blocks, fixed};
+  constexpr int kFixedCost = kRows == kFewRows ? 2 : 3;   // Blocks that share a multiprocessor take longer for a page.
+  static const int fixed = tune("LF_FIXED", kFixedCost);  // TUNE
+  return {attend_decode<Shared>, kRows * kWarp, sizeof(Shared), kRows, blocks_per_multiprocessor(kRows), fixed};
 }
 
 template <Way kWay, int kRows = kDecodeWarps>
@@ -293,8 +323,13 @@ AttendKernel decode_kernel(const Attend& params) {
   if (dim > kWidestWithRegistersToSpare) return kernel_for<256, Way::kTable>();
   if (has_codes && params.has_basis()) return narrow_kernel_for<Way::kTableAndBasis>(dim);
   if (has_codes && !std::ranges::all_of(params.codecs, is_int4)) return narrow_kernel_for<Way::kTable>(dim);
-  static const int few = tune("LF_FEW", kFewRows);  // TUNE
-  if (params.most_rows <= few) return narrow_kernel_for<Way::kIntegers, kFewRows>(dim);
+  // One large block ends sooner than small ones. These win once there are several for each multiprocessor, and exact
+  // pages need more, since their blocks spend less of their time on starting.
+  static const int least = tune("LF_FEW", 1);  // TUNE
+  const int least_blocks = least * (has_codes ? 160 : 1024);
+  if (params.most_rows <= kFewRows && std::int64_t{params.most_items} * params.heads >= least_blocks) {
+    return narrow_kernel_for<Way::kIntegers, kFewRows>(dim);
+  }
   return narrow_kernel_for<Way::kIntegers>(dim);
 }
 

@@ -55,13 +55,14 @@ __device__ float place_query(const Task& task, int row, const Workspace& work) {
   return warp_sum(offset);
 }
 
-/// Takes a warp's query into the spaces of the stages, with the gains of a page of `keys` if these are given.
-__device__ void rotate_query(const Attend& p, const Workspace& work, const Side* keys) {
+/// Takes a warp's query into the spaces of the stages, with the gains of a page of `keys`.
+__device__ void rotate_query(const Attend& p, const Workspace& work, const Side& keys) {
+  const bool has_gains = keys.has_gains();
   const int dim = p.key_dim;
   float q[kMostPerLane] = {};
 #pragma unroll 1
   for (int j = lane(); j < dim; j += kWarp) {
-    work.queries[dim + j].of[warp()] = work.queries[j].of[warp()] * (keys != nullptr ? keys->gain(j) : 1);
+    work.queries[dim + j].of[warp()] = work.queries[j].of[warp()] * (has_gains ? keys.gain(j) : 1);
   }
   for_each_own(q, dim, [&](float& own, int j) { own = work.queries[dim + j].of[warp()]; });
 #pragma unroll 1
@@ -163,7 +164,7 @@ __device__ void run_task(const Task& task) {
       const Side keys(p, task.item, list, 0, task.kv_head, page);
       if (keys.layout.is_quantized && (!fits_plain_pages || keys.has_gains())) {
         fits_plain_pages = !keys.has_gains();
-        rotate_query(p, work, fits_plain_pages ? nullptr : &keys);
+        rotate_query(p, work, keys);
         __syncthreads();
       }
       multiply_keys(keys, page.count, work, tokens);
@@ -194,7 +195,7 @@ __device__ void run_task(const Task& task) {
   if (is_wanted) hand_in(task, row, state, sums);
 }
 
-__global__ void __launch_bounds__(kThreads) attend_general(const __grid_constant__ Attend p) {
+__global__ void __launch_bounds__(kThreads, 4) attend_general(const __grid_constant__ Attend p) {
   let_later_kernels_start();
   wait_for_earlier_kernels();
   if (p.suspicion != nullptr && *p.suspicion == 0) return;

@@ -143,8 +143,9 @@ struct Attend : AttendRules {
   ListLayout layouts[kLists];
   SideCodec codecs[2];   ///< Of the quantized list's keys and values.
   const float* columns;  ///< The keys' `columns_for_decode`, if the decode kernel can read these codes.
-  int most_rows;         ///< That an item of the decode kernel is expected to have. It picks the kernel's tile.
-  int tune;  // TUNE
+  /// How many items the decode kernel is expected to get, and of how many rows at most. These pick its size of block.
+  int most_items;
+  int most_rows;
   Step step;
   bool is_dense;
   /// The prefill kernel reads the lists with a bit here from pages that `restore_pages` has written: rows of the

@@ -17,23 +17,25 @@ struct Task {
 
   __device__ Task(const Attend& params, const Item& of_item, int block, int tile_rows) : p(params), item(of_item) {
     const int index = block - item.first_block;
-    kv_head = p.first_head + index % p.heads;
-    split = index / p.heads % item.splits;
-    first_row = ((item.rows - 1) / tile_rows - index / p.heads / item.splits) * tile_rows;
+    const int of_head = quotient(index, p.heads);
+    const int tile = quotient(of_head, item.splits);
+    kv_head = p.first_head + index - of_head * p.heads;
+    split = of_head - tile * item.splits;
+    first_row = ((item.rows - 1) / tile_rows - tile) * tile_rows;
     end_row = min(first_row + tile_rows, item.rows);
   }
 
-  __device__ int head(int row) const { return kv_head * p.group + row % p.group; }
+  __device__ int head(int row) const { return (kv_head - quotient(row, p.group)) * p.group + row; }
   /// In a tensor of [queries, heads, ...].
   __device__ std::int64_t offset(const View& view, int row) const {
-    return row / p.group * view.strides[0] + head(row) * view.strides[1];
+    return quotient(row, p.group) * view.strides[0] + head(row) * view.strides[1];
   }
   __device__ float query(int row, int j) const {
     return load_element(item.queries, p.queries.dtype, offset(p.queries, row) + j * p.queries.strides[2]);
   }
   /// The positions that a row sees.
   __device__ Range sight(int row) const {
-    const int position = item.position + row / p.group;
+    const int position = item.position + quotient(row, p.group);
     return {position + 1 - p.window, p.causal ? position + 1 : kUnbounded};
   }
   __device__ float capped(float score) const { return p.softcap * tanhf(__fdividef(score, p.softcap)); }
@@ -55,8 +57,9 @@ struct Task {
       pages = {first_seen > 0 ? page_with(first_seen) : 0, page_with(sight(end_row - 1).end - 1) + 1};
     }
     const int count = max(pages.end - pages.begin, 0);
+    const int each = quotient(count, item.splits);
     const auto bound = [&](int index) {
-      return pages.begin + count / item.splits * index + count % item.splits * index / item.splits;
+      return pages.begin + each * index + quotient((count - each * item.splits) * index, item.splits);
     };
     return {uniform(bound(split)), uniform(bound(split + 1))};
   }
@@ -80,8 +83,8 @@ class FinalRow {
  public:
   __device__ FinalRow(const AttendRules& p, const Item& item, int kv_head, int row, Weights weights, bool writes_lse)
       : p_(p), channels_(kv_head * p.value_dim) {
-    const int query = row / p.group;
-    const int head = kv_head * p.group + row % p.group;
+    const int query = quotient(row, p.group);
+    const int head = (kv_head - query) * p.group + row;
     const float sink = p.sinks.data != nullptr
                            ? load_element(p.sinks.data, p.sinks.dtype, head * p.sinks.strides[0]) * kLog2e
                            : -INFINITY;
@@ -95,6 +98,18 @@ class FinalRow {
     if (writes_lse && item.lse != nullptr) {
       item.lse[query * p.lse.strides[0] + head * p.lse.strides[1]] = (top + log2f(total)) / kLog2e;
     }
+  }
+
+  /// A whole row that a warp holds. The choices are made once, and not for each element.
+  template <int kPerLane>
+  __device__ void put(float (&sums)[kPerLane]) const {
+    const bool is_plain = p_.value_scale == nullptr && p_.value_bias == nullptr && p_.suspicion == nullptr;
+    const auto put_as = [&](DType dtype) {
+      for_each_own(sums, p_.value_dim, [&](float own, int j) { store_element(data, dtype, j, own * factor); });
+    };
+    if (is_plain && p_.out.dtype == DType::kBF16) return put_as(DType::kBF16);
+    if (is_plain && p_.out.dtype == DType::kF16) return put_as(DType::kF16);
+    for_each_own(sums, p_.value_dim, [&](float own, int j) { put(j, own); });
   }
 
   __device__ void put(int j, float sum) const {
@@ -133,8 +148,7 @@ __device__ void hand_in(const Task& task, int row, Weights weights, float (&sums
     float* partial = partial_row(task, row, weights, lane() == 0);
     for_each_own(sums, task.p.value_dim, [&](float own, int j) { partial[j] = own; });
   } else {
-    const FinalRow result(task.p, task.item, task.kv_head, row, weights, lane() == 0);
-    for_each_own(sums, task.p.value_dim, [&](float own, int j) { result.put(j, own); });
+    FinalRow(task.p, task.item, task.kv_head, row, weights, lane() == 0).put(sums);
   }
 }
 

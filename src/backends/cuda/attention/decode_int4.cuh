@@ -33,12 +33,16 @@ class Int4Attention {
     for (Weights& weights : weights_) weights = {kNoScore, 0};
   }
 
+  /// Loads the first page, which needs no query yet.
+  __device__ void start(const Walk& walk) {
+    const Page page = walk.ahead.held(0);
+    load_keys(page.keys, page.keys != nullptr);
+    load_values(page.values, page.keys != nullptr);
+  }
+
   __device__ void run(Walk& walk) {
     int index = walk.pages.begin + walk.rank;
-    if (index >= walk.pages.end) return;
-    Page page = walk.at(0);
-    load_keys(page.keys, true);
-    load_values(page.values, true);
+    Page page = walk.ahead.held(0);
     Range sights[kColumnTiles];
 #pragma unroll
     for (int tile = 0; tile < kColumnTiles; ++tile) {
@@ -49,8 +53,6 @@ class Int4Attention {
       const Range tokens{page.position, page.position + page.count};
       index += walk.warps;
       page = walk.at(visit);
-      if (index < walk.pages.end && task_.p.tune > 0) prefetch(page.values, 32 * kDim + 2 * kPageTokens);  // TUNE
-      if (index < walk.pages.end && task_.p.tune > 1) prefetch(page.keys, 34 * kDim + 2 * kPageTokens);  // TUNE
       if (__any_sync(kAllLanes, gain_ != taken_gain)) prepare_queries(taken_gain = gain_);
 
       float scores[kColumnTiles][kOwnTokens];

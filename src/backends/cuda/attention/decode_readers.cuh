@@ -48,40 +48,41 @@ __device__ void load_gain(unsigned& entry, const std::byte* list, bool is_wanted
 /// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`. They take the units of
 /// the pages in turn.
 struct Walk {
-  static constexpr int kExactPagesAhead = 4;
-
   __device__ Walk(const Task& of_task, int list_index, int first_warp, int end_warp, int unit_tiles)
-      : task(of_task),
+      : task(&of_task),
         list(list_index),
         warps(end_warp - first_warp),
         rank(uniform(warp()) - first_warp),
         unit_shift(unit_tiles == 4 ? 0 : (unit_tiles == 2 ? 1 : 2)),
-        pages(task.share(list)) {
-    ahead.start([&](int visit) { return find(visit); });
+        pages(of_task.share(list)) {
+    if (!is_empty()) ahead.start([&](int visit) { return find(visit); });
   }
 
   __device__ Page find(int visit) const {
     const int index = pages.begin + ((rank + visit * warps) >> unit_shift);
-    return index < pages.end ? page_of(task.p, task.item, list, task.kv_head, index) : Page{};
+    return index < pages.end ? page_of(task->p, task->item, list, task->kv_head, index) : Page{};
   }
   __device__ Page at(int visit) {
     return ahead.at(visit, [&](int later) { return find(later); });
   }
 
-  /// Starts the memory on what the warps read first. L2 is coherent, so earlier kernels need not have ended.
+  __device__ bool is_empty() const { return pages.begin == pages.end; }
+
+  /// Starts the memory on the warp's first page of codes, or on one of the first few exact ones. The warps that share
+  /// an exact page each take that of another visit. L2 is coherent, so earlier kernels need not have ended.
   __device__ void prefetch_first_page() const {
-    const int index = pages.begin + rank;
-    if (index >= pages.end || (list != kQuantizedList && rank >= kExactPagesAhead)) return;
-    const Page page = page_of(task.p, task.item, list, task.kv_head, index);
+    const bool has_codes = list == kQuantizedList;
+    const Page page = ahead.held(has_codes ? 0 : rank % (1 << unit_shift));
+    if (page.count <= 0) return;
     const auto fetch = [&](const std::byte* head, const SideLayout& side) {
-      if (side.is_quantized || side.token_bytes == 2 * side.dim)
-        prefetch(head, side.is_quantized ? side.head_bytes : page.count * side.token_bytes);
+      if (has_codes || side.token_bytes == 2 * side.dim)
+        prefetch(head, has_codes ? side.head_bytes : page.count * side.token_bytes);
     };
-    fetch(page.keys, task.p.layouts[list].keys);
-    fetch(page.values, task.p.layouts[list].values);
+    fetch(page.keys, task->p.layouts[list].keys);
+    fetch(page.values, task->p.layouts[list].values);
   }
 
-  const Task& task;
+  const Task* task;
   int list;
   int warps;
   int rank;

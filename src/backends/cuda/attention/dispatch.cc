@@ -112,7 +112,6 @@ void describe_list(Attend& params, int list, const core::PageFormat& format, std
 
 void send_columns(Call& call, Attend& params, const core::PageFormat& format) {
   if (!format.is_quantized() || !can_decode_codes(params)) return;
-  static const int tune = getenv("LF_PRE") ? atoi(getenv("LF_PRE")) : 0; params.tune = tune;  // TUNE
   const core::Quantizer& quantizer = *format.keys.quantizer;
   params.columns = reinterpret_cast<const float*>(call.constant(std::as_bytes(quantizer.stages()[0].rotation.flips()),
                                                                 [&] { return columns_for_decode(quantizer); }));

@@ -1,5 +1,5 @@
 // Joins the partial results of a launch that split its keys.
-#include "backends/cuda/attention/attend_task.cuh"
+#include "backends/cuda/attention/softmax.cuh"
 #include "backends/cuda/attention/step_item.cuh"
 
 namespace longfold::cuda {
@@ -20,35 +20,41 @@ struct Join<true> : AttendRules {
   SmallTable small_table;
 };
 
-/// Adds up a row's splits in order. A thread takes some dimensions.
+/// Adds up a row's splits in order. A thread takes some dimensions, and each lane of a warp the weights of one split
+/// in 32.
 __device__ void join_row(const AttendRules& p, const Item& item, int kv_head, int row) {
-  constexpr int kAtOnce = 25;
+  constexpr int kAtOnce = 8;
   const int first = partial_index(p, item, kv_head, row);
-  for (int j = threadIdx.x; j < p.value_dim; j += kThreads) {
+  const int splits = item.splits;
+  const auto weights_of = [&](int split) {
+    return split < splits ? p.partial_weights[first + split] : float2{kNoScore, 0};
+  };
+  for (int j = threadIdx.x; j - lane() < p.value_dim; j += kThreads) {
+    const float* own = p.partial_sums + std::int64_t{first} * p.value_dim + min(j, p.value_dim - 1);
     Weights state{kNoScore, 0};
     float sum = 0;
-    for (int split = 0; split < item.splits; split += kAtOnce) {
-      float2 weights[kAtOnce];
-      float sums[kAtOnce];
-      float top = state.reference;
+    for (int split = 0; split < splits; split += kWarp) {
+      const float2 weights = weights_of(split + lane());
+      float sums[kWarp];
+      const int count = splits - split;
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const bool exists = split + i < item.splits;
-        weights[i] = exists ? p.partial_weights[first + split + i] : float2{kNoScore, 0};
-        sums[i] = exists ? p.partial_sums[std::int64_t{first + split + i} * p.value_dim + j] : 0;
-        top = fmaxf(top, weights[i].x);
+      for (int i = 0; i < kWarp; ++i) {
+        if (i % kAtOnce == 0 && i >= count) break;
+        sums[i] = i < count ? own[(split + i) * p.value_dim] : 0;
       }
-      const float factor = exp2f(state.reference - top);
-      state = {top, state.total * factor};
+      const float top = fmaxf(state.reference, warp_max(weights.x));
+      const float factor = fast_exp2(state.reference - top);
+      const float weight = fast_exp2(weights.x - top);
+      state = {top, state.total * factor + warp_sum(weight * weights.y)};
       sum *= factor;
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const float weight = exp2f(weights[i].x - top);
-        state.total += weight * weights[i].y;
-        sum += weight * sums[i];
+      for (int i = 0; i < kWarp; ++i) {
+        if (i % kAtOnce == 0 && i >= count) break;
+        sum += __shfl_sync(kAllLanes, weight, i) * sums[i];
       }
     }
-    FinalRow(p, item, kv_head, row, state, j == 0).put(j, sum);
+    const FinalRow result(p, item, kv_head, row, state, j == 0);
+    if (j < p.value_dim) result.put(j, sum);
   }
 }
 
@@ -60,11 +66,12 @@ __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kH
   const int split_rows = plan_of(p).split_rows;
   for (int index = blockIdx.x; index < split_rows; index += gridDim.x) {
     const bool is_step = p.step_tiles > 0;  // All of its rows are listed, split or not.
-    const Item item = is_step ? step_item(p, reinterpret_cast<const StepRow*>(items)[index / p.group], index / p.group)
+    const int of_step = quotient(index, p.group);
+    const Item item = is_step ? step_item(p, reinterpret_cast<const StepRow*>(items)[of_step], of_step)
                               : items[last_at_most(p.items, index, [&](int i) { return items[i].first_split_row; })];
     wait_for_earlier_kernels();
     if (item.splits > 1)
-      join_row(p, item, p.first_head + blockIdx.y, is_step ? index % p.group : index - item.first_split_row);
+      join_row(p, item, p.first_head + blockIdx.y, index - (is_step ? of_step * p.group : item.first_split_row));
   }
 }
 

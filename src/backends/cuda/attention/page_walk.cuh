@@ -94,6 +94,11 @@ class PagesAhead {
   template <typename Find>
   __device__ Page at(int visit, Find find) {
     if (visit % kWarp == 0 && visit > 0) own_ = find(visit + lane());
+    return held(visit);
+  }
+
+  /// One of the 32 visits that the lanes hold now.
+  __device__ Page held(int visit) const {
     const auto of_visit = [&](auto x) { return __shfl_sync(kAllLanes, x, visit); };
     const auto pointer = [&](const std::byte* x) {
       return reinterpret_cast<const std::byte*>(of_visit(reinterpret_cast<unsigned long long>(x)));

@@ -114,6 +114,7 @@ std::size_t paged_workspace_bytes(const cudaDeviceProp& gpu, const core::PagedFo
   params.queries =
       params.out = {nullptr, DType::kBF16, {params.key_dim, params.key_dim, 1}};  // These restore any page.
   const Routing routing = routing_of(params, describe_pools(params, format.exact, format.cold));
+  params.most_items = static_cast<int>(capacity.rows);
   params.most_rows = 1;  // The smallest tile has the most blocks, and so the most partial results.
   const std::size_t least = entry_bytes(capacity.rows, capacity.row_pages) +
                             PlanningMemory(gpu, params, routing.for_few_rows, capacity.rows).bytes;
@@ -156,6 +157,7 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
   };
   const std::int64_t least_rows = std::max<std::int64_t>(routing.least_prefill_rows, kDecodeWarps + 1);
   const bool has_prefill = paged.max_queries * few.group >= least_rows;
+  few.most_items = paged.rows();
   // Beside prompts, the other rows are most likely of one query.
   if (!has_prefill) few.most_rows = static_cast<int>(std::min<std::int64_t>(paged.max_queries * few.group, kUnbounded));
   const PlanningMemory few_memory(call.properties(), few, routing.for_few_rows, paged.rows());

@@ -32,6 +32,7 @@ struct PagedTables {
     std::byte* exact_copy;  ///< Null if it has none.
   };
 
+  PagedTables() = default;
   PagedTables(const core::PagedCall& call, std::int64_t call_tokens)
       : pages(address_of(call.batch.pages)),
         page_stride(call.batch.pages.strides()[0]),

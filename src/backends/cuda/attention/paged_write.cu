@@ -21,23 +21,27 @@ struct StoreTokens {
   bool is_quantized;
 };
 
-/// Into exact pages. A warp takes one head of a token.
+/// Into an exact page, by one warp.
 template <int kPerLane>
-__global__ void __launch_bounds__(kThreads) store_tokens(const __grid_constant__ StoreTokens p) {
-  let_later_kernels_start();
-  wait_for_earlier_kernels();
+__device__ void store_head(const StoreTokens& p, int token, int head) {
   const PagedTables& tables = p.tables;
-  if (!tables.are_starts_in_order()) return;
-  const int index = uniform(blockIdx.x * kWarps + warp());
-  const int token = index / p.heads;
   if (token >= tables.starts[tables.rows]) return;
   const PagedTables::Row row = tables.row(last_at_most(tables.rows, token, [&](int i) { return tables.starts[i]; }));
   if (row.end == 0) return;
   const int position = row.begin + token - row.first_token;
   const PagedTables::Page page = tables.page(row, position / kPageTokens);
   std::byte* target = p.is_quantized ? page.exact_copy : page.own;
-  if (target != nullptr)
-    store_token<kPerLane>(p.sides, p.tensors, token, index % p.heads, target, position % kPageTokens);
+  if (target != nullptr) store_token<kPerLane>(p.sides, p.tensors, token, head, target, position % kPageTokens);
+}
+
+template <int kPerLane>
+__global__ void __launch_bounds__(kThreads) store_tokens(const __grid_constant__ StoreTokens p) {
+  let_later_kernels_start();
+  wait_for_earlier_kernels();
+  if (!p.tables.are_starts_in_order()) return;
+  const int index = uniform(blockIdx.x * kWarps + warp());
+  const int token = quotient(index, p.heads);
+  store_head<kPerLane>(p, token, index - token * p.heads);
 }
 
 struct EncodePages {
@@ -45,6 +49,7 @@ struct EncodePages {
   Write write;
   const std::byte* tensors[2];  ///< Null to encode exact copies.
   std::int64_t exact_values_offset;
+  StoreTokens few_tokens;  ///< Blocks with a third index of 2 store these, which saves a decoding step a launch.
 };
 
 /// The pages that new tokens touch are numbered, with gaps, so that no sum over the rows is needed: a row's begin here.
@@ -87,6 +92,7 @@ __global__ void __launch_bounds__(kThreads, writing::kBlocksPerMultiprocessor<kP
   let_later_kernels_start();
   wait_for_earlier_kernels();
   if (!p.tables.are_starts_in_order()) return;
+  if (blockIdx.z == 2) return store_head<kPerLane>(p.few_tokens, uniform(blockIdx.x * kWarps + warp()), blockIdx.y);
   const int candidates = first_candidate(p.tables, p.tables.rows);
   for (int first = blockIdx.x; first < candidates; first += gridDim.x * kThreads) {
     if (threadIdx.x == 0) job_count = 0;
@@ -104,12 +110,15 @@ __global__ void __launch_bounds__(kThreads, writing::kBlocksPerMultiprocessor<kP
   }
 }
 
-void launch_encode(Call& call, const EncodePages& params, int heads) {
-  const int shares =
-      std::max(writing::kBlocksPerMultiprocessor<4> * call.properties().multiProcessorCount / (2 * heads), 1);
+/// As many as run at once.
+int shares_of_candidates(const Call& call, int heads) {
+  return std::max(writing::kBlocksPerMultiprocessor<4> * call.properties().multiProcessorCount / (2 * heads), 1);
+}
+
+void launch_encode(Call& call, const EncodePages& params, dim3 blocks) {
   const int dim = writing::widest(params.write);
   call.launch(dim <= 128 ? encode_pages<4> : (dim <= 256 ? encode_pages<8> : encode_pages<kMostPerLane>),
-              writing::launch_of(params.write, dim3(shares, heads, 2)), params);
+              writing::launch_of(params.write, blocks), params);
 }
 
 Write into_codes(const core::PagedCall& paged, const SideLayout& keys, const SideLayout& values) {
@@ -127,23 +136,28 @@ void store_paged(Call& call, const core::PagedCall& paged, const Tensor& keys, c
   const PagedTables tables(paged, keys.shape()[0]);
   const SideLayout key_layout = layout_of(call.input(keys), cold.keys.dim);
   const SideLayout value_layout = layout_of(call.input(values), cold.values.dim);
-  if (!cold.is_quantized() || paged.batch.exact_pages) {
-    const ListLayout target = pool_layout(exact, paged.batch.exact_pages.value_or(paged.batch.pages));
-    const StoreTokens params{tables,
-                             {{key_layout, target.keys, 0, cold.keys.range()},
-                              {value_layout, target.values, target.values_offset, cold.values.range()}},
-                             {address_of(keys), address_of(values)},
-                             heads,
-                             cold.is_quantized()};
+  const bool has_exact_pages = !cold.is_quantized() || paged.batch.exact_pages;
+  const ListLayout target = pool_layout(exact, paged.batch.exact_pages.value_or(paged.batch.pages));
+  const StoreTokens store{tables,
+                          {{key_layout, target.keys, 0, cold.keys.range()},
+                           {value_layout, target.values, target.values_offset, cold.values.range()}},
+                          {address_of(keys), address_of(values)},
+                          heads,
+                          cold.is_quantized()};
+  const int shares = shares_of_candidates(call, heads);
+  const int blocks_of_tokens = core::ceil_div(tables.tokens, kWarps);
+  const bool is_one_launch = cold.is_quantized() && has_exact_pages && blocks_of_tokens <= shares;
+  if (has_exact_pages && !is_one_launch) {
     call.launch(
         std::max(cold.keys.dim, cold.values.dim) <= 128 ? store_tokens<4> : store_tokens<kMostPerLane>,
         {.blocks = dim3(core::ceil_div(tables.tokens * heads, kWarps)), .threads = kThreads, .starts_early = true},
-        params);
+        store);
   }
   if (!cold.is_quantized()) return;
-  EncodePages params{tables, into_codes(paged, key_layout, value_layout), {address_of(keys), address_of(values)}, 0};
+  EncodePages params{
+      tables, into_codes(paged, key_layout, value_layout), {address_of(keys), address_of(values)}, 0, store};
   params.write.checks_values = true;
-  launch_encode(call, params, heads);
+  launch_encode(call, params, is_one_launch ? dim3(blocks_of_tokens, heads, 3) : dim3(shares, heads, 2));
 }
 
 void encode_paged(Call& call, const core::PagedCall& paged) {
@@ -151,7 +165,8 @@ void encode_paged(Call& call, const core::PagedCall& paged) {
   EncodePages params{PagedTables(paged, INT_MAX), into_codes(paged, exact.keys, exact.values), {}, exact.values_offset};
   // Rounding to the exact type may have carried a number just past the range that `store` has checked.
   params.write.sides[0].range = params.write.sides[1].range = FLT_MAX;
-  launch_encode(call, params, paged.format.kv_heads);
+  const int heads = paged.format.kv_heads;
+  launch_encode(call, params, dim3(shares_of_candidates(call, heads), heads, 2));
 }
 
 }  // namespace longfold::cuda

@@ -66,7 +66,8 @@ __host__ __device__ int choose_waves(Team& team, const Item* items, int count, c
     const auto fixed = static_cast<float>(costs.fixed_cost);
     const float blocks = std::max(sums[waves], 1.0F);
     const int later_waves = (static_cast<int>(blocks) - 1) / costs.slots;
-    const float time = longest[waves] + fixed + static_cast<float>(later_waves) * (total / blocks + fixed);
+    const float join = sums[kTrials + waves] > 0 ? fixed / 2 : 0;
+    const float time = longest[waves] + fixed + static_cast<float>(later_waves) * (total / blocks + fixed) + join;
     // Fewer blocks than slots may already use all of the memory's bandwidth, so more must gain a tenth.
     if (time < 0.9F * least && sums[kTrials + waves] <= static_cast<float>(costs.most_partials)) {
       best = waves;

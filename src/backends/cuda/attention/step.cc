@@ -71,10 +71,10 @@ void step(Call& call, const core::StepCall& step) {
   params.queries = call.input(step.queries);
   params.out = call.output(step.out);
   if (step.lse != nullptr) params.lse = call.output(*step.lse);
+  params.items = params.most_items = static_cast<int>(step.rows.size());
   const AttendKernel kernel =
       kernel_of(routing_of(params, describe_pools(params, step.exact, step.cold)).for_few_rows, params);
   send_columns(call, params, step.cold);
-  params.items = static_cast<int>(step.rows.size());
   params.step_tiles = core::ceil_div(params.group, kernel.tile_rows);
   params.is_replayed = !step.kept.empty();
   const Costs costs = costs_of(call.properties(), params, kernel);

@@ -30,7 +30,7 @@ struct BlockStep {
   __device__ const Item& begin(const Attend& p, int block) {
     const auto* rows = reinterpret_cast<const StepRow*>(items_of(p));
     const int found =
-        last_at_most(p.items, block / (p.heads * p.step_tiles), [&](int i) { return rows[i].first_split; });
+        last_at_most(p.items, quotient(block, p.heads * p.step_tiles), [&](int i) { return rows[i].first_split; });
     if (p.is_replayed) wait_for_earlier_kernels();  // One of them may have counted the last step.
     if (threadIdx.x == 0) describe(p, rows[found], found, block);
     __syncthreads();

@@ -13,6 +13,14 @@ __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 
 __device__ inline int warp() { return static_cast<int>(threadIdx.x / kWarp); }
 __device__ inline float square(float x) { return x * x; }
 
+/// n / d, for n >= 0 and d > 0. A short kernel has no time for the long chain of an integer division, and f32 is exact
+/// enough for small numbers.
+__device__ inline int quotient(int n, int d) {
+  if (n < 1 << 19) [[likely]]
+    return __float2int_rz(__fdividef(n + 0.5F, d));
+  return n / d;
+}
+
 __device__ inline int quad() { return lane() / 4; }
 __device__ inline int place_in_quad() { return lane() % 4; }
 
