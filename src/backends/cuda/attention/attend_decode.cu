@@ -157,8 +157,12 @@ template <int kColumnTiles, typename Shared>
 __device__ void begin_and_read_int4(const Task& task, Shared& shared, Walk& walk) {
   auto& own_sums = shared.sums[0][warp()];
   Int4Attention<Shared::kDim, kColumnTiles> codes(task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
-  begin_block(task, shared, [&] { codes.start(walk); });
+  constexpr bool kHasRegistersToSpare = Shared::kRows > kFewRows;
+  begin_block(task, shared, [&] {
+    if (kHasRegistersToSpare) codes.start(walk);
+  });
   if (walk.is_empty()) return;
+  if (!kHasRegistersToSpare) codes.start(walk);
   codes.run(walk);
   codes.publish(shared.weights[0][warp()], own_sums);
 }
@@ -285,17 +289,16 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
   }
 }
 
-int tune(const char* name, int otherwise) {
-  const char* text = getenv(name);
-  return text ? atoi(text) : otherwise;
-}  // TUNE
-
 template <int kDim, Way kWay, int kRows = kDecodeWarps>
 AttendKernel kernel_for() {
   using Shared = BlockMemory<kDim, kWay, kRows>;
-  constexpr int kFixedCost = kRows == kFewRows ? 2 : 3;   // Blocks that share a multiprocessor take longer for a page.
-  static const int fixed = tune("LF_FIXED", kFixedCost);  // TUNE
-  return {attend_decode<Shared>, kRows * kWarp, sizeof(Shared), kRows, blocks_per_multiprocessor(kRows), fixed};
+  return {.function = attend_decode<Shared>,
+          .threads = kRows * kWarp,
+          .shared_bytes = sizeof(Shared),
+          .tile_rows = kRows,
+          .blocks_per_multiprocessor = blocks_per_multiprocessor(kRows),
+          .fixed_cost = kRows == kFewRows ? 2 : 3,  // Blocks that share a multiprocessor take longer for a page.
+          .least_load = kWay == Way::kIntegers ? 1 : 2};
 }
 
 template <Way kWay, int kRows = kDecodeWarps>
@@ -323,10 +326,9 @@ AttendKernel decode_kernel(const Attend& params) {
   if (dim > kWidestWithRegistersToSpare) return kernel_for<256, Way::kTable>();
   if (has_codes && params.has_basis()) return narrow_kernel_for<Way::kTableAndBasis>(dim);
   if (has_codes && !std::ranges::all_of(params.codecs, is_int4)) return narrow_kernel_for<Way::kTable>(dim);
-  // One large block ends sooner than small ones. These win once there are several for each multiprocessor, and exact
-  // pages need more, since their blocks spend less of their time on starting.
-  static const int least = tune("LF_FEW", 1);  // TUNE
-  const int least_blocks = least * (has_codes ? 160 : 1024);
+  // One large block ends sooner than small ones. These share a batch of many rows out more evenly. Exact pages need a
+  // larger batch for that to pay, since their blocks spend less of their time on starting.
+  const int least_blocks = has_codes ? 65 : 1024;
   if (params.most_rows <= kFewRows && std::int64_t{params.most_items} * params.heads >= least_blocks) {
     return narrow_kernel_for<Way::kIntegers, kFewRows>(dim);
   }

@@ -61,6 +61,7 @@ Costs costs_of(const cudaDeviceProp& gpu, const Attend& params, const AttendKern
               .tile_rows = kernel.tile_rows,
               .slots = gpu.multiProcessorCount * kernel.blocks_per_multiprocessor,
               .fixed_cost = kernel.fixed_cost,
+              .least_load = kernel.least_load,
               .most_partials = static_cast<int>(kMostPartialBytes / partial_bytes(params)),
               .restored_lists = params.restored_lists};
   const auto& [keys, values, values_offset] = params.layouts[kQuantizedList];

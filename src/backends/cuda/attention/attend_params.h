@@ -168,7 +168,8 @@ struct AttendKernel {
   int shared_bytes;
   int tile_rows;
   int blocks_per_multiprocessor;
-  int fixed_cost;  ///< Of a block, in the time that it takes for an exact page.
+  int fixed_cost;      ///< Of a block, in the time that it takes for an exact page.
+  int least_load = 2;  ///< The fewest exact pages that are worth a split.
 };
 
 /// Any format and option, in f32. Its blocks go on to the plan's next until none is left, and so do the decode

@@ -46,13 +46,13 @@ __device__ void load_gain(unsigned& entry, const std::byte* list, bool is_wanted
 }
 
 /// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`. They take the units of
-/// the pages in turn.
+/// the pages in turn: codes from the first warp on, and exact pages from the last, so that few of each overlap.
 struct Walk {
   __device__ Walk(const Task& of_task, int list_index, int first_warp, int end_warp, int unit_tiles)
       : task(&of_task),
         list(list_index),
         warps(end_warp - first_warp),
-        rank(uniform(warp()) - first_warp),
+        rank(list == kQuantizedList ? uniform(warp()) - first_warp : end_warp - 1 - uniform(warp())),
         unit_shift(unit_tiles == 4 ? 0 : (unit_tiles == 2 ? 1 : 2)),
         pages(of_task.share(list)) {
     if (!is_empty()) ahead.start([&](int visit) { return find(visit); });

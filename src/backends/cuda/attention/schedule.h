@@ -21,6 +21,7 @@ struct Costs {
   int tile_rows;
   int slots;  ///< The blocks that the GPU runs at once.
   int fixed_cost;
+  int least_load;  ///< Of a split.
   int most_partials;
   unsigned restored_lists;
 
@@ -34,12 +35,11 @@ struct Costs {
     for (int list = 0; list < kLists; ++list) pages += (restored_lists >> list & 1U) != 0 ? item.lists[list].pages : 0;
     return pages;
   }
-  /// In proportion to the item's share of the `total` load, so that the launch has so many waves of blocks. A split
-  /// takes at least two pages' worth.
+  /// In proportion to the item's share of the `total` load, so that the launch has so many waves of blocks.
   constexpr int splits(float item_load, float total, int waves) const {
     constexpr float kAgainstRounding = 1e-3F;
     const float wanted = static_cast<float>(waves * slots) * item_load / std::max(total, 1.0F) + kAgainstRounding;
-    return std::max(static_cast<int>(std::min(wanted, item_load / 2)), 1);
+    return std::max(static_cast<int>(std::min(wanted, item_load / static_cast<float>(least_load))), 1);
   }
 };
 

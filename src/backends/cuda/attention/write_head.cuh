@@ -66,16 +66,20 @@ __device__ inline Trial search(const StageCodec& stage, const Magnitudes& grid, 
     for (int pair = lane() % 4; pair < dim / 2; pair += 4) {
       const float2 both = reinterpret_cast<const float2*>(y)[pair];
       for (const float magnitude : {fabsf(both.x), fabsf(both.y)}) {
-        const float c = nearest(magnitude * trial.per_step).value;
+        const float c = nearest(magnitude);
         trial.yc += magnitude * c;
         trial.cc += c * c;
       }
     }
   };
   if (stage.uniform) {
-    add_up([&](float magnitude) { return grid.nearest_uniform(magnitude); });
+    // As `nearest_uniform`, but the multiplication also does the clipping.
+    const float top = (1 << (stage.bits - 1)) - 1;
+    const float per_top = trial.per_step / fmaxf(top, 1);
+    add_up(
+        [&](float magnitude) { return __fmaf_rz(__saturatef(magnitude * per_top), top, 0x1p23F) - (0x1p23F - 0.5F); });
   } else {
-    add_up([&](float magnitude) { return grid.nearest_in_table(magnitude); });
+    add_up([&](float magnitude) { return grid.nearest_in_table(magnitude * trial.per_step).value; });
   }
   trial = {trial.per_step, quad_sum(trial.yc), quad_sum(trial.cc)};
   const unsigned closeness = __float_as_uint(trial.yc * rsqrtf(trial.cc));
