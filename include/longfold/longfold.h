@@ -237,8 +237,9 @@ typedef struct {
   const longfold_tensor* sinks;
   const longfold_tensor* lse;
   int64_t max_queries; /* Zero for the default. */
+  int64_t reuse_plan;  /* Zero or one. */
 } longfold_paged_attend_options;
-#define LONGFOLD_PAGED_ATTEND_OPTIONS_INIT {sizeof(longfold_paged_attend_options), 0, 0, 0, NULL, NULL, 0}
+#define LONGFOLD_PAGED_ATTEND_OPTIONS_INIT {sizeof(longfold_paged_attend_options), 0, 0, 0, NULL, NULL, 0, 0}
 
 longfold_status longfold_paged_create(const longfold_paged_options* options, longfold_paged_kernels** kernels);
 /* Of one KV head of a page, and of an exact page. Either may be NULL. */

@@ -69,6 +69,10 @@ struct PagedAttendOptions {
   /// The most new tokens that a row is expected to have. It spares launches, and results do not depend on its being
   /// true. If unset, it is 1 where there are as many queries as rows, and otherwise the number of queries.
   std::optional<std::int64_t> max_queries{};
+  /// Promises that the last call on this workspace had tables with the same numbers, and the same shapes, strides,
+  /// window and `max_queries`, as the layers of one step do. CUDA then keeps that call's plan, and outputs NaN if the
+  /// workspace has none for these shapes.
+  bool reuse_plan = false;
 };
 
 /// The operations on pages of one format. They keep no state, take no device memory, wait for nothing, and on a GPU
@@ -100,7 +104,7 @@ class PagedKernels {
   void encode(const PagedBatch& batch) const;
   /// Causal attention of the new tokens' queries, [queries, heads, head_dim], over their rows. `out` is row-major
   /// [queries, heads, value_dim] of the queries' type; its rows from `query_starts[rows]` on become zeros. `workspace`
-  /// is uint8 [at least workspace_bytes()], aligned to 256 bytes, and need hold nothing.
+  /// is uint8 [at least workspace_bytes()], aligned to 256 bytes, and need hold nothing unless `reuse_plan` is set.
   void attend(const PagedBatch& batch, const Tensor& queries, const Tensor& out, const Tensor& workspace,
               const PagedAttendOptions& options = {}) const;
 

@@ -152,6 +152,7 @@ class PagedKernels:
         softcap: float | None,
         window: int | None,
         max_queries: int | None,
+        reuse_plan: bool,
         /,
     ) -> None: ...
 

@@ -134,20 +134,23 @@ class PagedKernels:
         window: int | None = None,
         sink_logits: Array | None = None,
         max_queries: int | None = None,
+        reuse_plan: bool = False,
     ) -> None:
         """Causal attention of the new tokens' queries, [queries, heads, head_dim], over their rows; it has no gradient.
 
         It fills `out`, a contiguous [queries, heads, value_dim] of q's type, and `lse`, a float32 [queries, heads].
         `workspace` is uint8 [at least `workspace_bytes`], and `sink_logits` an array of [heads] on the device.
         `max_queries` is the most new tokens that a row is expected to have; results do not depend on its being true.
+        `reuse_plan` promises that the last call on this workspace had the same tables and shapes, as layers do.
         """
+        options = scale, softcap, window, max_queries, bool(reuse_plan)
         if is_traced(q):
             from longfold.ops import paged_attend
 
             sinks = None if sink_logits is None else sink_logits.detach()
-            paged_attend(self.spec, *batch, q.detach(), out, workspace, lse, sinks, scale, softcap, window, max_queries)
+            paged_attend(self.spec, *batch, q.detach(), out, workspace, lse, sinks, *options)
             return
-        self._attend(batch, q, out, workspace, lse, sink_logits, scale, softcap, window, max_queries)
+        self._attend(batch, q, out, workspace, lse, sink_logits, *options)
         if is_torch(out):  # Autograd may have saved what it held.
             sys.modules["torch"].autograd.graph.increment_version((out, lse) if is_torch(lse) else out)
 
@@ -170,6 +173,7 @@ class PagedKernels:
         softcap: float | None,
         window: int | None,
         max_queries: int | None,
+        reuse_plan: bool,
     ) -> None:
         arrays = (
             _read("q", q),
@@ -185,6 +189,7 @@ class PagedKernels:
             _options.optional_number("softcap", softcap),
             _options.optional_integer("window", window, 64),
             _options.optional_integer("max_queries", max_queries, 64),
+            reuse_plan,
         )
 
 

@@ -50,7 +50,7 @@ def paged_encode(spec: str, *members: Any) -> None:
     "longfold::paged_attend",
     mutates_args=("out", "workspace", "lse"),
     schema=f"({_batch_schema()}, Tensor q, Tensor(a!) out, Tensor(b!) workspace, Tensor(c!)? lse, Tensor? sink_logits, "
-    "float? scale, float? softcap, SymInt? window, SymInt? max_queries) -> ()",
+    "float? scale, float? softcap, SymInt? window, SymInt? max_queries, bool reuse_plan) -> ()",
 )
 def paged_attend(spec: str, *arguments: Any) -> None:
     _kernels(spec)._attend(PagedBatch(*arguments[:_BATCH_MEMBERS]), *arguments[_BATCH_MEMBERS:])

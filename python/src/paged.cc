@@ -64,7 +64,8 @@ void encode(const PagedKernels& kernels, const nb::tuple& members) {
 
 /// `arrays` are q, out, workspace, sink_logits and lse.
 void attend(const PagedKernels& kernels, const nb::tuple& members, const nb::tuple& arrays, std::optional<float> scale,
-            std::optional<float> softcap, std::optional<std::int64_t> window, std::optional<std::int64_t> max_queries) {
+            std::optional<float> softcap, std::optional<std::int64_t> window, std::optional<std::int64_t> max_queries,
+            bool reuse_plan) {
   const BatchArgument batch(members);
   const Argument queries("q", arrays[0]);
   const Argument out("out", arrays[1]);
@@ -72,7 +73,7 @@ void attend(const PagedKernels& kernels, const nb::tuple& members, const nb::tup
   const OptionalArgument sinks("sink_logits", arrays[3]);
   const OptionalArgument lse("lse", arrays[4]);
   const nb::gil_scoped_release release;
-  kernels.attend(*batch, *queries, *out, *workspace, {scale, softcap, window, *sinks, *lse, max_queries});
+  kernels.attend(*batch, *queries, *out, *workspace, {scale, softcap, window, *sinks, *lse, max_queries, reuse_plan});
 }
 
 }  // namespace

@@ -228,7 +228,7 @@ void PagedKernels::attend(const PagedBatch& batch, const Tensor& queries, const 
   backend.attend({call, queries, out, options.lse, workspace, options.sinks,
                   std::min(window, core::AttendCall::kUnbounded),
                   options.scale.value_or(1 / std::sqrt(static_cast<float>(cold.keys.dim))), options.softcap.value_or(0),
-                  std::min(max_queries, count)});
+                  std::min(max_queries, count), options.reuse_plan});
 }
 
 }  // namespace longfold

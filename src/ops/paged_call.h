@@ -41,6 +41,7 @@ struct PagedAttendCall : PagedCall {
   float scale;
   float softcap;  ///< Zero for none.
   std::int64_t max_queries;
+  bool reuse_plan;  ///< A back end may plan again all the same.
 };
 
 class PagedBackend {

@@ -253,6 +253,21 @@ Expected PagedEngine::attend(const PagedTables& tables, const Array& q, const Pa
   if (!query.scores.sink_logits.empty()) {
     options.sinks = Tensor::view(query.scores.sink_logits.data(), DType::kF32, {q.heads}).to(device);
   }
+  for (int layer = 0; layer < query.earlier_layers.value_or(0); ++layer) {
+    const auto zeros_like = [&](const Tensor& pool) {
+      std::int64_t size = 1;
+      for (int axis = 0; axis < 3; ++axis) size += (pool.shape()[axis] - 1) * pool.strides()[axis];
+      return byte_tensor(std::vector<std::byte>(size)).to(device).as_strided(pool.shape(), pool.strides());
+    };
+    PagedBatch other = batch(tables);
+    other.pages = zeros_like(other.pages);
+    if (other.exact_pages) other.exact_pages = zeros_like(*other.exact_pages);
+    kernels.attend(other, Array(q.tokens, q.heads, q.dim).tensor(setup.dtype).to(device),
+                   Array(q.tokens, q.heads, value_dim).tensor(setup.dtype).to(device),
+                   workspace.as_strided({bytes}, {1}, kGuardBytes),
+                   {.window = query.window, .max_queries = query.max_queries, .reuse_plan = layer > 0});
+  }
+  options.reuse_plan = query.earlier_layers.has_value();
   kernels.attend(batch(tables), q.tensor(setup.dtype).to(device),
                  out.as_strided({q.tokens, q.heads, value_dim}, out.strides()),
                  workspace.as_strided({bytes}, {1}, kGuardBytes), options);

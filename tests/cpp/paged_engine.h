@@ -70,6 +70,8 @@ struct PagedQuery {
   std::optional<std::int64_t> max_queries{};
   std::optional<std::int64_t> prefill_tokens{};  ///< For the size of the workspace.
   bool with_lse = true;
+  /// With `reuse_plan`, so many calls go first, over other pools and queries. Only the first of them plans.
+  std::optional<int> earlier_layers{};
 };
 
 /// Hands out pages and slots at random. A page or a slot is free again as soon as no row holds it.

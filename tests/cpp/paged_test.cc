@@ -39,6 +39,34 @@ TEST_P(Paged, ManyRowsDecodeAtOnce) {
   engine.expect_right(engine.tables(), engine.random_queries());
 }
 
+TEST_P(Paged, LayersShareAPlan) {
+  constexpr int kRows = 220;  // More blocks than a GPU runs at once.
+  PagedSetup many = setup();
+  many.pages = many.slots = 240;
+  PagedEngine engine(many, device(), kRows);
+  std::vector<int> counts(kRows, 2);
+  counts[3] = 700;
+  engine.step(counts);
+  engine.commit();
+  engine.step(std::vector(kRows, 1));
+  PagedTables tables = engine.tables();
+  tables.block_table[5][0] = -1;
+  engine.expect_right(tables, engine.random_queries(3), {.max_queries = 1, .earlier_layers = 2}, 5);
+}
+
+TEST_P(Paged, APlanThatWasNeverMadeGivesNaNOrIsMade) {
+  PagedEngine engine(setup(), device(), 2);
+  engine.step({70, 5});
+  engine.commit();
+  engine.step({1, 1});
+  const Array q = engine.random_queries();
+  if (device().info().backend == "cuda") {
+    EXPECT_TRUE(is_all_nan(engine.attend(engine.tables(), q, {.earlier_layers = 0}).out));
+  } else {
+    engine.expect_right(engine.tables(), q, {.earlier_layers = 0});
+  }
+}
+
 TEST_P(Paged, ALongRowDecodesBesideShortOnes) {
   PagedSetup large = setup();
   large.kv_heads = 1;
@@ -184,6 +212,7 @@ void take_a_random_step(PagedEngine& engine) {
   PagedQuery query;
   if (below(3) == 0) query.window = 1 + below(200);
   if (below(3) == 0) query.max_queries = 1 + below(20);
+  if (below(4) == 0) query.earlier_layers = 1;
   if (below(3) == 0) query.prefill_tokens = below(400);
   engine.expect_right(engine.tables(), engine.random_queries(padding), query);
   for (int row = 0; row < rows; ++row) {

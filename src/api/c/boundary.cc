@@ -17,7 +17,7 @@ static_assert(offsetof(longfold_attention_options, window) + sizeof(int64_t) == 
 static_assert(offsetof(longfold_paged_options, seed) + sizeof(uint64_t) == sizeof(longfold_paged_options));
 static_assert(offsetof(longfold_paged_batch, exact_slots) + sizeof(void*) == sizeof(longfold_paged_batch));
 static_assert(offsetof(longfold_paged_capacity, prefill_tokens) + sizeof(int64_t) == sizeof(longfold_paged_capacity));
-static_assert(offsetof(longfold_paged_attend_options, max_queries) + sizeof(int64_t) ==
+static_assert(offsetof(longfold_paged_attend_options, reuse_plan) + sizeof(int64_t) ==
               sizeof(longfold_paged_attend_options));
 static_assert(offsetof(longfold_delta_options, cu_seqlen_count) + sizeof(size_t) == sizeof(longfold_delta_options));
 

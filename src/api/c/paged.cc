@@ -82,6 +82,7 @@ longfold_status longfold_paged_attend(const longfold_paged_kernels* kernels, con
         ->value.attend(batch_of(batch), given(queries, "queries")->value, given(out, "out")->value,
                        given(workspace, "workspace")->value,
                        {unless_zero(chosen.scale), unless_zero(chosen.softcap), unless_zero(chosen.window),
-                        value_if_given(chosen.sinks), value_if_given(chosen.lse), unless_zero(chosen.max_queries)});
+                        value_if_given(chosen.sinks), value_if_given(chosen.lse), unless_zero(chosen.max_queries),
+                        chosen.reuse_plan != 0});
   });
 }

@@ -77,8 +77,7 @@ __device__ void place_queries(const Task& task, Shared& shared, Meanwhile meanwh
   const SideLayout layout{
       .step = p.queries.strides[2], .dim = row < task.end_row ? p.key_dim : 0, .dtype = p.queries.dtype};
   load_vector(layout,
-              static_cast<const std::byte*>(task.item.queries) + task.offset(p.queries, row) * size_of(layout.dtype),
-              q);
+              static_cast<const std::byte*>(task.queries()) + task.offset(p.queries, row) * size_of(layout.dtype), q);
   meanwhile();
   float largest = 0;
   for (const float x : q) largest = fmaxf(largest, fabsf(x));
@@ -275,11 +274,11 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
     attend_decode(const __grid_constant__ Attend p) {
   auto& shared = *shared_memory<Shared>();
   wait_for_table(p);
-  const Plan& plan = plan_of(p);
-  for (int block = blockIdx.x; block < uniform(plan.blocks); block = uniform(shared.next_block)) {
+  const int blocks = uniform(plan_of(p).blocks);
+  for (int block = blockIdx.x; block < blocks; block = uniform(shared.next_block)) {
     const Task task(p, p.step_tiles > 0 ? shared.step.begin(p, block) : Task::item_of(p, block), block, Shared::kRows);
     const Spaces spaces = run_warps(task, shared);
-    const bool are_blocks_left = uniform(plan.blocks) > gridDim.x;
+    const bool are_blocks_left = blocks > gridDim.x;
     if (are_blocks_left && threadIdx.x == 0) shared.next_block = gridDim.x + atomicAdd(&p.device_plan->blocks_taken, 1);
     __syncthreads();
     if (uniform(task.first_row + warp() < task.end_row)) join_warps(task, shared, spaces);

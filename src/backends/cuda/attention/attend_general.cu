@@ -136,7 +136,8 @@ __device__ bool has_finite_output(const Task& task, int row) {
   const Attend& p = task.p;
   bool is_finite = true;
   for (int j = lane(); j < p.value_dim; j += kWarp) {
-    is_finite = is_finite && isfinite(load_element(task.item.out, p.out.dtype, task.offset(p.out, row) + j));
+    is_finite =
+        is_finite && isfinite(load_element(past(p.out_base, task.item.out), p.out.dtype, task.offset(p.out, row) + j));
   }
   return __all_sync(kAllLanes, is_finite);
 }

@@ -64,7 +64,8 @@ Costs costs_of(const cudaDeviceProp& gpu, const Attend& params, const AttendKern
               .least_load = kernel.least_load,
               .most_partials = static_cast<int>(kMostPartialBytes / partial_bytes(params)),
               .restored_lists = params.restored_lists};
-  const auto& [keys, values, values_offset] = params.layouts[kQuantizedList];
+  const SideLayout& keys = params.layouts[kQuantizedList].keys;
+  const SideLayout& values = params.layouts[kQuantizedList].values;
   if (keys.is_quantized && values.is_quantized && !params.restores(kQuantizedList)) {
     costs.page_loads[kQuantizedList] = static_cast<float>(keys.head_bytes + values.head_bytes) /
                                        static_cast<float>(2 * kPageTokens * (params.key_dim + params.value_dim));
@@ -100,7 +101,7 @@ PlanningMemory::PlanningMemory(const cudaDeviceProp& gpu, const Attend& params, 
       std::min(kMostWaves * costs.slots * costs.tile_rows, static_cast<int>(most_bytes / partial_bytes(params)));
   bytes = 0;
   const auto take = [&](std::size_t size) { return std::exchange(bytes, bytes + core::round_up(size, kAlignment)); };
-  take(sizeof(Plan));
+  take(sizeof(DevicePlan));
   items_offset_ = take(items * sizeof(Item));
   weights_offset_ = take(costs.most_partials * sizeof(float2));
   sums_offset_ = take(sizeof(float) * costs.most_partials * params.value_dim);
@@ -108,7 +109,7 @@ PlanningMemory::PlanningMemory(const cudaDeviceProp& gpu, const Attend& params, 
 
 void PlanningMemory::place(Attend& params, std::byte* memory) const {
   params.items = items;
-  params.device_plan = reinterpret_cast<Plan*>(memory);
+  params.device_plan = reinterpret_cast<DevicePlan*>(memory);
   params.large_table = memory + items_offset_;
   params.partial_weights = reinterpret_cast<float2*>(memory + weights_offset_);
   params.partial_sums = reinterpret_cast<float*>(memory + sums_offset_);

@@ -89,10 +89,18 @@ struct Plan {
   int blocks_taken;  ///< Beyond the grid's own, by blocks that have finished one.
 };
 
+/// A plan that a kernel has made from the caller's tables. Nothing in it depends on where the tensors lie.
+struct DevicePlan : Plan {
+  std::uint64_t shapes;  ///< A hash of all that the host knew.
+  int used_queries;      ///< The results of the others are zeros,
+  bool is_void;          ///< or NaN if the rows' starts were not in order.
+};
+
 struct ListLayout {
   SideLayout keys;
   SideLayout values;
   std::int64_t values_offset;  ///< In bytes from a page's keys.
+  std::uintptr_t base = 0;     ///< Is added to the address in an entry.
 };
 
 /// Where a launch's results go, and how scores become weights. Scores are in units of log 2, and so are the scale and
@@ -128,8 +136,16 @@ struct AttendRules {
   int* suspicion;
 
   Plan host_plan;
-  Plan* device_plan;             ///< In its place, if a kernel makes the plan. The items are then in `large_table`.
+  DevicePlan* device_plan;       ///< In its place, if a kernel makes the plan. The items are then in `large_table`.
   const std::byte* large_table;  ///< The items and then the entries, if they are not in the parameters.
+
+  /// The rest is for the paged operations, and otherwise zero. The bases are added to the addresses in an item.
+  std::uintptr_t queries_base;
+  std::uintptr_t out_base;
+  std::uintptr_t lse_base;
+  int queries_to_fill;   ///< The join writes the results of those among them that no row has.
+  bool is_planned;       ///< An earlier call has made the plan, and all its kernels have ended.
+  std::uint64_t shapes;  ///< What the plan must have.
 };
 
 /// The items and then the entries of a launch, where they are few.

@@ -83,7 +83,7 @@ __device__ void copy_queries(const Task& task, Shared<kDim>& shared) {
   for (int i = threadIdx.x / kPieces; i < 64 * Shared<kDim>::kSquares; i += kThreads / kPieces) {
     const int row = task.first_row + i;
     copy_async(&shared.queries[i / 64].piece(i % 64, piece),
-               static_cast<const T*>(task.item.queries) + task.offset(task.p.queries, row) + 8 * piece,
+               static_cast<const T*>(task.queries()) + task.offset(task.p.queries, row) + 8 * piece,
                row < task.end_row && 8 * piece < task.p.key_dim);
   }
 }

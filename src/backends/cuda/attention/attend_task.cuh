@@ -30,8 +30,9 @@ struct Task {
   __device__ std::int64_t offset(const View& view, int row) const {
     return quotient(row, p.group) * view.strides[0] + head(row) * view.strides[1];
   }
+  __device__ const void* queries() const { return past(p.queries_base, item.queries); }
   __device__ float query(int row, int j) const {
-    return load_element(item.queries, p.queries.dtype, offset(p.queries, row) + j * p.queries.strides[2]);
+    return load_element(queries(), p.queries.dtype, offset(p.queries, row) + j * p.queries.strides[2]);
   }
   /// The positions that a row sees.
   __device__ Range sight(int row) const {
@@ -93,10 +94,10 @@ class FinalRow {
     const float total = weights.total * of_keys + exp2f(sink - top);
     factor = total == 0 ? 0 : of_keys / total;
     share_of_keys_ = weights.total * factor;
-    data =
-        static_cast<std::byte*>(item.out) + (query * p.out.strides[0] + head * p.out.strides[1]) * size_of(p.out.dtype);
-    if (writes_lse && item.lse != nullptr) {
-      item.lse[query * p.lse.strides[0] + head * p.lse.strides[1]] = (top + log2f(total)) / kLog2e;
+    data = static_cast<std::byte*>(past(p.out_base, item.out)) +
+           (query * p.out.strides[0] + head * p.out.strides[1]) * size_of(p.out.dtype);
+    if (writes_lse && p.lse.data != nullptr) {
+      past(p.lse_base, item.lse)[query * p.lse.strides[0] + head * p.lse.strides[1]] = (top + log2f(total)) / kLog2e;
     }
   }
 

@@ -58,9 +58,28 @@ __device__ void join_row(const AttendRules& p, const Item& item, int kv_head, in
   }
 }
 
+/// Ends a paged call: fills the results that no row has, and readies the plan for the next layer.
+__device__ void end_paged_call(const AttendRules& p) {
+  const bool is_void = lacks_plan(p) || p.device_plan->is_void;
+  const std::int64_t heads = p.heads * p.group;
+  const std::int64_t first = is_void ? 0 : p.device_plan->used_queries * heads;
+  const std::int64_t end = p.queries_to_fill * heads;
+  const int block = blockIdx.y * gridDim.x + blockIdx.x;
+  wait_for_earlier_kernels();
+  if (block == 0 && threadIdx.x == 0) p.device_plan->blocks_taken = 0;
+  for (std::int64_t row = first + block; row < end; row += gridDim.x * gridDim.y) {
+    for (int j = threadIdx.x; j < p.value_dim; j += kThreads) {
+      store_element(p.out.data, p.out.dtype, row * p.value_dim + j, is_void ? NAN : 0);
+    }
+    if (p.lse.data != nullptr && threadIdx.x == 0) static_cast<float*>(p.lse.data)[row] = is_void ? NAN : -INFINITY;
+  }
+}
+
 /// The grid is [split row, KV head].
 template <bool kHasTable>
 __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kHasTable> p) {
+  // A later call may read a new plan before it waits for anything, so it must not start until the plan is whole.
+  if (p.device_plan != nullptr && !p.is_planned) wait_for_earlier_kernels();
   wait_for_table(p);
   const Item* items = p.all_items();
   const int split_rows = plan_of(p).split_rows;
@@ -73,6 +92,7 @@ __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kH
     if (item.splits > 1)
       join_row(p, item, p.first_head + blockIdx.y, index - (is_step ? of_step * p.group : item.first_split_row));
   }
+  if (p.queries_to_fill > 0) end_paged_call(p);
 }
 
 }  // namespace

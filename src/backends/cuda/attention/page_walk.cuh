@@ -15,14 +15,23 @@ __device__ inline const Item* items_of(const AttendRules& p, const SmallTable& s
   return reinterpret_cast<const Item*>(p.large_table != nullptr ? p.large_table : small.bytes);
 }
 __device__ inline const Item* items_of(const Attend& p) { return items_of(p, p.small_table); }
-__device__ inline const Plan& plan_of(const AttendRules& p) {
-  return p.device_plan != nullptr ? *p.device_plan : p.host_plan;
+__device__ inline bool lacks_plan(const AttendRules& p) { return p.is_planned && p.device_plan->shapes != p.shapes; }
+__device__ inline Plan plan_of(const AttendRules& p) {
+  if (p.device_plan == nullptr) return p.host_plan;
+  const Plan plan = *p.device_plan;
+  return lacks_plan(p) ? Plan{} : plan;
 }
 
-/// A table in the parameters may be read while earlier kernels still run, and so may the entries that it points to.
+template <typename T>
+__device__ T* past(std::uintptr_t base, T* offset) {
+  return reinterpret_cast<T*>(base + reinterpret_cast<std::uintptr_t>(offset));
+}
+
+/// A table in the parameters may be read while earlier kernels still run, and so may the entries that it points to, and
+/// the plan of an earlier call.
 __device__ inline void wait_for_table(const AttendRules& p) {
   let_later_kernels_start();
-  if (p.large_table != nullptr) wait_for_earlier_kernels();
+  if (p.large_table != nullptr && !p.is_planned) wait_for_earlier_kernels();
 }
 
 /// The last of `count` rising keys that is at most `value`, or else the first. Each round of loads tries 32.
@@ -61,9 +70,9 @@ __device__ inline Page page_of(const Attend& p, const Item& item, int list, int 
   const ListLayout& layout = p.layouts[list];
   const PageEntry entry = entry_of(p, item, list, index);
   const std::int64_t token = index * kPageTokens;
-  const std::byte* keys = p.is_dense ? item.dense[0] + token * layout.keys.token_bytes : entry.keys;
+  const std::byte* keys = p.is_dense ? item.dense[0] + token * layout.keys.token_bytes : past(layout.base, entry.keys);
   const std::byte* values =
-      p.is_dense ? item.dense[1] + token * layout.values.token_bytes : entry.keys + layout.values_offset;
+      p.is_dense ? item.dense[1] + token * layout.values.token_bytes : keys + layout.values_offset;
   return {keys + kv_head * layout.keys.head_stride, values + kv_head * layout.values.head_stride, entry.position,
           min(entry.count, item.end - entry.position)};
 }

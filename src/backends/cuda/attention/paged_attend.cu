@@ -1,7 +1,11 @@
 // The paged operation `attend`. Two small kernels turn the caller's tables into the items and the plans that the
-// attention kernels read: one launch for the rows of few queries, and one for those that take the prefill kernel.
+// attention kernels read: one launch for the rows of few queries, and one for those that take the prefill kernel. Their
+// addresses count from the start of each tensor, so that the next layer can use them too.
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <optional>
+#include <string_view>
 
 #include "backends/cuda/attention/operations.h"
 #include "backends/cuda/attention/paged_tables.cuh"
@@ -16,23 +20,27 @@ constexpr int kMostListThreads = 1024;
 
 struct ListPages {
   PagedTables tables;
-  QueryTensors queries;
+  std::int64_t query_bytes[3];  ///< From one query to the next: in the queries, the output and the log-sum-exps.
+  int group;
+  std::uint64_t shapes;
+  DevicePlan* plan;
   Item* items;
   PageEntry* entries;  ///< [row][quantized or exact][page]
   int window;
   bool is_quantized;
 };
 
-/// A block takes a row, and sorts the pages that it sees into those read as codes and those read exact. It also writes
-/// the results that no attention kernel will.
+/// A block takes a row, and sorts the pages that it sees into those read as codes and those read exact.
 __global__ void __launch_bounds__(kMostListThreads) list_pages(const __grid_constant__ ListPages p) {
   let_later_kernels_start();
   wait_for_earlier_kernels();
   const PagedTables& tables = p.tables;
   const bool is_in_order = tables.are_starts_in_order();
-  p.queries.fill(is_in_order ? tables.starts[tables.rows] : 0, tables.tokens, is_in_order ? 0 : NAN,
-                 is_in_order ? -INFINITY : NAN, std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x,
-                 std::int64_t{gridDim.x} * blockDim.x);
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    p.plan->shapes = p.shapes;
+    p.plan->used_queries = tables.starts[tables.rows];
+    p.plan->is_void = !is_in_order;
+  }
   const PagedTables::Row row = is_in_order ? tables.row(blockIdx.x) : PagedTables::Row{};
 
   const BlockTeam team;
@@ -51,17 +59,26 @@ __global__ void __launch_bounds__(kMostListThreads) list_pages(const __grid_cons
     team.scan(ranks, totals);
     if (page.own != nullptr) {
       PageEntry* entry = is_codes ? codes + counts[kCodes] + ranks[kCodes] : exact + counts[kExact] + ranks[kExact];
-      *entry = {page.exact_copy != nullptr ? page.exact_copy : page.own, column * kPageTokens, kPageTokens};
+      const std::ptrdiff_t offset =
+          page.exact_copy != nullptr ? page.exact_copy - tables.exact_pages : page.own - tables.pages;
+      *entry = {reinterpret_cast<std::byte*>(offset), column * kPageTokens, kPageTokens};
     }
     for (int kind = 0; kind < kKinds; ++kind) counts[kind] += totals[kind];
   }
 
-  const bool is_good = row.end > 0 && counts[kBad] == 0;
-  if (!is_good) p.queries.fill(row.first_token, row.first_token + row.count, NAN, NAN, threadIdx.x, blockDim.x);
   if (threadIdx.x > 0) return;
-  Item item = p.queries.item(row.first_token, is_good ? row.count : 0, row.end);
-  item.lists[kQuantizedList] = {codes, nullptr, 0, counts[kCodes], counts[kCodes]};
-  item.lists[kExactList] = {exact, nullptr, 0, counts[kExact], counts[kExact]};
+  Item item{};
+  item.queries = reinterpret_cast<void*>(row.first_token * p.query_bytes[0]);
+  item.out = reinterpret_cast<void*>(row.first_token * p.query_bytes[1]);
+  item.lse = reinterpret_cast<float*>(row.first_token * p.query_bytes[2]);
+  item.rows = row.count * p.group;
+  item.position = row.begin;
+  item.end = row.end;
+  item.is_void = row.end == 0 || counts[kBad] > 0;
+  if (!item.is_void) {
+    item.lists[kQuantizedList] = {codes, nullptr, 0, counts[kCodes], counts[kCodes]};
+    item.lists[kExactList] = {exact, nullptr, 0, counts[kExact], counts[kExact]};
+  }
   p.items[blockIdx.x] = item;
 }
 
@@ -82,7 +99,8 @@ __global__ void __launch_bounds__(kPlanThreads) make_plans(const __grid_constant
     Item item = index < p.prefill.count ? p.few.items[index] : Item{};
     const int own_pages = p.prefill.costs.restored_pages(item);
     bool moves = false;
-    for (unsigned left = __ballot_sync(kAllLanes, item.rows >= p.least_prefill_rows); left != 0; left &= left - 1) {
+    for (unsigned left = __ballot_sync(kAllLanes, item.rows >= p.least_prefill_rows && !item.is_void); left != 0;
+         left &= left - 1) {
       const int next = __ffs(left) - 1;
       const int pages = __shfl_sync(kAllLanes, own_pages, next);
       if (pages > room) continue;
@@ -96,6 +114,31 @@ __global__ void __launch_bounds__(kPlanThreads) make_plans(const __grid_constant
   __syncthreads();
   p.few.make_plan();
   if (p.prefill.count > 0) p.prefill.make_plan();
+}
+
+/// Of all that a plan depends on, but for the numbers in the tables.
+std::uint64_t hash_of_shapes(const core::PagedAttendCall& paged, const Attend& params, const PlanningMemory& memory) {
+  const Tensor& exact = paged.batch.exact_pages ? *paged.batch.exact_pages : paged.batch.pages;
+  const std::array<std::int64_t, 19> numbers{paged.rows(),
+                                             paged.row_pages(),
+                                             paged.pages(),
+                                             paged.slots(),
+                                             paged.batch.pages.strides()[0],
+                                             exact.strides()[0],
+                                             paged.queries.shape()[0],
+                                             params.queries.strides[0],
+                                             static_cast<std::int64_t>(params.queries.dtype),
+                                             params.heads,
+                                             params.group,
+                                             params.key_dim,
+                                             params.value_dim,
+                                             params.window,
+                                             paged.max_queries,
+                                             paged.format.cold.is_quantized(),
+                                             memory.costs.tile_rows,
+                                             memory.costs.slots,
+                                             static_cast<std::int64_t>(memory.bytes)};
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(numbers.data()), sizeof numbers});
 }
 
 std::size_t entry_bytes(std::int64_t rows, std::int64_t row_pages) {
@@ -142,7 +185,13 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
                                 .device_sinks = paged.sinks ? &*paged.sinks : nullptr};
   Attend few =
       describe_scores(call, scores, static_cast<int>(paged.queries.shape()[1]), cold.keys.dim, cold.values.dim);
-  const QueryTensors tensors(call, few, paged.queries, paged.out, paged.lse ? &*paged.lse : nullptr);
+  const auto based = [](const View& view, std::uintptr_t& base) {
+    base = reinterpret_cast<std::uintptr_t>(view.data);
+    return view;
+  };
+  few.queries = based(call.input(paged.queries), few.queries_base);
+  few.out = based(call.output(paged.out), few.out_base);
+  if (paged.lse) few.lse = based(call.output(*paged.lse), few.lse_base);
   const unsigned lists = describe_pools(few, exact, cold);
   if (cold.is_quantized()) few.layouts[kQuantizedList] = pool_layout(cold, paged.batch.pages);
   few.layouts[kExactList] = pool_layout(exact, paged.batch.exact_pages.value_or(paged.batch.pages));
@@ -175,11 +224,26 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
     plans.most_restored_pages = static_cast<int>(std::min<std::int64_t>(room, kUnbounded));
   }
 
-  const int threads = std::clamp(core::round_up(paged.row_pages(), kWarp), 4 * kWarp, kMostListThreads);
-  call.launch(list_pages, {.blocks = dim3(paged.rows()), .threads = threads, .starts_early = true},
-              ListPages{PagedTables(paged, queries), tensors, plans.few.items, reinterpret_cast<PageEntry*>(workspace),
-                        few.window, cold.is_quantized()});
-  call.launch(make_plans, {.blocks = 1, .threads = kPlanThreads, .starts_early = true}, plans);
+  few.queries_to_fill = static_cast<int>(queries);
+  few.shapes = hash_of_shapes(paged, few, few_memory);
+  few.is_planned = paged.reuse_plan && !has_prefill;
+  if (!few.is_planned) {
+    const auto size = static_cast<std::int64_t>(size_of(few.queries.dtype));
+    const std::int64_t heads = paged.queries.shape()[1];
+    const ListPages lists_of_pages{.tables = PagedTables(paged, queries),
+                                   .query_bytes = {few.queries.strides[0] * size, heads * few.value_dim * size,
+                                                   heads * std::int64_t{sizeof(float)}},
+                                   .group = few.group,
+                                   .shapes = few.shapes,
+                                   .plan = few.device_plan,
+                                   .items = plans.few.items,
+                                   .entries = reinterpret_cast<PageEntry*>(workspace),
+                                   .window = few.window,
+                                   .is_quantized = cold.is_quantized()};
+    const int threads = std::clamp(core::round_up(paged.row_pages(), kWarp), 4 * kWarp, kMostListThreads);
+    call.launch(list_pages, {.blocks = dim3(paged.rows()), .threads = threads, .starts_early = true}, lists_of_pages);
+    call.launch(make_plans, {.blocks = 1, .threads = kPlanThreads, .starts_early = true}, plans);
+  }
 
   // Each item adds at most one tile that is not full.
   const std::int64_t rows = queries * few.group;

@@ -13,6 +13,7 @@ inline ListLayout pool_layout(const core::PageFormat& format, const Tensor& pool
   ListLayout layout{layout_of(format.keys), layout_of(format.values), 0};
   layout.values_offset = layout.keys.head_bytes;
   layout.keys.head_stride = layout.values.head_stride = pool.shape()[1] > 1 ? pool.strides()[1] : 0;
+  layout.base = reinterpret_cast<std::uintptr_t>(address_of(pool));
   return layout;
 }
 
