@@ -11,7 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from longfold._evaluation.comparison import kl_divergence
+from longfold._evaluation.comparison import Comparison, kl_divergence
+from longfold._evaluation.reading import Reading
+from longfold._evaluation.settings import LayerFormats, Outliers, Trial
+from longfold._formats import Tiers
 from longfold.cli.documents import python_reference
 from longfold.cli.models import Checkpoint, ModelUnavailableError
 from longfold.cli.options import DEFAULT_MODEL
@@ -40,6 +43,21 @@ def test_an_f16_cache_gives_transformers_logits(name, device, prompt_length, sco
     model.base_model(tokens[:, :prompt_length], past_key_values=cache)
     found = [model(token, past_key_values=cache).logits[0, 0] for token in tokens[:, prompt_length:].split(1, dim=1)]
     assert np.mean(list(map(kl_divergence, expected, found))) < 1e-4
+
+
+def test_int4_keeps_its_kl_divergence_whatever_the_scale_of_key_channels():
+    """The bounds allow for the noise of 384 tokens, about a quarter, since each release of Python has another text."""
+    model, text = model_and_text(DEFAULT_MODEL)
+    prompt, rest = text[0, :767].tolist(), text[0, 767:1152].tolist()
+    comparison = Comparison(Reading(model, prompt, rest, Tiers(), lambda _: None))
+    comparison.score_transformers(lambda _: None)
+    plain, *scaled = (
+        comparison.score_longfold(Trial(LayerFormats.parse("int4"), outliers=each), "cpu", lambda _: None).divergences
+        for each in (None, Outliers((20,), 64), Outliers((5, 20), 8))
+    )
+    assert plain.mean() == pytest.approx(1.7e-3, rel=0.4)
+    assert np.median(plain) == pytest.approx(3.5e-4, rel=0.4)
+    assert max(each.mean() for each in scaled) < 1.6 * plain.mean()
 
 
 @pytest.mark.parametrize("name", ["int4", "tq4"])

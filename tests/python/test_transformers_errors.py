@@ -114,6 +114,15 @@ def test_a_crop_takes_back_what_was_measured_or_was_waiting_for_it():
     assert max(cache.errors) < 0.2
 
 
+def test_tokens_that_came_without_queries_are_not_measured():
+    model, x = tiny_model(), torch.randn(1, 2, 300, 16)
+    cache = enable(model, "basis-tq4")
+    cache._batch.append([(x, x)] * 2, random_tokens(1, 300))
+    assert cache.errors == [None, None]
+    model.model(random_tokens(1, 200), past_key_values=cache)
+    assert min(cache.errors) > 0
+
+
 def test_a_warning_that_raises_leaves_the_cache_as_it_was():
     model, text = fragile_model(), text_with_ruin(at=600)
     cache = enable(model, "int4")

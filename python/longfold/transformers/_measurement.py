@@ -66,6 +66,8 @@ class Measurement:
         """After the last layer."""
         findings, backlog = self._damage.findings, self._damage.backlog
         inputs = {layer: x for layer, x in self._inputs.items() if layer in self._recipe.lossy_layers}
+        if not inputs and not self._errors:  # No layer is lossy, or the tokens were added without attention.
+            return replace(self._damage, has_compressed=self._has_compressed)
         if self._stretch:
             for layer, each in inputs.items() if self._is_decoding else ():
                 self._measure(layer, *each)
