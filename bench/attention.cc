@@ -26,7 +26,8 @@ struct Case {
   int dim = 128;
   std::int64_t queries = 1;
   int batch = 1;
-  bool appends = false;  ///< The call also appends the queries' tokens, which the cache does not hold yet.
+  bool appends = false;    ///< The call also appends the queries' tokens, which the cache does not hold yet.
+  int large_channels = 0;  ///< Of the keys. Every page has a gain for each.
 
   std::int64_t stored() const { return appends ? tokens - queries : tokens; }
   std::int64_t f16_bytes() const { return 4 * tokens * batch * kv_heads * dim; }
@@ -35,6 +36,17 @@ struct Case {
 
 KeysAndValues narrow_sides(const KeysAndValues& sides, int axis, std::int64_t first, std::int64_t count) {
   return {narrow(sides.keys, axis, first, count), narrow(sides.values, axis, first, count)};
+}
+
+Tensor random_keys(const Case& shape) {
+  Tensor keys = random_vectors(DType::kF16, {shape.tokens, shape.kv_heads, shape.dim}, 1);
+  if (shape.large_channels == 0) return keys;
+  keys = keys.to_host(DType::kF32);
+  auto* elements = reinterpret_cast<float*>(keys.data());
+  for (std::int64_t first = 0; first < keys.size(); first += shape.dim) {
+    for (int j = 0; j < shape.large_channels; ++j) elements[first + j] *= 6;
+  }
+  return keys.to_host(DType::kF16);
 }
 
 Cache make_cache(const Device& device, Format format, int layers, const Shape& keys) {
@@ -54,8 +66,7 @@ class Problem {
         format_(format),
         shape_(shape),
         queries_(random_vectors(DType::kF16, {shape.batch * shape.queries, shape.heads, shape.dim}, 0)),
-        tokens_{random_vectors(DType::kF16, {shape.tokens, shape.kv_heads, shape.dim}, 1),
-                random_vectors(DType::kF16, {shape.tokens, shape.kv_heads, shape.dim}, 2)},
+        tokens_{random_keys(shape), random_vectors(DType::kF16, {shape.tokens, shape.kv_heads, shape.dim}, 2)},
         last_head_(narrow_sides(tokens_, 1, shape.kv_heads - 1, 1)),
         small_cache_(make_cache(device, format, 1, last_head_.keys.shape())),
         small_sequence_(small_cache_.sequence()) {
@@ -202,6 +213,9 @@ std::vector<Entry> attention_entries(const Settings& settings) {
   const std::int64_t prompt = settings.tokens.value_or(settings.on_gpu() ? 8192 : 2048);
   add("prefill", {.tokens = prompt, .queries = prompt}, attending);
   add("encode", {tokens}, encoding);
+  add("gains/decode", {.tokens = tokens, .large_channels = 4}, attending);
+  add("gains/prefill", {.tokens = prompt, .queries = prompt, .large_channels = 4}, attending);
+  add("gains/encode", {.tokens = tokens, .large_channels = 4}, encoding);
   return entries;
 }
 
