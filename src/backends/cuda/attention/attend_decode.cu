@@ -296,8 +296,7 @@ AttendKernel kernel_for() {
           .shared_bytes = sizeof(Shared),
           .tile_rows = kRows,
           .blocks_per_multiprocessor = blocks_per_multiprocessor(kRows),
-          .fixed_cost = kRows == kFewRows ? 2 : 3,  // Blocks that share a multiprocessor take longer for a page.
-          .least_load = kWay == Way::kIntegers ? 1 : 2};
+          .fixed_cost = kRows == kFewRows ? 2 : 3};  // Blocks that share a multiprocessor take longer for a page.
 }
 
 template <Way kWay, int kRows = kDecodeWarps>
@@ -328,10 +327,11 @@ AttendKernel decode_kernel(const Attend& params) {
   // One large block ends sooner than small ones. These share a batch of many rows out more evenly. Exact pages need a
   // larger batch for that to pay, since their blocks spend less of their time on starting.
   const int least_blocks = has_codes ? 65 : 1024;
-  if (params.most_rows <= kFewRows && std::int64_t{params.most_items} * params.heads >= least_blocks) {
-    return narrow_kernel_for<Way::kIntegers, kFewRows>(dim);
-  }
-  return narrow_kernel_for<Way::kIntegers>(dim);
+  const bool is_small = params.most_rows <= kFewRows && std::int64_t{params.most_items} * params.heads >= least_blocks;
+  AttendKernel kernel =
+      is_small ? narrow_kernel_for<Way::kIntegers, kFewRows>(dim) : narrow_kernel_for<Way::kIntegers>(dim);
+  if (has_codes) kernel.least_load = 1;  // A warp then seldom has both a page of codes and exact tokens to read.
+  return kernel;
 }
 
 }  // namespace longfold::cuda
