@@ -74,6 +74,15 @@ Layer make_layer(const CacheOptions& cache, const LayerOptions& options, const P
   return layer;
 }
 
+void require_latent_served(const Layer& layer) {
+  const SideFormat& keys = layer.cold->format().keys;
+  require(layer.options.values == layer.options.keys && !keys.basis && keys.stages().size() < 2,
+          "Cache: with value_dim 0, keys and values need the same format, without a basis or qjl, not ",
+          name_of(layer.options.keys), " and ", name_of(layer.options.values));
+  require(layer.device.backend()->uses_host_memory(), "Cache: value_dim 0 is served on the CPU, not on ",
+          layer.device.info().id);
+}
+
 }  // namespace
 
 void validate(const CacheOptions& options) {
@@ -82,7 +91,7 @@ void validate(const CacheOptions& options) {
   require(options.kv_heads > 0 && options.kv_heads <= kMaxKvHeads, "Cache: kv_heads must be from 1 to ", kMaxKvHeads,
           ", not ", options.kv_heads);
   require_valid_dim("Cache", "head_dim", options.head_dim);
-  require_valid_dim("Cache", "value_dim", options.value_dim.value_or(options.head_dim));
+  if (options.value_dim != 0) require_valid_dim("Cache", "value_dim", options.value_dim.value_or(options.head_dim));
   const DType dtype = options.dtype.value_or(DType::kF16);
   require(is_float(dtype), "Cache: dtype must be f32, f16 or bf16, not ", name_of(dtype));
   require(options.hot_tokens >= 0, "Cache: hot_tokens must not be negative, but is ", options.hot_tokens);
@@ -111,12 +120,14 @@ CacheState::CacheState(const CacheOptions& options)
     return entry->second;
   };
   for (const LayerOptions& layer : options.layers) {
-    PageFormat format{side_format(Side::kKeys, layer.keys, options.head_dim),
-                      side_format(Side::kValues, layer.values, options.value_dim.value_or(options.head_dim))};
+    const SideFormat keys = side_format(Side::kKeys, layer.keys, options.head_dim);
+    const int value_dim = options.value_dim.value_or(options.head_dim);
+    PageFormat format{keys, value_dim == 0 ? keys : side_format(Side::kValues, layer.values, value_dim)};
     if (layer.rope && format.keys.basis) {
       format.keys.basis = std::make_shared<const Rotary>("Cache", *layer.rope, options.head_dim);
     }
     layers_.push_back(make_layer(options, layer, format));
+    if (value_dim == 0) require_latent_served(layers_.back());
   }
 }
 

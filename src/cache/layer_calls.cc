@@ -6,6 +6,7 @@
 
 #include "cache/device_step.h"
 #include "common/text.h"
+#include "formats/latent.h"
 #include "ops/strided.h"
 #include "ops/validation.h"
 
@@ -33,7 +34,7 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
   const std::int64_t tokens = keys.shape()[0];
   require(keys.shape() == Shape{tokens, heads, format.keys.dim}, operation, ": k has the shape ", keys.shape(),
           ", but the cache takes [tokens, ", heads, ", ", format.keys.dim, "]");
-  const Shape value_shape{tokens, heads, format.values.dim};
+  const Shape value_shape{tokens, heads, is_latent(format) ? 0 : format.values.dim};
   require(values.shape() == value_shape, operation, ": v has the shape ", values.shape(), ", but with k of ",
           keys.shape(), " the cache takes ", value_shape);
   require_rows(operation, "k", keys, batch);
@@ -52,9 +53,9 @@ Chunk validated_chunk(std::string_view operation, const LayerBatch& batch, const
     require_storable(operation, name, tensor, side, named);
   };
   require_side("k", keys, format.keys, layer.options.keys);
-  require_side("v", values, format.values, layer.options.values);
+  if (!is_latent(format)) require_side("v", values, format.values, layer.options.values);
   return {keys,
-          values,
+          is_latent(format) ? keys : values,
           {format.keys.range(), format.values.range()},
           keys.device() || values.device() ? batch.cache.arm_fault_flag(layer).get() : nullptr,
           token_ids};

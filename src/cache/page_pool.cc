@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "common/text.h"
+#include "formats/latent.h"
 #include "ops/mapped_buffer.h"
 
 namespace longfold::core {
@@ -59,7 +60,7 @@ PagePool::PagePool(std::shared_ptr<Backend> backend, PageFormat format, int head
       heads_(heads),
       options_(options),
       key_bytes_(heads * backend_->head_bytes(format_.keys)),
-      page_bytes_(key_bytes_ + heads * backend_->head_bytes(format_.values)),
+      page_bytes_(key_bytes_ + (is_latent(format_) ? 0 : heads * backend_->head_bytes(format_.values))),
       keeps_spares_(backend_->info().backend == "cuda" && !format_.is_quantized() && !options.keeps_spare) {
   require(page_bytes_ <= backend_->max_buffer_bytes(), "a page of ", kPageTokens, " tokens and ", heads,
           " heads takes ", page_bytes_, " bytes, but a buffer on ", backend_->info().id, " holds at most ",

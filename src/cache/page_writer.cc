@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/latent.h"
+
 namespace longfold::core {
 
 PageWriter::PageWriter(const Chunk& chunk, PagePool& exact, PagePool& cold, PageCounts pages)
@@ -67,13 +69,13 @@ void PageWriter::write() {
   for (const auto& [source, target] : page_copies_) {
     backend.copy(source, target, exact_.side_bytes(Side::kKeys) + exact_.side_bytes(Side::kValues));
   }
-  for (const int index : {0, 1}) {
-    const auto side = index == 0 ? &PageFormat::keys : &PageFormat::values;
-    const SideFormat& cold = cold_.format().*side;
+  for (const Side side : stored_sides(cold_.format())) {
+    const auto index = static_cast<std::size_t>(side);
+    const SideFormat& cold = cold_.format().side(side);
     const auto run = [&](const SideFormat& format, bool from_chunk, std::span<const WriteJob> jobs) {
       if (!jobs.empty()) backend.write(chunk_.write_call(format, exact_.heads(), from_chunk, jobs));
     };
-    run(exact_.format().*side, true, to_exact_[index]);
+    run(exact_.format().side(side), true, to_exact_[index]);
     if (cold.basis) continue;
     std::vector<WriteJob> ageing;
     std::vector<WriteJob> fresh;

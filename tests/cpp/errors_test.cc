@@ -29,7 +29,7 @@ TEST(WrongOptions, OfACache) {
   expect_refused([](auto& o) { o.kv_heads = INT32_MAX; }, "kv_heads must be from 1");
   for (const int dim : {-8, 0, 100, 584}) {
     expect_refused([&](auto& o) { o.head_dim = dim; }, "head_dim must be a multiple of 8");
-    expect_refused([&](auto& o) { o.value_dim = dim; }, "value_dim must be a multiple of 8");
+    if (dim != 0) expect_refused([&](auto& o) { o.value_dim = dim; }, "value_dim must be a multiple of 8");
   }
   expect_refused([](auto& o) { o.hot_tokens = -1; }, "hot_tokens must not be negative");
   expect_refused([](auto& o) { o.exact_prefix = -1; }, "exact_prefix must not be negative");

@@ -4,6 +4,7 @@
 #include <limits>
 #include <utility>
 
+#include "formats/latent.h"
 #include "formats/plain_layout.h"
 
 namespace longfold::file {
@@ -140,7 +141,7 @@ TensorTypes layer_tensors(const core::CacheState& cache, DType dtype, const std:
       types[name] = format.is_quantized() ? TensorType{Element::kU8, {tokens, heads, row_bytes}}
                                           : TensorType{element_of(format.dtype), {tokens, heads, format.dim}};
     };
-    for (const Side side : kSides) {
+    for (const Side side : core::stored_sides(layer.cold->format())) {
       core::SideFormat format = layer.cold->format().side(side);
       if (format.is_quantized()) format.dtype = dtype;
       const std::string cold = name_in(index, "cold", side);

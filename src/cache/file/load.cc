@@ -10,6 +10,7 @@
 #include "cache/file/saved_options.h"
 #include "cache/page_table.h"
 #include "common/numbers.h"
+#include "formats/latent.h"
 #include "longfold/cache.h"
 #include "ops/strided.h"
 
@@ -122,9 +123,11 @@ class LayerLoader {
       contents_.length = spans[page].end();
     }
     for (const auto batch : in_batches(pool, spans)) {
-      PageRows keys = read_side(tier, pool, core::Side::kKeys, batch);
-      PageRows values = read_side(tier, pool, core::Side::kValues, batch);
-      upload(pool, batch, keys, values);
+      std::vector<PageRows> sides;
+      for (const core::Side side : core::stored_sides(pool.format())) {
+        sides.push_back(read_side(tier, pool, side, batch));
+      }
+      upload(pool, batch, sides);
     }
     return spans;
   }

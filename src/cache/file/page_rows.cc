@@ -89,14 +89,15 @@ void PageRows::pack(std::size_t page, std::byte* target) {
   }
 }
 
-void upload(const core::PagePool& pool, std::span<const core::Span> spans, PageRows& keys, PageRows& values) {
+void upload(const core::PagePool& pool, std::span<const core::Span> spans, std::span<PageRows> sides) {
   const std::size_t key_bytes = pool.side_bytes(core::Side::kKeys);
   const std::size_t page_bytes = pool.page_bytes();
   std::vector<std::byte> stored(spans.size() * page_bytes);
   std::size_t first = 0;  // An upload may wait for the GPU, so pages that are neighbours in a slab share one.
   for (std::size_t page = 0; page < spans.size(); ++page) {
-    keys.pack(page, &stored[page * page_bytes]);
-    values.pack(page, &stored[page * page_bytes + key_bytes]);
+    for (std::size_t side = 0; side < sides.size(); ++side) {
+      sides[side].pack(page, &stored[page * page_bytes + side * key_bytes]);
+    }
     if (page + 1 < spans.size() && spans[page + 1].keys == spans[page].keys + page_bytes) continue;
     pool.backend().upload({&stored[first * page_bytes], (page + 1 - first) * page_bytes}, spans[first].keys);
     first = page + 1;

@@ -62,8 +62,8 @@ class PageRows {
   std::span<const core::Span> spans_;
 };
 
-/// Fills the pages of `spans`, from which both sides were made.
-void upload(const core::PagePool& pool, std::span<const core::Span> spans, PageRows& keys, PageRows& values);
+/// Fills the pages of `spans`, from which each of the pool's stored sides was made.
+void upload(const core::PagePool& pool, std::span<const core::Span> spans, std::span<PageRows> sides);
 
 /// `spans` in pieces that take a few megabytes each.
 std::vector<std::span<const core::Span>> in_batches(const core::PagePool& pool, std::span<const core::Span> spans);

@@ -8,6 +8,7 @@
 #include "cache/file/page_rows.h"
 #include "cache/file/recentre.h"
 #include "cache/page_table.h"
+#include "formats/latent.h"
 #include "longfold/cache.h"
 
 namespace longfold {
@@ -86,7 +87,7 @@ void write_with_basis(Writer& writer, int layer, const core::PagePool& pool, cor
 }
 
 void write_layer(Writer& writer, int index, const core::Layer& layer, const Contents& contents, const Extent& extent) {
-  for (const core::Side side : kSides) {
+  for (const core::Side side : core::stored_sides(layer.cold->format())) {
     const auto at = static_cast<std::size_t>(side);
     write_side(writer, index, "prefix", *layer.exact, side, contents.prefix);
     if (extent.basis_rows.at(at) > 0) {

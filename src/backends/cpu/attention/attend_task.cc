@@ -8,6 +8,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cpu/runtime/scratch.h"
+#include "formats/latent.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backends/cpu/attention/attend_task.cc"
@@ -16,6 +17,7 @@
 #include "backends/cpu/attention/basis_scores-inl.h"
 #include "backends/cpu/attention/basis_sums-inl.h"
 #include "backends/cpu/attention/code_queries-inl.h"
+#include "backends/cpu/attention/latent_tile-inl.h"
 #include "backends/cpu/attention/side_tile-inl.h"
 #include "backends/cpu/attention/task_rows-inl.h"
 
@@ -101,6 +103,8 @@ class TaskRunner : TaskRows {
     float* tile = workspace_.tile.get(SideTile::scratch_floats(std::max(key_dim_, value_dim_)));
     SideTile keys(run.format->keys, blocks, tile);
     SideTile values(run.format->values, blocks, tile);
+    std::optional<LatentTile> latent;
+    if (core::is_latent(*run.format)) latent.emplace(run.format->keys, tile);
     for (const core::Span& span : spans) {
       if (!softmax_.open(span)) continue;
       const core::Span& next = &span == &spans.back() ? span : *(&span + 1);
@@ -108,10 +112,21 @@ class TaskRunner : TaskRows {
       if (basis_scores_ && keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
       if (code_queries_) open_gains(*code_queries_, keys);
       for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR { weigh<kRows>(first, span, slots, keys); });
+      if (latent) {
+        sum_latent(span, latent->open(span, task_.kv_head));
+        continue;
+      }
       values.open(span, next, task_.kv_head);
       for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR { sum<kRows>(first, slots, values); });
       if (basis_sums_ && values.format.basis) basis_sums_->end_page();
     }
+  }
+
+  HWY_NOINLINE void sum_latent(const core::Span& span, Panels<float> rows) {
+    for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR {
+      Lookahead none{reinterpret_cast<std::uintptr_t>(rows.data)};
+      sum_exact<kRows>(first, slots, rows, none);
+    });
   }
 
   HWY_INLINE void open_gains(CodeQueries& queries, SideTile& keys) {
