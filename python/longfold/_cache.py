@@ -1,6 +1,7 @@
 """The paged KV cache and its sequences."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
@@ -141,6 +142,7 @@ class Cache:
     each layer. `rope` is what has turned the keys, each by its position in the sequence; a basis format undoes it.
     A quantized format keeps at least the first `exact_prefix` tokens and the newest `hot_tokens` exact, in `dtype`.
     By default that is bf16 if the first tokens come in bf16, and otherwise f16.
+    With `value_dim=0`, on the CPU, no values are stored: `v` is [tokens, kv_heads, 0], and each key is its own value.
     With `max_tokens`, the cache takes only the memory that `max_sequences` of that length need: see `max_bytes`.
     """
 
@@ -272,10 +274,16 @@ class Cache:
         return self._native.measure_error(_options.integer("layer", layer), *arrays, scores, ids)
 
     def _prepare_steps(self, sequences: list[Sequence], counts: list[int], token_ids: list[int]) -> LayerStep:
-        """`step` for one batch in layer after layer, without the cost of converting its options each time."""
+        """`step` for one batch of PyTorch's tensors in layer after layer, without checks that they need not have."""
         step, natives = self._native.step, [sequence._native for sequence in sequences]
+        dlpack = sys.modules["torch"].utils.dlpack
+        to_dlpack, from_dlpack = dlpack.to_dlpack, dlpack.from_dlpack
 
         def step_layer(layer: int, q: Array, k: Array, v: Array, scores: Scores) -> Array:
+            if q.is_cpu:
+                arrays = to_dlpack(q), to_dlpack(k), to_dlpack(v)
+                out = step(layer, natives, counts, *arrays, (*scores, False), token_ids)[0]
+                return from_dlpack(out.dlpack().__dlpack__())
             arrays = to_native("q", q), to_native("k", k), to_native("v", v)
             return from_native(step(layer, natives, counts, *arrays, (*scores, False), token_ids)[0], q)
 

@@ -46,7 +46,10 @@ def test_the_table_has_a_row_for_each_cache(bench):
 @pytest.mark.parametrize("name", ["f16", "int4"])
 def test_wrong_attention_stops_the_run(bench, monkeypatch, name):
     step = _batch.Batch.step
-    monkeypatch.setattr(_batch.Batch, "step", lambda *arguments: 2 * step(*arguments))
+    # `enable` would catch it too, were it wrong in a cache that measures nothing, as that of its own check is.
+    monkeypatch.setattr(
+        _batch.Batch, "step", lambda batch, *rest: (2 if batch.contents.damage else 1) * step(batch, *rest)
+    )
     status, out, err = bench("--tokens", "20", "--formats", name)
     assert (status, out) == (1, "")
     assert f"predictions with {name}" in err

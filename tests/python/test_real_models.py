@@ -32,7 +32,12 @@ def model_and_text(name):
 
 @pytest.mark.parametrize(
     ("name", "device", "prompt_length", "scored"),
-    [("openai-community/gpt2", "cpu", 300, 16), (DEFAULT_MODEL, "cpu", 1000, 32), (DEFAULT_MODEL, "webgpu", 70, 4)],
+    [
+        ("openai-community/gpt2", "cpu", 300, 16),
+        ("ibm-granite/granite-4.0-350m", "cpu", 200, 4),
+        (DEFAULT_MODEL, "cpu", 1000, 32),
+        (DEFAULT_MODEL, "webgpu", 70, 4),
+    ],
 )
 @torch.no_grad()
 def test_an_f16_cache_gives_transformers_logits(name, device, prompt_length, scored):

@@ -164,11 +164,26 @@ class TestLatent:
         model, expanded = small_model("deepseek_v2"), []
         cache, projection = exact_cache(model), model.model.layers[0].self_attn.kv_b_proj
         model(TOKENS[:1, :100], past_key_values=cache)
-        assert [x.shape[1:] for x in cache._batch.rows[0].read(0)] == [(1, 32 + 8), (1, 32)]
+        assert [x.shape[1:] for x in cache._batch.rows[0].read(0)] == [(1, 32 + 8)] * 2
         with projection.register_forward_pre_hook(lambda _, inputs: expanded.append(inputs[0].numel() // 32)):
             found = feed(model, cache, TOKENS[:1, 100:103], 1)
         assert expanded == [1, 32, 1, 1]  # A projection with a hook is also asked for its matrix, once.
         assert_same_logits(found, model(TOKENS[:1, :103]).logits[:, 100:])
+
+    def test_int4_takes_under_30_percent_of_transformers_latents(self):
+        sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 1}
+        model = small_model("deepseek_v3", num_attention_heads=1, num_key_value_heads=1, **sizes).bfloat16()
+        cache, own, tokens = enable(model, "int4"), DynamicCache(), random_tokens(1, 6144)
+        model(tokens[:, :64], past_key_values=own)
+        model(tokens, past_key_values=cache, logits_to_keep=1)
+        assert cache.nbytes < 0.3 * (own.layers[0].keys.nbytes + own.layers[0].values.nbytes) * 6144 / 64
+
+    @pytest.mark.parametrize("options", [{"values": "int4"}, {"device": "webgpu"}], ids=str)
+    def test_values_that_are_stored_apart(self, options):
+        model, tokens = small_model("minicpm3", num_hidden_layers=1), TOKENS[:1, :70]
+        assert_same_logits(
+            feed(model, enable(model, "int8", dtype="f32", **options), tokens, [69, 1]), model(tokens).logits
+        )
 
     def test_an_adapter_on_the_expansion(self):
         peft = pytest.importorskip("peft")
@@ -190,13 +205,21 @@ def gemma3():
     return model, 16
 
 
+def gemma4():
+    changes = SHARED | {"use_bidirectional_attention": "vision", "sliding_window": 12}
+    changes["vision_config"] = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8}
+    changes["vision_config"] |= {"num_attention_heads": 4, "num_key_value_heads": 4, "position_embedding_size": 8}
+    changes["vision_config"] |= {"patch_size": 2, "pooling_kernel_size": 2}
+    return small_model("gemma4", AutoModelForImageTextToText, **changes), 16
+
+
 def qwen3_vl():
     vision = {"patch_size": 2, "temporal_patch_size": 1, "deepstack_visual_indexes": [0]}
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
     return small_model("qwen3_vl", AutoModelForImageTextToText, vision_config=vision, rope_parameters=rope), 4
 
 
-@pytest.mark.parametrize("make", [llava, gemma3, qwen3_vl])
+@pytest.mark.parametrize("make", [llava, gemma3, gemma4, qwen3_vl])
 class TestPictures:
     PIXELS = torch.randn(3, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
@@ -208,6 +231,13 @@ class TestPictures:
         options, types = {"pixel_values": self.PIXELS[pictures]}, (tokens == model.config.image_token_id).long()
         if model.config.model_type == "gemma3":
             options["token_type_ids"] = types
+        elif model.config.model_type == "gemma4":
+            places = torch.cartesian_prod(torch.arange(8), torch.arange(8)).expand(len(pictures), -1, -1)
+            options = {
+                "pixel_values": options["pixel_values"].view(-1, 16, 12).repeat(1, 4, 1),
+                "image_position_ids": places,
+            }
+            options["mm_token_type_ids"] = types
         elif model.config.model_type == "qwen3_vl":
             grids = torch.tensor([[1, 4, 4]] * len(pictures))
             options = {"pixel_values": options["pixel_values"].view(-1, 12), "image_grid_thw": grids}

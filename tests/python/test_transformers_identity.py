@@ -208,7 +208,7 @@ def test_the_digests_in_files_never_change(device):
     model = tiny_model()
     for weight in model.parameters():
         weight.copy_(numbers[: weight.numel()].view_as(weight))
-    assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "77d8ff9782a51cd2"
+    assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "87a94bd01ad66aa1"
 
 
 class TestAdapters:

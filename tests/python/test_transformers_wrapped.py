@@ -66,6 +66,13 @@ def test_generate_with_a_compiled_part(part):
     assert 1 <= backend.graphs <= 4
 
 
+def test_a_compiled_decoder_keeps_padding_out_of_its_states():
+    model, mask = tiny_model("qwen3.5"), torch.tensor([[1, 1, 0, 0, 1, 1]])
+    expected, cache = model(TOKENS[:1, [0, 1, 4, 5]]).logits[:, 2:], exact_cache(model)
+    model.model.compile(backend="eager")
+    assert_same_logits(model(TOKENS[:1, :6], attention_mask=mask, past_key_values=cache).logits[:, 4:], expected)
+
+
 def test_a_compiled_pass_that_fails_leaves_no_trace_and_has_no_gradient():
     model = tiny_model(num_hidden_layers=1)
     cache, compiled = exact_cache(model), torch.compile(model.model, backend=CountingBackend(), fullgraph=True)

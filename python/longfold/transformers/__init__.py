@@ -195,6 +195,9 @@ def _layer_devices(seen: Observation, named: list[lf.Device | str]) -> tuple[lf.
     """A layer on a CUDA GPU can use only that GPU, since its tensors are read where they lie."""
     devices = list(named)
     for layer, own in enumerate(seen.devices):
+        heads = seen.geometry.heads[layer]
+        if heads and heads.is_latent and named[layer] == "auto":  # Only the CPU holds a latent once.
+            devices[layer] = "cpu"
         if own is None or own.type != "cuda":
             continue
         if named[layer] not in ("auto", "cuda") and device_id(named[layer]) != str(own):

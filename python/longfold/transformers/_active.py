@@ -42,14 +42,18 @@ def call_with(batch: Any, call: Callable[[], _T]) -> _T:
     return context.run(call)
 
 
+def parameter_names(module: torch.nn.Module) -> tuple[str, ...]:
+    """Of its class's `forward`, without `self`."""
+    return _parameter_names(type(module).forward)
+
+
 @functools.cache
-def parameter_names(kind: Any) -> tuple[str, ...]:
-    """Of the `forward` of a class of modules, without `self`."""
-    return tuple(inspect.signature(kind.forward).parameters)[1:]
+def _parameter_names(function: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(function).parameters)[1:]
 
 
 def cache_parameter(module: torch.nn.Module) -> str | None:
-    return next((name for name in _CACHE_PARAMETERS if name in parameter_names(type(module))), None)
+    return next((name for name in _CACHE_PARAMETERS if name in parameter_names(module)), None)
 
 
 def install_views(modules: list[Any]) -> None:
@@ -69,14 +73,11 @@ class _View:
 
     _viewed: Any
 
-    @property
-    def _attn_implementation(self) -> Any:
-        batch = active()
-        return self._attn_implementation_internal if batch is None else batch.implementation  # type: ignore[attr-defined]
-
-    @_attn_implementation.setter
-    def _attn_implementation(self, name: Any) -> None:
-        self._viewed._attn_implementation = name
+    def __getattribute__(self, name: str) -> Any:
+        """Each layer of a step asks for the name, and the configuration's own lookup goes through several functions."""
+        if name == "_attn_implementation" and (batch := active()) is not None:
+            return batch.implementation
+        return super().__getattribute__(name)
 
     def __copy__(self) -> Any:
         return copy.copy(self._viewed)
@@ -89,7 +90,8 @@ def _view(config: Any) -> Any:
     if isinstance(config, _View):
         return config
     text_config = vars(config).get("text_config")
-    view = object.__new__(_view_type(type(config), isinstance(text_config, PreTrainedConfig)))
+    kind: Any = type(config)
+    view: Any = object.__new__(_view_type(kind, isinstance(text_config, PreTrainedConfig)))
     object.__setattr__(view, "__dict__", vars(config))
     object.__setattr__(view, "_viewed", config)
     if isinstance(text_config, PreTrainedConfig):

@@ -91,7 +91,7 @@ def text_decoder(model: Any) -> Any:
 def _ordinary_tokens(decoder: Any) -> torch.Tensor:
     """Special tokens lie at either end of a vocabulary."""
     table = decoder.get_input_embeddings()
-    size = getattr(table, "num_embeddings", None) or decoder.config.vocab_size
+    size: int = getattr(table, "num_embeddings", None) or decoder.config.vocab_size
     device = next((x.device for x in table.parameters() if not x.is_meta), torch.device("cpu"))
     steps = torch.arange(_proof.ROWS * _proof.COLUMNS, device=device).view(_proof.ROWS, -1)
     return size // 8 + steps * 7919 % max(size // 2, 1)

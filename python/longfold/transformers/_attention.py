@@ -47,9 +47,8 @@ def _attend(
     geometry, updated = batch.recipe.geometry, batch.updated
     batch.updated, batch.attended = None, batch.attended + 1
     layer = dict(geometry.shared).get(getattr(module, "layer_idx", None)) if updated is None else updated[0]
-    if layer is None:
+    if layer is None or (heads := geometry.heads[layer]) is None:
         raise ValueError("Longfold's cache does not serve cross-attention, or any keys that do not pass through it")
-    heads = geometry.heads[layer]
     if (asked := kwargs.get("sliding_window")) and asked != heads.window:
         raise ValueError(f"sliding_window is {asked}, but layer {layer} of the cache was made for {heads.window}")
 

@@ -43,13 +43,15 @@ class Batch:
     def __init__(self, contents: Contents) -> None:
         self.contents = contents
         self.draft_tokens: int | None = None  # During assisted decoding: how far back the states must be able to go.
-        self.handle = torch.tensor(id(self), device="cpu")  # It stands for the batch in a compiled graph.
+        with torch.inference_mode(False):  # A compiled graph, in which this stands for the batch, writes to it.
+            self.handle = torch.tensor(id(self), device="cpu")
         self._pass: _Pass | None = None
         # The layers read and write the rest within a pass. `start_layers` sets it.
         self.width = 0
         self.states = States()
         self.recorded: tuple[int, ...] = ()  # The states before so many of the last columns are kept too.
         self.may_see_ahead = False
+        self.is_irregular = False  # Whether the decoder's input or output must be rearranged for its padding.
         self.updated: tuple[int, torch.Tensor, torch.Tensor] | None = None  # A layer, and what it has given the cache.
         self.attended = 0
         self.piece: tuple[slice, torch.Tensor] | None = None  # The rows and columns of a pass that goes row by row.
@@ -121,13 +123,13 @@ class Batch:
         if ends_prompt and new.width <= CHECKPOINT_GAP:
             after = after.with_checkpoint(self.contents)
         inputs: LayerInputs = {}
-        measurement = after.damage and Measurement(after.damage, after.recipe, new, after.length, inputs)
+        measurement = Measurement(after.damage, after.recipe, new, after.length, inputs) if after.damage else None
         part = Part(after, new, after.rows, self.contents.rows or [None] * len(after.rows), scored)
         self._pass = _Pass(after, new, scored, ends_prompt, part, measurement, inputs)
 
     def start_layers(self, width: int, ends_prompt: bool, may_see_ahead: bool) -> None:
         """torch.compile can follow this, which it cannot do with `begin`."""
-        geometry = self.recipe.geometry
+        geometry, self.is_irregular = self.recipe.geometry, False
         self.width, self.may_see_ahead, self.updated, self.attended = width, may_see_ahead, None, 0
         self.states, self.piece = self.contents.states.fork(geometry.writes_states), None
         self.recorded = tuple(range(1, (self.draft_tokens or 0) + 1))

@@ -15,13 +15,14 @@ import longfold as lf
 from longfold._cache import Path
 from longfold._turns import Turns
 from longfold.transformers import _files, _planning
+from longfold.transformers._active import active
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._contents import Contents
 from longfold.transformers._damage import Damage
 from longfold.transformers._graphs import StepGraphs
 from longfold.transformers._identity import Look, model_digest, row_adapters
-from longfold.transformers._layers import layers_for
+from longfold.transformers._layers import NOT_ENABLED, layers_for
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -176,6 +177,15 @@ class CompressedCache(Cache):
     def activate_past_recording(self, recurrent_states_to_keep: int = 0, **options: Any) -> None:
         """Transformers calls this as assisted decoding starts."""
         self._batch.draft_tokens = recurrent_states_to_keep
+
+    def update(
+        self, key_states: torch.Tensor, value_states: torch.Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Hand the new tokens on: the attention function stores them, in the call that attends over them."""
+        if active() is not self._batch:
+            raise ValueError(NOT_ENABLED)
+        self._batch.updated = layer_idx, key_states, value_states
+        return key_states, value_states
 
     def get_query_offset(self, layer_idx: int = 0) -> int:
         """Masks cover the new columns alone."""

@@ -36,7 +36,8 @@ class NewColumns:
         self.ids: list[int] = self._without_padding(self.token_ids).tolist()
         # [axes, rows, columns]. A multimodal model has several axes, and may put one for its masks before them.
         self._positions = None if positions is None else positions.view(-1, *positions.shape[-2:])[-3:]
-        self.position_offsets, self._jumps = before.position_offsets or [0] * rows, [()] * rows
+        self.position_offsets = before.position_offsets or [0] * rows
+        self._jumps: list[Jumps] = [()] * rows
         if self._positions is not None:
             self._follow_positions(before)
 

@@ -83,7 +83,8 @@ def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
     maker = model_digest(decoder, Look.WHOLE)
     try:
         record = json.loads(extras[_RECORD].numpy().tobytes())
-        if record["model_digest"] == maker if "model_digest" in record else record["model"] == fingerprint(decoder):
+        known = maker, maker.partition("-")[0]  # A file of format 1 has at most the first part.
+        if record["model_digest"] in known if "model_digest" in record else record["model"] == fingerprint(decoder):
             first, *others = ((int(kind), int(chunk)) for kind, chunk in record.get("parts", [(0, 0)]))
             parts = {first: lf.Sequence(sequence)}
             for kind, chunk in others:
@@ -102,7 +103,8 @@ def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.
     geometry, row, length = contents.recipe.geometry, contents.rows[0], len(record["token_ids"])
     token_ids = torch.tensor(record["token_ids"], dtype=torch.long).view(1, length)
     mask = torch.ones_like(token_ids, dtype=torch.bool)
-    mask[0, record["padded_columns"] if "model_digest" in record else slice(int(record["padding"]))] = False
+    leading = int(record.get("padding", 0))  # A file of format 1 has only left padding, and counts it in its offsets.
+    mask[0, slice(leading) if "padding" in record else record["padded_columns"]] = False
     count = int(mask.sum())
     errors = record["errors"] and [None if error is None else float(error) for error in record["errors"]]
     if errors is not None and len(errors) != geometry.layers:
@@ -110,7 +112,7 @@ def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.
     if (lengths := set(map(row.length, geometry.paged_layers))) != {count} or not length:
         raise ValueError(f"{length} token ids for layers of {lengths} tokens")
     if "model_digest" in record:
-        offset, measured_ids = int(record["position_offset"]), token_ids[0]
+        offset, measured_ids = int(record["position_offset"]) + leading, token_ids[0]
     else:  # The first release wrote a position only for a multimodal model, and kept the errors of cropped tokens.
         offset, measured_ids = (int(record["next_rotary_position"]) or count) - count, None
     states = States()
@@ -123,7 +125,7 @@ def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.
         padding=[length - count],
         mask=mask if count < length else None,
         position_offsets=[offset],
-        jumps=[tuple((int(index), int(before)) for index, before in record.get("jumps", ()))],
+        jumps=[tuple((int(index) - leading, int(before) + leading) for index, before in record.get("jumps", ()))],
         token_ids=token_ids,
         states=states,
         has_long_rope=bool(record.get("long_rope", count + offset > changes_at(decoder))),

@@ -21,6 +21,8 @@ _ROPE_SETTINGS = (
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow"),
     *("attention_factor", "short_factor", "long_factor"),
 )
+_MLP_SETTINGS = ("swiglu_limit", "norm_topk_prob")
+_NAMES_OF_ACTIVATION = ("hidden_activation", "activation_function", "hidden_act")  # The first that a model has counts.
 # Settings with these in their names change no key or value.
 _IDLE_WORDS = (
     "token_id",
@@ -36,13 +38,23 @@ _IDLE_WORDS = (
 )
 
 
-def settings(module: Any) -> dict[str, Any]:
-    """Those that may change keys or values. One at its default is left out, since a later release may have added it."""
+def main_settings(module: Any) -> dict[str, Any]:
+    """Those that the first part of a model's digest covers."""
     if not isinstance(config := getattr(module, "config", None), PreTrainedConfig):
         return {}
-    values = vars(config)
-    found = {name: values.get(name, default) for name, default in _defaults(type(config)).items()}
-    stated = {name: _as_floats(x) for name, x in found.items() if _is_plain(x) and x != _defaults(type(config))[name]}
+    found = {name: vars(config).get(name) for name in _MLP_SETTINGS}
+    found["activation"] = next(filter(None, map(vars(config).get, _NAMES_OF_ACTIVATION)), None)
+    return _first_settings(module) | {name: _as_floats(value) for name, value in found.items() if _is_plain(value)}
+
+
+def settings(module: Any) -> dict[str, Any]:
+    """All that may change keys or values. One at its default is left out, since a later release may have added it."""
+    if not isinstance(config := getattr(module, "config", None), PreTrainedConfig):
+        return {}
+    config_type: Any = type(config)
+    values, defaults = vars(config), _defaults(config_type)
+    found = {name: values.get(name, default) for name, default in defaults.items()}
+    stated = {name: _as_floats(x) for name, x in found.items() if _is_plain(x) and x != defaults[name]}
     for kind, rope in _ropes(config).items():
         stated |= {
             f"{kind}.{name}": _as_floats(x)
@@ -58,7 +70,7 @@ def settings(module: Any) -> dict[str, Any]:
         }
     if not changes_with_length(module):
         stated.pop("max_position_embeddings", None)  # Users raise it for longer texts.
-    return _first_settings(module) | stated | {"model_type": config.model_type}
+    return main_settings(module) | stated | {"model_type": config.model_type}
 
 
 @functools.cache

@@ -38,8 +38,9 @@ class _Generate(_ModelWrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1:
             args, kwargs = args[:1], kwargs | dict(zip(_POSITIONAL_OPTIONS, args[1:], strict=False))
-        if (cache := cache_among(kwargs)) is not None:
-            return cache._in_turn(lambda: cache._generate(*self._prepare(cache, args, kwargs)))
+        given = cache_among(kwargs)
+        if given is not None:
+            return given._in_turn(lambda: given._generate(*self._prepare(given, args, kwargs)))
         if (default := self.default) is None or not self._takes_default(kwargs):
             return self.__wrapped__(*args, **kwargs)
         # A call in another thread, or within a call, neither waits for the cache nor disturbs it.
@@ -113,7 +114,8 @@ class _Generate(_ModelWrapper):
         """What the cache keeps of the prompt, and the options without the pictures that this holds."""
         if not contents.length:
             return contents, options
-        mask, positions, vision = options.get("attention_mask"), options.get("position_ids"), self.vision
+        mask, vision = options.get("attention_mask"), self.vision
+        positions: Any = options.get("position_ids")
         is_token = self._guessed_mask(prompt, options) if mask is None else mask.cpu() != 0
         has_plain_positions = _is_matrix(positions) and positions.shape in (prompt.shape, (1, prompt.shape[1]))
         reach = int(positions.max()) + 1 if has_plain_positions else int(is_token.sum(dim=1).max())

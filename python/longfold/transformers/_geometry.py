@@ -58,7 +58,7 @@ class Geometry:
 
     @functools.cached_property
     def windows(self) -> tuple[int | None, ...]:
-        return tuple(heads and heads.window for heads in self.heads)
+        return tuple(heads.window if heads else None for heads in self.heads)
 
     @functools.cached_property
     def sources(self) -> frozenset[int]:

@@ -19,7 +19,7 @@ import torch
 
 from longfold.transformers import _rope
 from longfold.transformers._checksums import tensor_digest
-from longfold.transformers._fingerprint import settings
+from longfold.transformers._fingerprint import main_settings, settings
 from longfold.transformers._survey import Survey
 from longfold.transformers._wrappers import uncompiled
 
@@ -59,11 +59,11 @@ class _Reading:
             for sign, weight in zip(signs, weights, strict=True)
         }
         names = [name for places in survey.everything for name in places.names]
-        ropes = {"ropes": sorted(map(json.dumps, self._lasting_numbers))}
-        digest = hashlib.sha256(json.dumps(self.settings | survey.adapter_settings | ropes, sort_keys=True).encode())
+        digest = hashlib.sha256(json.dumps(main_settings(module) | survey.adapter_settings, sort_keys=True).encode())
         for name, sign in sorted(zip(names, signs, strict=True), key=operator.itemgetter(0)):
             digest.update(name.encode() + self._digests[sign])
-        self.digest = digest.hexdigest()
+        others = json.dumps([self.settings, sorted(map(json.dumps, self._lasting_numbers))], sort_keys=True)
+        self.digest = f"{digest.hexdigest()}-{hashlib.sha256(others.encode()).hexdigest()}"
 
     def holds(self, look: Look) -> bool:
         survey = self._survey
@@ -135,7 +135,10 @@ _readings: weakref.WeakKeyDictionary[torch.nn.Module, _Reading] = weakref.WeakKe
 
 @uncompiled
 def model_digest(module: torch.nn.Module, look: Look) -> str:
-    """The same for the same model in any process and on any device."""
+    """The same for the same model in any process and on any device.
+
+    Its first part covers the weights, the adapters and the main settings, and its second all settings and the RoPEs.
+    """
     reading = None if look is Look.WHOLE else _readings.get(module)
     if reading is None or not reading.holds(look) or (look is Look.SAMPLE and reading.settings != settings(module)):
         reading = _readings[module] = _Reading(module, reading)

@@ -20,7 +20,7 @@ _OTHER_MASKS = ("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx", "block_sequence_ids
 def other_names(module: Any, vision: Any) -> tuple[str, ...]:
     """The inputs that a cache cannot compare. GPT-2, for one, adds an embedding of each token's type."""
     understood = _UNDERSTOOD if vision is None else (*_UNDERSTOOD, *TOKEN_TYPES, *vision.input_names)
-    inner = [*parameter_names(type(module.base_model)), *parameter_names(type(module))]
+    inner = [*parameter_names(module.base_model), *parameter_names(module)]
     return tuple(name for name in dict.fromkeys(inner) if name not in understood)
 
 
@@ -67,6 +67,8 @@ def refuse_what_cannot_be_served(decoder: Any, names: list[str], cache: Cache, a
             raise ValueError(f"Longfold's cache does not serve packed sequences or blocks of tokens ({name})")
     if arguments.get("position_bias") is not None:
         raise ValueError("Longfold's cache does not serve position_bias")
+    if arguments.get("return_shared_kv_states"):
+        raise ValueError("Longfold's cache does not serve return_shared_kv_states: its keys and values stay in pages")
     # In training mode, gradient checkpointing keeps the cache from the layers.
     if decoder.training and (torch.is_grad_enabled() or getattr(decoder, "gradient_checkpointing", False)):
         raise ValueError("Longfold's cache does not serve training; call model.eval(), or train without the cache")

@@ -1,6 +1,6 @@
 """The layers of the Transformers `Cache`. They hold nothing, and answer for the batch."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
@@ -8,6 +8,8 @@ from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerM
 from longfold.transformers._active import active
 from longfold.transformers._batch import Batch
 from longfold.transformers._states import States
+
+NOT_ENABLED = "this cache works only inside a model prepared by longfold.transformers.enable(model)"
 
 
 def layers_for(batch: Batch) -> list[Any]:
@@ -19,11 +21,6 @@ def layers_for(batch: Batch) -> list[Any]:
     ]
 
 
-def _require_active(batch: Batch) -> None:
-    if active() is not batch:
-        raise ValueError("this cache works only inside a model prepared by longfold.transformers.enable(model)")
-
-
 class AttentionLayer(CacheLayerMixin):
     """Answers Transformers' questions about one layer. Its `keys` and `values` stay None."""
 
@@ -31,24 +28,16 @@ class AttentionLayer(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, batch: Batch, index: int) -> None:
-        CacheLayerMixin.__init__(self)  # type: ignore[no-untyped-call]
+        CacheLayerMixin.__init__(self)
         self._batch, self._index = batch, index
         heads = batch.recipe.geometry.heads[index]
-        self._has_pages = heads is not None
         self.is_sliding = bool(heads and (heads.window or heads.chunk))
 
     def lazy_initialization(self, *args: Any, **kwargs: Any) -> None:
         """Pages are taken as tokens arrive, so there is nothing to prepare."""
 
-    def update(
-        self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Hand the new tokens on: the attention function stores them, in the call that attends over them."""
-        _require_active(self._batch)
-        if not self._has_pages:
-            raise ValueError(f"Longfold's cache does not serve the cross-attention of layer {self._index}")
-        self._batch.updated = self._index, key_states, value_states
-        return key_states, value_states
+    def update(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("Longfold's cache takes keys and values through its own update, not through a layer's")
 
     def get_seq_length(self) -> int:
         return self._batch.length
@@ -138,11 +127,12 @@ class StateLayer(LinearAttentionCacheLayerMixin):
         return self._batch.length
 
     def _states(self) -> States:
-        _require_active(self._batch)  # Whoever gets a state may write to it.
+        if active() is not self._batch:  # Whoever gets a state may write to it.
+            raise ValueError(NOT_ENABLED)
         return self._batch.states
 
 
-class HybridLayer(StateLayer, AttentionLayer):  # type: ignore[misc]
+class HybridLayer(StateLayer, AttentionLayer):  # type: ignore[override]
     """It has both attention and states."""
 
     def __init__(self, batch: Batch, index: int) -> None:

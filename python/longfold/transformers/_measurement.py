@@ -101,7 +101,7 @@ class Measurement:
         if self._scratch is None:  # Host tensors are measured on the host, wherever the cache is.
             devices = self._recipe.devices if q.is_cuda else ("cpu",) * len(self._recipe.devices)
             self._scratch = replace(
-                self._recipe.without_chunks(), tiers=Tiers(0, 0), devices=devices, capacity=None, group=None
+                self._recipe.plain(), tiers=Tiers(0, 0), devices=devices, capacity=None, group=None
             ).make_pages()
         has_ids = self._recipe.formats[layer].has_basis and min(self._stretch_ids) >= 0
         sequence = self._scratch.sequence()

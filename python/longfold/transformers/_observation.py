@@ -37,7 +37,7 @@ def observe(decoder: Any, tokens: torch.Tensor, writes_states: bool) -> Observat
     """`tokens` are a row of ids on the decoder's device. Raises UnservedError."""
     tokens = tokens[:_TOKENS].repeat(2, 1)
     steps = torch.arange(_TOKENS, device=tokens.device)
-    takes_positions = "position_ids" in parameter_names(type(decoder))
+    takes_positions = "position_ids" in parameter_names(decoder)
     seen = _Observer(decoder)
     seen.run(tokens, **({"position_ids": torch.stack([steps, steps + _SHIFT])} if takes_positions else {}))
     if not seen.heads:
@@ -131,9 +131,9 @@ class _Observer(DynamicCache):
         if updated is None:
             self._share(module, k.cpu(), v.cpu(), span)
         else:
-            layer, *cached = updated
-            is_latent = _latent.is_expanded_from(module, *cached, k, v)
-            keys, values = (torch.cat(cached, dim=-1), cached[0]) if is_latent else (k, v)
+            layer, latent, turned = updated
+            is_latent = _latent.is_expanded_from(module, latent, turned, k, v)
+            keys, values = (torch.cat([latent, turned], dim=-1), latent) if is_latent else (k, v)
             if (size := max(keys.shape[3], values.shape[3])) > MAX_HEAD:
                 raise UnservedError(f"layer {layer} has heads of {size}, and pages hold up to {MAX_HEAD}")
             sizes = stored_size(keys.shape[3]), stored_size(values.shape[3])

@@ -49,6 +49,11 @@ class Part:
 
     def step(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> Any:
         """Attends causally, and appends. The tensors are packed."""
+        if layer in self._recipe.latent_layers:  # The values are the start of the keys.
+            return self._step_in_runs(layer, q, k, v[..., :0], scores)[..., : v.shape[2]]
+        return self._step_in_runs(layer, q, k, v, scores) if self._runs else self._step(layer, q, k, v, scores)
+
+    def _step_in_runs(self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, scores: Scores) -> Any:
         if not (self._runs and self._recipe.compresses_what_it_sees(layer)):
             return self._step(layer, q, k, v, scores)
         outs = []
@@ -110,7 +115,7 @@ class Part:
             visible = {"mask": places > places[first:, None] - window} if window else {}
         own, lse = lf.attention(q, k, v, layout="shd", return_lse=True, **visible, **_options(scores))
         if past is not None and (held := past.length(layer)):
-            options = _options(scores) | {"sink_logits": None}
+            options: dict[str, Any] = _options(scores) | {"sink_logits": None}
             earlier, earlier_lse = past.attend(layer, q, query_position=held + first, return_lse=True, **options)
             own, _ = lf.merge([own, earlier], [lse, earlier_lse])
         out[row, asked] = own.to(out)

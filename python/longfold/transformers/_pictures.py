@@ -41,7 +41,7 @@ class Vision:
         ids = {kind: getattr(base.config, f"{kind}_token_id", None) for kind in (*_PIXELS, "audio")}
         self._ids = {kind: token for kind, token in ids.items() if isinstance(token, int)}
         encoders = {kind: getattr(base, f"get_{kind}_features", None) for kind in _PIXELS if kind in self._ids}
-        is_served = _ENCODED in parameter_names(type(base))
+        is_served = _ENCODED in parameter_names(base)
         self._inputs = {
             kind: tuple(inspect.signature(each).parameters) for kind, each in encoders.items() if each and is_served
         }
@@ -143,7 +143,7 @@ class Vision:
 
     def _sizes(self, arguments: dict[str, Any]) -> list[_Pictures]:
         """Pictures whose sizes are unknown until they are encoded have no `tokens`."""
-        found, merge = [], getattr(getattr(self._base, "visual", None), "spatial_merge_size", None)
+        found, merge = [], getattr(getattr(self._base, "visual", None), "spatial_merge_size", 0)
         for kind, names in self._inputs.items():
             pixels, grids = arguments.get(names[0]), arguments.get(f"{kind}_grid_thw")
             is_in_patches = self.has_axes and names == (_PIXELS[kind], f"{kind}_grid_thw", "kwargs") and merge
@@ -160,7 +160,8 @@ class Vision:
     @torch.no_grad()
     def _encoded(self, arguments: dict[str, Any]) -> dict[str, Any]:
         own = arguments | {_ENCODED: dict(arguments.get(_ENCODED) or {})}
-        encoded = GenerationMixin._prepare_multimodal_encoder_kwargs_for_generation(self._base, own)
+        encode: Any = GenerationMixin._prepare_multimodal_encoder_kwargs_for_generation
+        encoded: dict[str, Any] = encode(self._base, own)
         return {name: arguments[name] for name in self._layout if name in arguments} | encoded
 
     def _checksums(self, pictures: _Pictures, given: dict[str, Any]) -> list[int]:

@@ -76,7 +76,8 @@ class Probe(Batch):
 
     def _project(self, layer: int, out: torch.Tensor) -> torch.Tensor:
         """Without a projection that takes it, as with a latent, the output counts as it is."""
-        block, added = self._blocks[layer], out.flatten(1)
+        block: Any = self._blocks[layer]
+        added: torch.Tensor = out.flatten(1)
         projection = next((x for name, x in block.named_modules() if _PROJECTION.fullmatch(name)), None)
         if getattr(projection, "in_features", getattr(projection, "nx", None)) != added.shape[1]:
             return added

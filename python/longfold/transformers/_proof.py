@@ -52,8 +52,8 @@ class Proof:
         calls: Counter[tuple[object, ...]] = Counter()
 
         def compare(name: str, found: torch.Tensor) -> torch.Tensor | None:
-            own_rows, own_columns = batch.piece or (slice(None), slice(None))
-            own_rows, own_columns = torch.tensor(rows)[own_rows], torch.arange(COLUMNS)[columns][own_columns]
+            piece = batch.piece or (slice(None), slice(None))
+            own_rows, own_columns = torch.tensor(rows)[piece[0]], torch.arange(COLUMNS)[columns][piece[1]]
             calls[call := (name, *own_rows.tolist(), *own_columns.tolist())] += 1
             whole = next(iter(self._expected[name][calls[call] - 1 :]), None)
             if whole is None or (axis := _rows_axis(whole)) is None:
@@ -90,7 +90,7 @@ class Proof:
             return (other, *output[1:]) if isinstance(output, tuple) else other
 
         mask = self._mask[rows, : columns.stop]
-        if "position_ids" in parameter_names(type(self._decoder)):
+        if "position_ids" in parameter_names(self._decoder):
             arguments["position_ids"] = (mask.cumsum(dim=1) - 1).clamp(min=0)[:, columns]
         with ExitStack() as hooks:
             for name, module in self._decoder.named_modules():

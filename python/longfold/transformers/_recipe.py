@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import longfold as lf
 from longfold import distributed
+from longfold._device import device_id
 from longfold._formats import EXACT_FORMATS, PAGE_TOKENS, Formats, Tiers
 from longfold.transformers._geometry import Geometry
 from longfold.transformers._mixed import MixedCache
@@ -35,7 +36,7 @@ class Recipe:
     def make_pages(self) -> lf.Cache:
         """It may be another class, which has as much of `lf.Cache` as a batch uses."""
         heads = self.geometry.heads
-        by_layer = {layer: (x.count, x.key_dim, x.value_dim, x.chunk) for layer, x in enumerate(heads) if x}
+        by_layer = {layer: (x.count, x.key_dim, self._value_dim(layer), x.chunk) for layer, x in enumerate(heads) if x}
         kinds = list(dict.fromkeys(by_layer.values()))
         if len(kinds) == 1 and not self.geometry.has_chunks:
             return self._pages_of(list(by_layer))
@@ -51,12 +52,14 @@ class Recipe:
         heads = self.geometry.heads[layers[0]]
         assert heads is not None
         shape = self.geometry.layers, heads.count, heads.key_dim
+        # The other layers stay empty, and need not have options that suit a latent.
+        alike = [layers[0] if layers[0] in self.latent_layers and x not in layers else x for x in range(shape[0])]
         options: dict[str, Any] = {
-            "value_dim": heads.value_dim,
+            "value_dim": self._value_dim(layers[0]),
             "window": self.geometry.windows,
-            "keys": [formats.keys for formats in self.formats],
-            "values": [formats.values for formats in self.formats],
-            "device": self.devices,
+            "keys": [self.formats[layer].keys for layer in alike],
+            "values": [self.formats[layer].values for layer in alike],
+            "device": [self.devices[layer] for layer in alike],
             "dtype": self.dtype,
             "seed": self.seed,
             **vars(self.tiers),
@@ -68,8 +71,24 @@ class Recipe:
         ropes = [rope if layer in layers else None for layer, rope in enumerate(self.ropes)]
         return lf.Cache(*shape, rope=ropes, **options)
 
-    def without_chunks(self) -> "Recipe":
-        heads = tuple(each and replace(each, chunk=None) for each in self.geometry.heads)
+    def _value_dim(self, layer: int) -> int:
+        heads = self.geometry.heads[layer]
+        return 0 if heads is None or layer in self.latent_layers else heads.value_dim
+
+    @functools.cached_property
+    def latent_layers(self) -> frozenset[int]:
+        """Those whose pages hold a latent once, as both key and value. Any other holds its values a second time."""
+
+        def is_served(layer: int) -> bool:
+            formats, is_on_host = self.formats[layer], device_id(self.devices[layer]) in ("cpu", "reference")
+            is_plain = formats.keys == formats.values and not formats.has_basis and "qjl" not in formats.keys
+            return is_plain and is_on_host and self.group is None
+
+        return frozenset(x for x, heads in enumerate(self.geometry.heads) if heads and heads.is_latent and is_served(x))
+
+    def plain(self) -> "Recipe":
+        """A recipe whose layers take keys and values in one sequence, without chunks or latents."""
+        heads = tuple(each and replace(each, chunk=None, is_latent=False) for each in self.geometry.heads)
         return replace(self, geometry=replace(self.geometry, heads=heads))
 
     def variants_of(self, layer: int, formats: list[Formats]) -> "Recipe":
@@ -77,7 +96,7 @@ class Recipe:
         count = len(formats)
         return replace(
             self,
-            geometry=Geometry((self.geometry.heads[layer],) * count),
+            geometry=Geometry((self.plain().geometry.heads[layer],) * count),
             formats=tuple(formats),
             ropes=(self.ropes[layer],) * count,
             devices=(self.devices[layer],) * count,

@@ -6,7 +6,6 @@ other cache, or none, go through untouched.
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -66,7 +65,9 @@ class RoutedForward(ForwardWrapper):
     def _begin_and_start_layers(self, cache: CompressedCache, arguments: dict[str, Any]) -> dict[str, Any]:
         call = self._checked(cache, arguments)
         self.begin(call)
-        return self._start_layers(call)
+        arguments = self._start_layers(call)
+        cache._batch.is_irregular = cache._batch.goes_row_by_row or cache._reads_padding()
+        return arguments
 
     def _checked(self, cache: CompressedCache, arguments: dict[str, Any]) -> Call:
         """Refuses what cannot be served, and settles the positions. torch.compile can follow this."""
@@ -136,12 +137,12 @@ class RoutedForward(ForwardWrapper):
     def _within_pass(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
         if self.module is not self.decoder:
             return self.__wrapped__(**arguments)
-        if torch.compiler.is_compiling():
-            return self._run_layers(cache._batch, **arguments)
-        run_layers = functools.partial(self._run_layers, cache._batch)
-        if cache._batch.is_plain_step:
-            return cache._forward(run_layers, arguments)
-        return self._run_columns(cache, run_layers, arguments)
+        batch = cache._batch
+        if batch.is_irregular:
+            return self._run_irregular(cache, arguments)
+        if torch.compiler.is_compiling() or not batch.is_plain_step:
+            return self._run_layers(batch, **arguments)
+        return cache._forward(functools.partial(self._run_layers, batch), arguments)
 
     def _run_layers(self, batch: Batch, /, **arguments: Any) -> Any:
         batch.attended, geometry = 0, batch.recipe.geometry
@@ -153,17 +154,17 @@ class RoutedForward(ForwardWrapper):
             )
         return output
 
-    @staticmethod
-    def _run_columns(cache: CompressedCache, run_layers: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        batch, new, is_read_at_padding = cache._batch, cache._batch.new, cache._reads_padding()
-        if (is_apart := batch.goes_row_by_row) or is_read_at_padding:
-            arguments.pop("logits_to_keep", None)  # A decoder that takes it leaves out the other columns.
-        if is_apart:
+    @uncompiled
+    def _run_irregular(self, cache: CompressedCache, arguments: dict[str, Any]) -> Any:
+        batch, new = cache._batch, cache._batch.new
+        run_layers = functools.partial(self._run_layers, batch)
+        arguments.pop("logits_to_keep", None)  # A decoder that takes it leaves out the other columns.
+        if batch.goes_row_by_row:
             outputs = batch.row_by_row(lambda *tokens: run_layers(**_inputs.of_row(arguments, new, *tokens)))
             output = _inputs.joined_outputs(outputs, new)
         else:
             output = run_layers(**arguments)
-        if is_read_at_padding:  # `generate` takes each row's prediction from the last column.
+        if cache._reads_padding():  # `generate` takes each row's prediction from the last column.
             last = [int(new.columns_of(row)[-1]) for row in range(len(new.counts))]
             hidden = pytree.tree_leaves(output)[0]
             hidden[:, -1] = hidden[range(len(last)), last]
@@ -178,7 +179,7 @@ class RoutedForward(ForwardWrapper):
             return embedding_marks(inputs)
         if self.vision is None:
             return inputs
-        prompt = generation and generation.marked_prompt
+        prompt = generation.marked_prompt if generation else None
         if prompt is None or held >= prompt.shape[1]:
             return self.vision.marked_in_forward(inputs, call.arguments)
         part = prompt[:, held : held + call.width].repeat_interleave(call.rows // len(prompt), dim=0)

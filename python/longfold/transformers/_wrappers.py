@@ -7,6 +7,8 @@ from typing import Any, ClassVar, TypeVar, cast
 
 import torch
 
+from longfold.transformers._active import parameter_names
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -52,7 +54,7 @@ class ForwardWrapper(MethodWrapper):
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self.module = module
-        self.parameter_names = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.parameter_names = list(parameter_names(module))
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self.parameter_names, args, strict=False), **kwargs)
