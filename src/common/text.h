@@ -22,7 +22,7 @@ class TextPart {
  public:
   template <typename T>
   TextPart(const T& value)
-      : value_(&value),
+      : value_(&value),  // NOLINT(bugprone-multi-level-implicit-pointer-conversion): a part may be a pointer.
         write_([](std::ostream& stream, const void* part) { stream << *static_cast<const T*>(part); }) {}
   /// Literals of every length share this one.
   TextPart(const char* characters);
