@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
-from devtools import aarch64, builds, chromium, environment, linters, packages, sanitizers
+from devtools import aarch64, builds, chromium, environment, linters, packages, sanitizers, serving
 from devtools.process import DevError, run
 
 
@@ -94,6 +94,11 @@ def browser(arguments: list[str]) -> None:
     chromium.run_tests(arguments)
 
 
+def vllm(arguments: list[str]) -> None:
+    """Run the vLLM plug-in's tests, with the real server, in an environment of their own. Takes pytest's arguments."""
+    serving.run_tests(arguments)
+
+
 def arm(arguments: list[str]) -> None:
     """Cross-compile for 64-bit Arm and run the CPU tests under QEMU. Takes GoogleTest's arguments."""
     aarch64.run_tests(arguments)
@@ -148,6 +153,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "subgroups": subgroups,
     "cuda": cuda,
     "browser": browser,
+    "vllm": vllm,
     "arm": arm,
     "package": package,
     "lint": lint,
