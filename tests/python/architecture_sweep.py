@@ -57,7 +57,7 @@ def _small_settings(config, is_text=True):
             settings[name] = _small_settings(inner, "text" in name) | {"model_type": inner.model_type}
         elif name.endswith(("token_id", "token_index")) and value is not None:
             settings[name] = 0 if name.startswith(("pad", "bos", "eos")) else VOCABULARY - 1 - len(name)
-        elif type(value) is int and value > 0 and size:
+        elif size and ((type(value) is int and value > 0) or name in ("head_dim", "num_key_value_heads")):
             settings[name] = 1 if name.endswith("layers") and not is_text else size
         elif isinstance(value, list) and len(value) == layers and is_text:
             kinds = [x for index, x in enumerate(value) if x not in value[:index]]

@@ -129,7 +129,8 @@ class StateLayer(LinearAttentionCacheLayerMixin):
     def _states(self) -> States:
         if active() is not self._batch:  # Whoever gets a state may write to it.
             raise ValueError(NOT_ENABLED)
-        return self._batch.states
+        states: States = self._batch.states
+        return states
 
 
 class HybridLayer(StateLayer, AttentionLayer):  # type: ignore[override]

@@ -81,10 +81,10 @@ class Probe(Batch):
         projection = next((x for name, x in block.named_modules() if _PROJECTION.fullmatch(name)), None)
         if getattr(projection, "in_features", getattr(projection, "nx", None)) != added.shape[1]:
             return added
-        added = cast(Any, projection)(added)
+        projected: torch.Tensor = cast(Any, projection)(added)
         if hasattr(block, "pre_feedforward_layernorm"):  # As in Gemma, where the name means what it says.
-            added = block.post_attention_layernorm(added)
-        return added
+            projected = block.post_attention_layernorm(projected)
+        return projected
 
     def _weigh(self, layer: int, block: Any, inputs: Any, output: Any) -> None:
         if active_batch.get() is not self:  # Another thread's call.
