@@ -53,11 +53,6 @@ target_compile_features(longfold PUBLIC cxx_std_20)
 target_include_directories(longfold PUBLIC include PRIVATE src)
 target_link_libraries(longfold PRIVATE hwy::hwy wgpu::native nlohmann_json::nlohmann_json xxhash::headers
                                        OpenMP::OpenMP_CXX)
-# The kernels keep arrays of vectors, which scalable vector types cannot form. The x86 sets left out would add compile
-# time and no instruction that the kernels use.
-set(unused_simd HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV
-                HWY_SSSE3 HWY_SSE4 HWY_AVX3_ZEN4 HWY_AVX3_SPR HWY_AVX10_2)
-list(JOIN unused_simd "|" unused_simd)
 target_compile_definitions(longfold PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd})")
 
 # For callers who make WebGPU objects of their own.

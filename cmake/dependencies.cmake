@@ -124,6 +124,14 @@ endfunction()
 if(NOT TARGET hwy::hwy)
   longfold_find_or_fetch(hwy 1.4 highway)
 endif()
+# The kernels keep arrays of vectors, which scalable vector types cannot form. The x86 sets left out would add compile
+# time and no instruction that the kernels use.
+set(unused_simd HWY_SVE HWY_SVE2 HWY_SVE_256 HWY_SVE2_128 HWY_RVV
+                HWY_SSSE3 HWY_SSE4 HWY_AVX3_ZEN4 HWY_AVX3_SPR HWY_AVX10_2)
+list(JOIN unused_simd "|" unused_simd)
+if(longfold_needs_only_highway)
+  return()
+endif()
 if(NOT TARGET wgpu::native)
   longfold_find_or_fetch_wgpu()
 endif()

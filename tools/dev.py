@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
-from devtools import aarch64, builds, chromium, environment, linters, packages, sanitizers, serving
+from devtools import aarch64, builds, chromium, environment, linters, llama, packages, sanitizers, serving
 from devtools.process import DevError, run
 
 
@@ -97,6 +97,9 @@ def browser(arguments: list[str]) -> None:
 def vllm(arguments: list[str]) -> None:
     """Run the vLLM plug-in's tests, with the real server, in an environment of their own. Takes pytest's arguments."""
     serving.run_tests(arguments)
+def llama_cpp(arguments: list[str]) -> None:
+    """Build a pinned llama.cpp and the ggml back end, and test them together. Takes pytest's arguments."""
+    llama.run_tests(arguments)
 
 
 def arm(arguments: list[str]) -> None:
@@ -154,6 +157,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "cuda": cuda,
     "browser": browser,
     "vllm": vllm,
+    "llama": llama_cpp,
     "arm": arm,
     "package": package,
     "lint": lint,

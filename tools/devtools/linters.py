@@ -14,7 +14,7 @@ from devtools.builds import RELEASE_TREE
 from devtools.environment import BIN
 from devtools.process import BUILD, ROOT, DevError, announce, run
 
-_SOURCE_FOLDERS = ("bench", "examples", "include", "python", "src", "tests", "tools")
+_SOURCE_FOLDERS = ("bench", "examples", "include", "integrations", "python", "src", "tests", "tools")
 _CPP_UNITS = (".cpp", ".cc")
 _CPP = (*_CPP_UNITS, ".h", ".hpp", ".c", ".cu", ".cuh")
 _PYTHON = (".py", ".pyi")
@@ -100,8 +100,9 @@ def _prepare_clang_tidy() -> tuple[Path, str]:
 
 def _clang_tidy(units: Sequence[Path]) -> None:
     folder, built = _prepare_clang_tidy()
-    # A build has either src/backends/cuda or its stand-in, and no command for the other.
-    units = [unit for unit in units if "cuda" not in str(unit) or str(unit) in built]
+    # A build has either src/backends/cuda or its stand-in, and no command for the other. Nor has it any for the ggml
+    # back end, which needs llama.cpp's headers.
+    units = [unit for unit in units if not re.search("cuda|ggml", str(unit)) or str(unit) in built]
     command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", folder]
     command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{folder}")]
 
