@@ -97,6 +97,8 @@ def browser(arguments: list[str]) -> None:
 def vllm(arguments: list[str]) -> None:
     """Run the vLLM plug-in's tests, with the real server, in an environment of their own. Takes pytest's arguments."""
     serving.run_tests(arguments)
+
+
 def llama_cpp(arguments: list[str]) -> None:
     """Build a pinned llama.cpp and the ggml back end, and test them together. Takes pytest's arguments."""
     llama.run_tests(arguments)
