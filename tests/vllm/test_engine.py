@@ -56,6 +56,17 @@ def test_batches_chunks_and_prefix_hits(checkpoint, name, graphs):
     assert max(divergences(make_model(name), answers)) < INT8_BOUND
 
 
+def test_a_hit_inside_a_block(checkpoint):
+    """vLLM then copies the codes of that block into another, which earlier requests have used."""
+    options = {"block_size": 256, "prefix_match_unit": 64, "num_gpu_blocks_override": 7, "max_model_len": 256}
+    text, answers = prompt(130, 0), []
+    with engine(checkpoint("hybrid"), "longfold_int8", **options, **({"dtype": "float16"} if ON_GPU else {})) as llm:
+        for tokens in (prompt(200, 1), prompt(200, 2), prompt(200, 3), text, text + prompt(20, 4)):
+            answers += generate(llm, [tokens], 2)
+    assert answers[-1].cached_tokens == 128
+    assert max(divergences(make_model("hybrid"), answers)) < INT8_BOUND
+
+
 @with_graphs_too
 def test_preemption_and_reused_blocks(checkpoint, graphs):
     options = {"block_size": 64, "num_gpu_blocks_override": 17, "max_model_len": 512}
