@@ -5,9 +5,11 @@ function(longfold_shorten_build)
                  llama-bench-impl test-backend-ops)
     target_compile_options(${target} PRIVATE -O0)
   endforeach()
+  file(GLOB core src/llama-*.cpp)
+  set_source_files_properties(${core} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION OFF)
   foreach(file llama-batch llama-context llama-graph llama-kv-cache)
     set_source_files_properties(src/${file}.cpp TARGET_DIRECTORY llama
-                                PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON)
+                                PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
   endforeach()
   foreach(target llama llama-common mtmd)
     target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <cmath> <filesystem> <fstream> <functional> <map>

@@ -15,7 +15,7 @@ namespace longfold::ggml {
 namespace {
 
 constexpr const char* kName = "Longfold";
-constexpr std::string_view kSetUseReference = "ggml_backend_cpu_set_use_ref";
+constexpr const char* kSetUseReference = "ggml_backend_cpu_set_use_ref";
 
 /// ggml's CPU device, and its functions as they were.
 struct Cpu {
@@ -43,12 +43,13 @@ ggml_backend_t start_backend(ggml_backend_dev_t device, const char* parameters) 
 /// A back end that is asked for ggml's reference code gets nothing else, so that ggml's tests compare us with that.
 void set_use_reference(ggml_backend_t backend, bool use) {
   backend->iface.graph_compute = use ? cpu.compute.load() : compute;
-  reinterpret_cast<decltype(&set_use_reference)>(cpu.address_of(kSetUseReference.data()))(backend, use);
+  reinterpret_cast<decltype(&set_use_reference)>(cpu.address_of(kSetUseReference))(backend, use);
 }
 
 void* find_function(ggml_backend_reg_t /*registration*/, const char* name) {
   void* function = cpu.address_of(name);
-  return function != nullptr && name == kSetUseReference ? reinterpret_cast<void*>(set_use_reference) : function;
+  return function != nullptr && std::string_view(name) == kSetUseReference ? reinterpret_cast<void*>(set_use_reference)
+                                                                           : function;
 }
 
 bool supports(ggml_backend_dev_t /*device*/, const ggml_tensor* node) {
