@@ -117,12 +117,14 @@ fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query:
     let grid = key_grid(stage);
     let column = Page(page.slab, page.at + quad, page.tokens);
     let slices = group_slices(grid.bits);
+    let scale_words = key_piece(page.slab, page.at + KEY_SCALES[stage] + quad / 2u);
     var scores = mat4x4f();
     for (var first_slice = 0u; first_slice < QUERY_SLICES; first_slice += CHUNK_SLICES) {
         let begin = first_slice / slices + part.index;
         let end = min(first_slice + CHUNK_SLICES, QUERY_SLICES) / slices;
         let piece = first_slice / 2u + quad;
-        // This is on its way while the query is made.
+        // These are on their way while the query is made.
+        var next = key_group(column, stage, min(begin, end - 1u));
         var mean = vec4u();
         if KEY_CENTRED && stage == 0u && piece < KEY_DIM / 8u {
             mean = key_piece(page.slab, page.at + KEY_TAIL + piece);
@@ -136,7 +138,10 @@ fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query:
 
         var products = Products();
         for (var g = begin; g < end; g += part.count) {
-            var group = key_group(column, stage, g);
+            var group = next;
+            if g + part.count < end {
+                next = key_group(column, stage, g + part.count);
+            }
             let owner = thread - quad + (slices * g - first_slice) / 2u;
             if after_loads(g) {
                 for (var slice = 0u; slice < slices; slice++) {
@@ -147,7 +152,6 @@ fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query:
         }
         scores += unscaled_scores(products, grid, part, step_and_sum[0], step_and_sum[1]);
     }
-    let scale_words = key_piece(page.slab, page.at + KEY_SCALES[stage] + quad / 2u);
     return scale_columns(scores, unpack_scales(scale_words, quad));
 }
 
