@@ -143,14 +143,14 @@ class PagedKernels:
         `max_queries` is the most new tokens that a row is expected to have; results do not depend on its being true.
         `reuse_plan` promises that the last call on this workspace had the same tables and shapes, as layers do.
         """
-        options = scale, softcap, window, max_queries, bool(reuse_plan)
+        options = scale, softcap, window, max_queries
         if is_traced(q):
             from longfold.ops import paged_attend
 
             sinks = None if sink_logits is None else sink_logits.detach()
             paged_attend(self.spec, *batch, q.detach(), out, workspace, lse, sinks, *options)
             return
-        self._attend(batch, q, out, workspace, lse, sink_logits, *options)
+        self._attend(batch, q, out, workspace, lse, sink_logits, *options, reuse_plan=bool(reuse_plan))
         if is_torch(out):  # Autograd may have saved what it held.
             sys.modules["torch"].autograd.graph.increment_version((out, lse) if is_torch(lse) else out)
 
@@ -173,6 +173,7 @@ class PagedKernels:
         softcap: float | None,
         window: int | None,
         max_queries: int | None,
+        *,
         reuse_plan: bool,
     ) -> None:
         arrays = (

@@ -50,10 +50,11 @@ def paged_encode(spec: str, *members: Any) -> None:
     "longfold::paged_attend",
     mutates_args=("out", "workspace", "lse"),
     schema=f"({_batch_schema()}, Tensor q, Tensor(a!) out, Tensor(b!) workspace, Tensor(c!)? lse, Tensor? sink_logits, "
-    "float? scale, float? softcap, SymInt? window, SymInt? max_queries, bool reuse_plan) -> ()",
+    "float? scale, float? softcap, SymInt? window, SymInt? max_queries) -> ()",
 )
 def paged_attend(spec: str, *arguments: Any) -> None:
-    _kernels(spec)._attend(PagedBatch(*arguments[:_BATCH_MEMBERS]), *arguments[_BATCH_MEMBERS:])
+    # A compiler may hand each call its own copy of the workspace, so the operator always plans.
+    _kernels(spec)._attend(PagedBatch(*arguments[:_BATCH_MEMBERS]), *arguments[_BATCH_MEMBERS:], reuse_plan=False)
 
 
 for _in_place in (paged_store, paged_encode, paged_attend):

@@ -43,7 +43,7 @@ def test_opcheck_of_the_paged_operators(device, name):
     options = (engine.lse, normal(device, HEADS), 0.1, 5.0, 30, 70) if name == "int4" else (None,) * 6
     assert_passes_opcheck(torch.ops.longfold.paged_store, *batch, engine.k.clone(), engine.v.clone())
     assert_passes_opcheck(torch.ops.longfold.paged_encode, *batch)
-    assert_passes_opcheck(torch.ops.longfold.paged_attend, *batch, engine.q, *results, *options, False)
+    assert_passes_opcheck(torch.ops.longfold.paged_attend, *batch, engine.q, *results, *options)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -31,7 +31,6 @@ struct BlockMemory {
   static constexpr Way kWay = kWayOfCodes;
   static constexpr int kRows = kRowsAndWarps;
   static constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
-  static constexpr int kBasisQueries = kLists;  ///< In the order of RoPE's pairs, after the queries of the lists.
   /// If a warp reads every list, the sums of its codes come first, and the unrotated rest second.
   static constexpr int kSpaces = kWay == Way::kTable ? 1 : 2;
   static constexpr int kSpacesOfWeights = kWay == Way::kIntegers ? 2 : 1;
@@ -91,7 +90,7 @@ __device__ void place_queries(const Task& task, Shared& shared, Meanwhile meanwh
       const int2 both = dimensions_of(p.codecs[0].basis, j / 2);
       own = factor * task.query(row, j % 2 == 0 ? both.x : both.y);
     });
-    place_query(pairs, false, shared.queries[Shared::kBasisQueries]);
+    place_query(pairs, false, shared.queries[kBasisQueries]);
   }
 
 #pragma unroll 1
@@ -291,6 +290,7 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
 template <int kDim, Way kWay, int kRows = kDecodeWarps>
 AttendKernel kernel_for() {
   using Shared = BlockMemory<kDim, kWay, kRows>;
+  static_assert(sizeof(Shared) <= 99 << 10, "Ada has no more for a block");
   return {.function = attend_decode<Shared>,
           .threads = kRows * kWarp,
           .shared_bytes = sizeof(Shared),

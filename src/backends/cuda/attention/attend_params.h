@@ -23,7 +23,7 @@ constexpr int kLists = 3;
 constexpr int kQuantizedList = 0;
 constexpr int kExactList = 1;  ///< The first exact one, which is also that of dense tensors.
 
-constexpr int kDecodeWarps = 8;  ///< One for each row of the smaller side of `mma`.
+constexpr int kDecodeWarps = 8;  ///< Of a large block: one for each row of the smaller side of `mma`.
 
 constexpr int kUnbounded = 1 << 30;  ///< No position reaches this.
 constexpr float kLog2e = 1.4426950408889634F;
@@ -89,7 +89,7 @@ struct Plan {
   int blocks_taken;  ///< Beyond the grid's own, by blocks that have finished one.
 };
 
-/// A plan that a kernel has made from the caller's tables. Nothing in it depends on where the tensors lie.
+/// A plan that a kernel has made from the caller's tables. It does not depend on where pools, queries and results lie.
 struct DevicePlan : Plan {
   std::uint64_t shapes;  ///< A hash of all that the host knew.
   int used_queries;      ///< The results of the others are zeros,

@@ -9,6 +9,8 @@
 
 namespace longfold::cuda {
 
+constexpr int kBasisQueries = kLists;  ///< In the order of RoPE's pairs, after the queries of the lists.
+
 /// A lane has the scores of row `quad()`, and the sums of rows 2 t and 2 t + 1, where t is its
 /// place in the quad: so the scores, as they come, are the second operand of the product with the values.
 template <typename Shared>
@@ -160,7 +162,7 @@ class FloatAttention {
         load_cached(words[(step + 1) / 2 % 2][i], rows[i] + 2 * (step + 1));
       }
       unsigned q[4];
-      load_queries(Shared::kBasisQueries, step, q);
+      load_queries(kBasisQueries, step, q);
       Turner turners[2] = {{shared_.rates.entries[2 * step][place_in_quad()], position + quad()},
                            {shared_.rates.entries[2 * step + 1][place_in_quad()], position + quad()}};
 #pragma unroll

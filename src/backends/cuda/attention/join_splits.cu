@@ -98,7 +98,8 @@ __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kH
 }  // namespace
 
 void join_splits(Call& call, const Attend& params, int blocks) {
-  const Launch shape{.blocks = dim3(blocks, params.heads), .threads = kThreads, .starts_early = true};
+  // Under an earlier plan with no blocks, the attention kernel ends without having waited for those before it.
+  const Launch shape{.blocks = dim3(blocks, params.heads), .threads = kThreads, .starts_early = !params.is_planned};
   const AttendRules& rules = params;
   if (params.large_table != nullptr) return call.launch(join<false>, shape, Join<false>{rules});
   call.launch(join<true>, shape, Join<true>{rules, params.small_table});

@@ -71,8 +71,7 @@ void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* 
 void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head);
 
 /// `Quantizer::columns` of one stage, twice: as floats, and then as operands of `mma`. Of those, a word holds an
-/// element rounded to bf16 and what that left over. Element j of a column lies at j / 32 * 32 + (j % 32 / 8 * 2 + j %
-/// 2) * 4 + j % 8 / 2, so that quad g loads its four words of each 32 at once.
+/// element rounded to bf16 and what that left over. Each 32 are ordered so that a quad loads its four words at once.
 std::vector<std::uint32_t> columns_for_decode(const core::Quantizer& quantizer);
 
 /// Lane t of a quad finds the scales of its sixteen tokens side by side.

@@ -116,10 +116,14 @@ __global__ void __launch_bounds__(kPlanThreads) make_plans(const __grid_constant
   if (p.prefill.count > 0) p.prefill.make_plan();
 }
 
-/// Of all that a plan depends on, but for the numbers in the tables.
-std::uint64_t hash_of_shapes(const core::PagedAttendCall& paged, const Attend& params, const PlanningMemory& memory) {
+/// Of all that a plan depends on, but for the numbers in the tables. Items point into the workspace, so a copy of that
+/// holds no plan.
+std::uint64_t hash_of_shapes(const core::PagedAttendCall& paged, const Attend& params, const PlanningMemory& memory,
+                             bool has_prefill) {
   const Tensor& exact = paged.batch.exact_pages ? *paged.batch.exact_pages : paged.batch.pages;
-  const std::array<std::int64_t, 19> numbers{paged.rows(),
+  const std::array<std::int64_t, 21> numbers{has_prefill,
+                                             reinterpret_cast<std::intptr_t>(params.device_plan),
+                                             paged.rows(),
                                              paged.row_pages(),
                                              paged.pages(),
                                              paged.slots(),
@@ -225,7 +229,7 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
   }
 
   few.queries_to_fill = static_cast<int>(queries);
-  few.shapes = hash_of_shapes(paged, few, few_memory);
+  few.shapes = hash_of_shapes(paged, few, few_memory, has_prefill);
   few.is_planned = paged.reuse_plan && !has_prefill;
   if (!few.is_planned) {
     const auto size = static_cast<std::int64_t>(size_of(few.queries.dtype));
