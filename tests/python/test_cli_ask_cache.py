@@ -28,9 +28,10 @@ def test_a_second_question_skips_the_document(ask, tmp_path, options):
     assert second["reused_tokens"] == 1 + len(TEXT.encode())
     assert "Reusing" in remarks
     assert path.stat().st_mtime_ns == written
-    assert second == ask("--cache", tmp_path / "new", *options, question=question)[0] | {
-        "reused_tokens": second["reused_tokens"]
-    }
+    fresh = ask("--cache", tmp_path / "new", *options, question=question)[0]
+    # After a load, errors are measured in stretches that begin where the file ends.
+    errors = pytest.approx(fresh["layer_errors"], rel=0.2)
+    assert second == fresh | {"reused_tokens": second["reused_tokens"], "layer_errors": errors}
 
 
 @pytest.mark.parametrize(("architecture", "kept"), [("llama", 256), ("mistral", 0), ("qwen3.5", 0)])
