@@ -2,13 +2,21 @@
 
 import copy
 import pickle
+from contextlib import ExitStack
 
 import pytest
 import torch
 from architecture_sweep import small_model
-from plug_in_support import assert_same_generation, assert_same_logits, columns_read, exact_cache, generate
+from plug_in_support import (
+    assert_same_generation,
+    assert_same_logits,
+    columns_read,
+    exact_cache,
+    generate,
+    relative_error,
+)
 from tiny_models import random_tokens, save_checkpoint, tiny_model
-from transformers import AutoTokenizer, DynamicCache, pipeline
+from transformers import AutoTokenizer, DynamicCache, GenerationConfig, pipeline
 
 from longfold.transformers import disable, enable
 from longfold.transformers._batch import CHECKPOINT_GAP
@@ -150,6 +158,8 @@ class TestDefault:
         for options in ({"use_cache": False}, {"cache_implementation": "static"}, {"output_attentions": True}):
             assert_same_generation(generate(model, prompt, **options), expected)
         assert_same_generation(generate(model, prompt, DynamicCache()), expected)
+        model.generate(prompt, GenerationConfig(max_new_tokens=2, cache_implementation="static"))
+        assert model.generate(prompt, custom_generate=lambda _, input_ids, **__: input_ids, max_length=30).equal(prompt)
         model(prompt)
         disable(model)
         generate(model, prompt)
@@ -158,10 +168,54 @@ class TestDefault:
     def test_the_caller_never_has_to_reset_it(self):
         model, prompt = tiny_model(), TEXT[:1, :20]
         cache = enable(model, default=True, **EXACT)
-        assert generate(model, prompt).cache is cache
+        assert generate(model, prompt).cache.get_seq_length() == cache.get_seq_length() == 31
         model.model.layers[0].self_attn.v_proj.weight.mul_(2)
         assert_same_generation(generate(model, prompt), generate(model, prompt, DynamicCache()))
         assert (cache.reused_tokens, cache.get_seq_length()) == (0, 31)
+
+    @pytest.mark.parametrize("options", [EXACT, {"memory_budget": "4MB", "max_tokens": 40, "dtype": "f32"}], ids=str)
+    def test_a_later_call_leaves_a_returned_cache_alone(self, options):
+        model = tiny_model()
+        enable(model, default=True, **options)
+        first, *_ = [generate(model, TEXT[row, None, :20]) for row in (0, 1, 1)]
+        found = model(first.sequences[:, -1:], past_key_values=first.cache).logits
+        assert relative_error(found, model(first.sequences).logits[:, -1:]) < 0.01
+
+    @pytest.mark.parametrize("circumstance", ["hook", "dropout", "autocast", "type"])
+    def test_keys_from_other_circumstances_are_not_reused(self, circumstance):
+        model, prompt = tiny_model("gpt2", attn_pdrop=0.0), TEXT[:1, :20]
+        cache = enable(model, default=True, **EXACT)
+        with ExitStack() as meanwhile:
+            if circumstance == "hook":
+                meanwhile.enter_context(model.transformer.h[0].mlp.register_forward_hook(lambda _, __, x: -x))
+            meanwhile.enter_context(torch.autocast("cpu", enabled=circumstance == "autocast"))
+            model.train(circumstance == "dropout").to(torch.bfloat16 if circumstance == "type" else torch.float32)
+            generate(model, prompt)
+        assert cache.get_seq_length() == 31
+        expected = generate(model.eval().float(), prompt, DynamicCache())
+        for reused in (0, 19):
+            assert_same_generation(generate(model, prompt), expected)
+            assert cache.reused_tokens == reused
+
+    def test_attention_dropout_keeps_transformers_own_way(self):
+        model = tiny_model("gpt2").train()
+        expected = generate(model, TEXT[:1, :20])
+        enable(model, default=True, **EXACT)
+        assert_same_generation(generate(model, TEXT[:1, :20]), expected)
+
+    def test_hidden_states_cover_the_whole_prompt(self):
+        model = tiny_model()
+        expected = generate(model, TEXT[:1, :20], output_hidden_states=True).hidden_states[0]
+        enable(model, default=True, **EXACT)
+        for _ in range(2):
+            assert_same_logits(generate(model, TEXT[:1, :20], output_hidden_states=True).hidden_states[0], expected)
+
+    def test_a_memory_budget_is_shared_out_anew_for_beams(self):
+        model, prompt = tiny_model(), TEXT[:1, :20]
+        expected = model.generate(prompt, max_new_tokens=3, num_beams=2)
+        enable(model, default=True, memory_budget="4MB", max_tokens=40)
+        model.generate(prompt, max_new_tokens=3)
+        assert model.generate(prompt, max_new_tokens=3, num_beams=2).tolist() == expected.tolist()
 
     def test_calls_within_a_call_an_assistant_and_copies_of_the_model(self):
         model, assistant, prompt = tiny_model(), tiny_model(seed=1), TEXT[:1, :20]

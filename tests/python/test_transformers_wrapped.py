@@ -128,3 +128,46 @@ def test_a_pickled_cache_goes_on_as_the_original(options, tmp_path):
         generate(other, TOKENS, copy.deepcopy(twin), mask)
     assert_same_generation(generate(model, TOKENS, twin, mask), generate(model, TOKENS, cache, mask))
     assert twin.reused_tokens == 290
+
+
+def test_a_pickle_holds_no_cropped_token():
+    model = tiny_model()
+    model(TOKENS[:1, :40], past_key_values=(cache := exact_cache(model)))
+    cache.crop(-5)
+    data = pickle.dumps(cache)
+    assert TOKENS[0, :35].numpy().tobytes() in data
+    assert TOKENS[0, 35:40].numpy().tobytes() not in data
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_offloaded_weights_tell_models_apart(on_disk, tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    model, same, other = tiny_model(), tiny_model(), tiny_model(seed=1)
+    for name, each in [("same", same), ("other", other)]:
+        if on_disk:
+            accelerate.disk_offload(each, tmp_path / name, execution_device="cpu")
+        else:
+            accelerate.cpu_offload(each, execution_device="cpu")
+        enable(each)
+    generate(same, TOKENS[:1, :20], cache := exact_cache(same))
+    with pytest.raises(ValueError, match="another model"):
+        generate(other, TOKENS[:1, :30], cache)
+    cache.save(tmp_path / "cache")
+    (loaded := exact_cache(model)).load(tmp_path / "cache")
+    assert_same_generation(generate(model, TOKENS[:1, :30], loaded), generate(model, TOKENS[:1, :30]))
+    assert loaded.reused_tokens == 20
+
+
+def test_an_adapters_dropout_does_not_stay_in_a_latents_matrix():
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=["kv_b_proj"], lora_dropout=0.5, init_lora_weights=False)
+    model = peft.get_peft_model(small_model("minicpm3"), config)
+    cache = exact_cache(model)
+    with torch.no_grad():  # As a step of training would.
+        model.get_input_embeddings().weight.mul_(2)
+    generate(model.train().get_base_model(), TOKENS[:1, :20], cache)
+    cache.reset()
+    assert_same_logits(model.eval()(TOKENS[:1, :20], past_key_values=cache).logits, model(TOKENS[:1, :20]).logits)
+    with pytest.raises(ValueError, match="adapter_names for adapters on kv_b_proj"):
+        model(TOKENS[:1, 20:22], past_key_values=cache, adapter_names=["default"])
+    assert cache.get_seq_length() == 20

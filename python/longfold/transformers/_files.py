@@ -61,8 +61,10 @@ def packed(contents: Contents) -> tuple[Contents, list[PackedRow]]:
     rows = [{key: _as_bytes(part) for key, part in _parts(row).items()} for row in contents.rows]
     errors = contents.damage.errors(contents.recipe) if contents.damage and contents.damage.has_compressed else None
     damage = contents.damage and replace(Damage.saved(errors, None), judged=int(errors is not None))
-    states = contents.states.before_last(0)
-    return replace(contents, pages=cast(Any, None), rows=[], states=states, damage=damage, checkpoints=()), rows
+    # Copies, since a view would take its whole storage along, with what a crop has cut away.
+    mask, states = None if contents.mask is None else contents.mask.clone(), contents.states.select(range(len(rows)))
+    contents = replace(contents, token_ids=contents.token_ids.clone(), mask=mask, states=states)
+    return replace(contents, pages=cast(Any, None), rows=[], damage=damage, checkpoints=()), rows
 
 
 def unpacked(contents: Contents, rows: list[PackedRow]) -> Contents:

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 import torch
 import torch.nn.functional as F
 from transformers import Cache, GenerationMixin
+from transformers.utils.generic import ModelOutput
 
 from longfold.transformers import _adapters, _inputs, _pictures, _prompts
 from longfold.transformers._active import cache_parameter
@@ -34,6 +35,7 @@ class _Generate(_ModelWrapper):
 
     method = "generate"
     default: CompressedCache | None = None  # For the calls that are given none.
+    circumstances: object = None  # Of the latest call that used it.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) > 1:
@@ -53,19 +55,40 @@ class _Generate(_ModelWrapper):
 
     def _takes_default(self, options: dict[str, Any]) -> bool:
         """Not if the call asks for another cache or none, or for what only Transformers' attention can do."""
-        is_asked = options.get("use_cache") is False or options.get("cache_implementation") is not None
+        is_asked = self._asked(options, "use_cache") is False or self._asked(options, "cache_implementation")
         has_cache = any(isinstance(value, Cache) for value in options.values())
         is_special = self._setting(options, "output_attentions") or self._setting(options, "is_assistant")
-        is_training = self.decoder.training and getattr(self.decoder, "gradient_checkpointing", False)
-        return not (is_asked or has_cache or is_special or is_training or _adapters.has_its_own_cache(self.model))
+        has_dropout = any(x for name, x in vars(self.decoder.config).items() if "att" in name and "drop" in name)
+        is_training = self.decoder.training and (has_dropout or getattr(self.decoder, "gradient_checkpointing", False))
+        has_own_way = options.get("custom_generate") is not None or _adapters.has_its_own_cache(self.model)
+        return not (is_asked or has_cache or is_special or is_training or has_own_way)
+
+    def _asked(self, options: dict[str, Any], name: str) -> Any:
+        """What the call sets, if anything. `pipeline` passes a `generation_config` with the checkpoint's settings."""
+        configured = getattr(options.get("generation_config"), name, None)
+        return options.get(name, None if configured == getattr(self.model.generation_config, name) else configured)
 
     def _generate_by_default(self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        contents = cache._batch.contents
-        if contents.adapters or contents.maker not in (None, model_digest(self.decoder, Look.SAMPLE)):
+        contents, circumstances = cache._batch.contents, _circumstances(self.decoder)
+        is_stale = contents.adapters or contents.maker not in (None, model_digest(self.decoder, Look.SAMPLE))
+        if (
+            is_stale
+            or self.circumstances not in (None, circumstances)
+            or self._setting(options, "output_hidden_states")
+        ):
             cache.reset()  # The caller does not know of it, and cannot be asked to.
+        if cache is self.default:
+            self.circumstances = circumstances
         options = {name: value for name, value in options.items() if name not in ("cache", "past_key_values")}
         options = self._with_settings(options, cache_implementation=None) | {str(cache_parameter(self.model)): cache}
-        return cache._generate(*self._prepare(cache, args, options, is_default=True))
+        result = cache._generate(*self._prepare(cache, args, options, is_default=True))
+        if isinstance(result, ModelOutput) and cache is self.default:  # The next call must not change what it holds.
+            for name in [name for name, value in result.items() if value is cache]:
+                result[name] = own = copy.deepcopy(cache)
+                own._reused_tokens = cache.reused_tokens
+                if cache._budget:  # Its pages have no room for both.
+                    cache.reset()
+        return result
 
     def _prepare(
         self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any], is_default: bool = False
@@ -112,6 +135,9 @@ class _Generate(_ModelWrapper):
         is_default: bool,
     ) -> tuple[Contents, dict[str, Any]]:
         """What the cache keeps of the prompt, and the options without the pictures that this holds."""
+        copies = max(self._setting(options, name, 1) for name in ("num_beams", "num_return_sequences"))
+        if (capacity := contents.recipe.capacity) and len(prompt) * copies > capacity.rows:
+            contents = contents.truncated(0)  # The memory budget must be shared out anew.
         if not contents.length:
             return contents, options
         mask, vision = options.get("attention_mask"), self.vision
@@ -231,6 +257,15 @@ class _GenerateBatch(_ModelWrapper):
         return self.__wrapped__(*args, **kwargs)
 
 
+def _circumstances(decoder: Any) -> object:
+    """What keys depend on besides the weights and the prompt. With dropout, no two calls have the same."""
+    modules, device = list(decoder.modules()), "cuda" if decoder.device.type == "cuda" else "cpu"
+    if any(module.training for module in modules):
+        return object()
+    hooks = [key for module in modules for key in (*module._forward_pre_hooks, *module._forward_hooks)]
+    return decoder.dtype, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device), hooks
+
+
 def _is_matrix(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.ndim == 2 and value.numel() > 0
 
@@ -250,7 +285,8 @@ def install(model: torch.nn.Module, decoder: torch.nn.Module) -> None:
 
 
 def set_default(model: torch.nn.Module, cache: CompressedCache) -> None:
-    inspect.unwrap(vars(model)["generate"], stop=lambda each: isinstance(each, _Generate)).default = cache
+    wrapper = inspect.unwrap(vars(model)["generate"], stop=lambda each: isinstance(each, _Generate))
+    wrapper.default, wrapper.circumstances = cache, None
 
 
 def uninstall(model: torch.nn.Module) -> None:

@@ -38,7 +38,7 @@ class Look(enum.Enum):
 class _Reading:
     """A module's digest, and what is needed to notice that it no longer holds."""
 
-    def __init__(self, module: Any, earlier: "_Reading | None") -> None:
+    def __init__(self, module: Any, earlier: "_Reading | None", look: Look) -> None:
         self._survey = survey = Survey(module)
         self.settings, self.row_adapters = settings(module), survey.row_adapters
         self._ropes = [(weakref.ref(rotary), prefix) for _, rotary, prefix in _rope.rotaries(module)]
@@ -59,9 +59,14 @@ class _Reading:
             for sign, weight in zip(signs, weights, strict=True)
         }
         names = [name for places in survey.everything for name in places.names]
+        digests = [(name, self._digests[sign]) for name, sign in zip(names, signs, strict=True)]
+        self._offloaded: dict[str, tuple[int, bytes]] = self._read_offloaded(
+            earlier._offloaded if earlier else {}, look
+        )
+        digests += [(name, own) for name, (_, own) in self._offloaded.items()]
         digest = hashlib.sha256(json.dumps(main_settings(module) | survey.adapter_settings, sort_keys=True).encode())
-        for name, sign in sorted(zip(names, signs, strict=True), key=operator.itemgetter(0)):
-            digest.update(name.encode() + self._digests[sign])
+        for name, own in sorted(digests, key=operator.itemgetter(0)):
+            digest.update(name.encode() + own)
         others = json.dumps([self.settings, sorted(map(json.dumps, self._lasting_numbers))], sort_keys=True)
         self.digest = f"{digest.hexdigest()}-{hashlib.sha256(others.encode()).hexdigest()}"
 
@@ -72,7 +77,7 @@ class _Reading:
                 return False
             self._rope_numbers = numbers
         if look is Look.SAMPLE:
-            is_in_place = all(places.are_unchanged() for places in survey.everything)
+            is_in_place = not survey.offloaded and all(places.are_unchanged() for places in survey.everything)
             return is_in_place and self._sample([table[key] for table, key in self._places]) == self._samples
         # PEFT switches and trains all its layers together, so that any one of them shows it.
         turn = next(self._turns)
@@ -84,6 +89,18 @@ class _Reading:
         if not survey.base.are_unchanged() or (weight := table.get(key)) is None:
             return False
         return self._glance(weight) == self._glances[turn]
+
+    def _read_offloaded(self, known: dict[str, tuple[int, bytes]], look: Look) -> dict[str, tuple[int, bytes]]:
+        """Each one's sample and digest. They may not fit in memory together, and a glance loads none that it knows."""
+        found = {}
+        for name, (weights, key) in self._survey.offloaded.items():
+            entry = known.get(name)
+            if entry is None or look is not Look.GLANCE:
+                (sample,) = self._sample([weight := weights[key]])
+                if entry is None or entry[0] != sample:
+                    entry = sample, b"".join(map(tensor_digest, _parts(weight)))
+            found[name] = entry
+        return found
 
     def _read_ropes(self, read: Callable[[Any, str], object]) -> list[object]:
         return [(rotary := reference()) and read(rotary, prefix) for reference, prefix in self._ropes]
@@ -141,7 +158,7 @@ def model_digest(module: torch.nn.Module, look: Look) -> str:
     """
     reading = None if look is Look.WHOLE else _readings.get(module)
     if reading is None or not reading.holds(look) or (look is Look.SAMPLE and reading.settings != settings(module)):
-        reading = _readings[module] = _Reading(module, reading)
+        reading = _readings[module] = _Reading(module, reading, look)
     return reading.digest
 
 

@@ -57,6 +57,10 @@ def expanded(out: torch.Tensor, values_matrix: torch.Tensor) -> torch.Tensor:
 @torch.no_grad()
 def _matrix_of(projection: Any, maker: str | None, latent: torch.Tensor) -> torch.Tensor:
     """Of a projection with adapters, quantized weights or hooks: what it makes of each unit vector."""
+    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in projection._forward_pre_hooks.values()):
+        raise ValueError("Longfold's cache does not serve adapter_names for adapters on kv_b_proj; use set_adapter")
+    if any(x.training and x.p for x in projection.modules() if isinstance(x, torch.nn.Dropout)):
+        maker = None  # An adapter's dropout gives another matrix each time.
     known, matrix = _matrices.get(projection, (None, latent))
     if maker is None or known != maker or (matrix.device, matrix.dtype) != (latent.device, latent.dtype):
         matrix = projection(torch.eye(latent.shape[3], dtype=latent.dtype, device=latent.device)).t().contiguous()

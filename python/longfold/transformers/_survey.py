@@ -3,13 +3,17 @@
 import gc
 import itertools
 import operator
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 _WRAPPED = ("base_layer", "original_module", "_orig_mod")  # Where PEFT and torch.compile keep the module they wrap.
 _SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling", "_forward_pre_hooks")
 _VERSION = operator.attrgetter("_version")
+
+Offloaded: TypeAlias = tuple[
+    Any, str
+]  # A weight that Accelerate keeps elsewhere: a mapping that loads it, and its key.
 
 
 class Places:
@@ -64,12 +68,15 @@ class Survey:
         self.adapters: list[Places] = []  # Of each layer of PEFT.
         self.adapter_settings: dict[str, float] = {}
         self.row_adapters: list[str] = []
+        self.offloaded: dict[str, Offloaded] = {}  # By name.
+        self._by_stand_in: dict[int, Offloaded] = {}  # By the id of the tensor that the module has in its place.
         self._visit(root, "", self.base)
         self.everything = [self.base, *self.adapters]
         for places in self.everything:
             places.close()
 
     def _visit(self, module: Any, path: str, places: Places) -> None:
+        self._by_stand_in |= _offloaded(module)
         by_adapter = self._visit_adapters(module, path) if hasattr(module, "adapter_layer_names") else ()
         for table in (module._parameters, module._buffers, module._modules):
             for key in table:
@@ -78,6 +85,8 @@ class Survey:
 
     def _add(self, table: dict[str, Any], key: str, path: str, places: Places) -> None:
         places.add(table, key, path)
+        if id(table[key]) in self._by_stand_in:
+            self.offloaded[path] = self._by_stand_in[id(table[key])]
         if isinstance(table[key], torch.nn.Module):
             self._visit(table[key], path, places)
 
@@ -103,6 +112,19 @@ class Survey:
             elif isinstance(members[adapter], int | float):
                 self.adapter_settings[name] = float(members[adapter])
         return kinds
+
+
+def _offloaded(module: Any) -> dict[int, Offloaded]:
+    """The weights that the module's hooks load for each call."""
+    outer = vars(module).get("_hf_hook")
+    return {
+        id(weight): (hook.weights_map, name)
+        for hook in getattr(outer, "hooks", [outer])
+        if getattr(hook, "offload", False)
+        for members in (module.named_parameters, module.named_buffers)
+        for name, weight in members(recurse=hook.place_submodules)
+        if weight.is_meta and weight.numel()
+    }
 
 
 def _copy(value: Any) -> Any:
