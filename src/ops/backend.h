@@ -15,7 +15,11 @@
 #include "formats/format.h"
 #include "longfold/attention.h"
 #include "longfold/device.h"
-#include "ops/delta_call.h"
+
+namespace longfold {
+struct DeltaInputs;
+struct DeltaOutputs;
+}  // namespace longfold
 
 namespace longfold::core {
 
@@ -206,6 +210,7 @@ struct SumCall {
   Buffer& sum;
 };
 
+struct DeltaCall;
 struct ExpandCall;
 class PagedBackend;
 class DeviceTables;

@@ -4,6 +4,7 @@
 
 #include "common/text.h"
 #include "ops/backend.h"
+#include "ops/delta_call.h"
 #include "ops/results.h"
 #include "ops/validation.h"
 

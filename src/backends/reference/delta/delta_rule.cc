@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backends/reference/backend.h"
+#include "ops/delta_call.h"
 #include "ops/strided.h"
 
 namespace longfold::reference {
