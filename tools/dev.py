@@ -77,6 +77,7 @@ def cuda(arguments: list[str]) -> None:
     run("opening the GPU", [environment.PYTHON, "-c", probe], env=variables)
     run("the C++ tests", [builds.RELEASE_TREE / "tests/cpp/longfold_tests", "--gtest_filter=*/cuda*"], env=variables)
     names = (
+        "bench.py::test_flashinfer_computes_the_same_attention",
         "cuda.py",
         "cuda_graphs.py",
         "cuda_memory.py",

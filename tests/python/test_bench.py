@@ -6,11 +6,12 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
+from cuda_support import NEEDS_CUDA
 
 import longfold as lf
 from longfold import _core
-from longfold._bench import cases, clock, contest, ggml, memory, ours, timing, workload
-from longfold.cli import main
+from longfold._bench import cases, clock, contest, ggml, memory, ours, paged, timing, workload
+from longfold.cli import bench_attention, main
 
 TINY = ["bench", "--device", "cpu", "--tokens", "300", "--heads", "6", "--kv-heads", "3", "--formats", "f16,int4"]
 DELTA = ["bench", "--work", "delta-rule", "--heads", "4", "--kv-heads", "2", "--head-dim", "16"]
@@ -84,6 +85,40 @@ def test_the_sweep_has_each_shape(capsys, tmp_path):
     assert cases.Case(604, 24, 4, 256, queries=4, append=True) in shapes
     assert all(len(case["longfold"]) == 2 for case in found)
     assert capsys.readouterr().out.count("batch 16") == 3
+
+
+@pytest.mark.parametrize(
+    "options", ["--formats f16,int4,tq3 --batch 3 --queries 4", "--tokens 40,512", "--device webgpu --formats int4"]
+)
+def test_the_paged_operations_read_what_a_cache_would(options, bench, monkeypatch):
+    monkeypatch.setattr(paged, "MAX_PIECE_ELEMENTS", 130 * 3 * 128)
+    reports = [bench(*options.split(), "--no-peers", *more)["cases"] for more in ([], ["--paged"])]
+    cached, pooled = ([row for case in report for row in case["longfold"]] for report in reports)
+    assert all(0 < row["error"] <= 2e-3 for row in pooled)
+    assert [row["bytes"] for row in pooled] == pytest.approx([row["bytes"] for row in cached], rel=0.01)
+
+
+def test_a_server_s_shapes_lie_on_shuffled_pages(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(bench_attention, "serving", lambda base: dict(list(cases.serving(base).items())[-2:]))
+    heads = ["--heads", "2", "--kv-heads", "1", "--head-dim", "32"]
+    path = tmp_path / "serving.json"
+    assert main(["bench", "--serving", "--device", "cpu", *heads, "--formats", "int4", "--json", str(path)]) == 0
+    even, uneven = json.loads(path.read_text())["cases"]
+    assert uneven["longfold"][0]["bytes"] == pytest.approx(even["longfold"][0]["bytes"], rel=0.01)
+    assert "Share of the read ceiling" in capsys.readouterr().out
+
+    shape = cases.Case(**uneven["shape"])
+    table = cases.shuffled_table(shape)
+    pages = np.concatenate([row[: length // 64] for row, length in zip(table, shape.lengths, strict=True)])
+    assert sorted(pages) == list(range(2048 + 63 * 16))
+    assert np.mean(np.diff(pages) == 1) < 0.01
+
+
+@NEEDS_CUDA
+def test_flashinfer_computes_the_same_attention(bench):
+    pytest.importorskip("flashinfer")
+    (case,) = bench("--device", "cuda", "--heads", "32", "--kv-heads", "8", "--batch", "3", "--paged")["cases"]
+    assert {"FlashInfer f16", "FlashInfer FP8"} <= {row["name"] for row in case["peers"]}
 
 
 def test_the_plot_has_a_line_for_each_format(bench, tmp_path):
@@ -195,6 +230,8 @@ class TestDeltaRule:
         ([*TINY, "--heads", "7"], "not a multiple of --kv-heads"),
         ([*TINY, "--tokens", "1000000000"], "may be at most"),
         ([*TINY, "--tokens", "64,128", "--sweep"], "one number for --tokens"),
+        ([*TINY, "--serving"], "--serving takes no --tokens"),
+        ([*TINY, "--paged", "--append"], "--paged takes no --append"),
         ([*TINY, "--queries", "301"], "need as many --tokens"),
         ([*TINY, "--batch", "1000000"], "may be at most"),
         ([*TINY, "--work", "prefill", "--sweep"], "only for --work decode"),

@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from longfold._bench.workload import Floats, Shape, WrongResultError
+from longfold._formats import PAGE_TOKENS
 
 # KV heads take turns in holding the tokens of this many streams, each in memory of its own. A kernel's work is the
 # same as for distinct heads, but its check has far fewer tokens to decode.
@@ -24,9 +25,11 @@ class Case(Shape):
     queries: int = 1
     batch: int = 1
     append: bool = False  # The call also appends the queries' tokens, which the cache does not hold yet.
+    other_tokens: int | None = None  # Of each sequence but the first, if those are shorter.
 
     def __str__(self) -> str:
-        parts = [f"{self.tokens:,} tokens", self.geometry]
+        others = f" among rows of {self.other_tokens:,}" if self.other_tokens else ""
+        parts = [f"{self.tokens:,} tokens{others}", self.geometry]
         parts += [f"{self.queries:,} queries"] if self.queries > 1 else []
         parts += [f"batch {self.batch}"] if self.batch > 1 else []
         return ", ".join([*parts, "with the append"] if self.append else parts)
@@ -34,6 +37,10 @@ class Case(Shape):
     @property
     def geometry(self) -> str:
         return f"{self.heads} heads on {self.kv_heads} of {self.head_dim}"
+
+    @property
+    def lengths(self) -> list[int]:
+        return [self.tokens, *[self.other_tokens or self.tokens] * (self.batch - 1)]
 
     @property
     def stored_tokens(self) -> int:
@@ -46,8 +53,8 @@ class Case(Shape):
 
     @property
     def flops(self) -> int:
-        pairs = self.queries * self.tokens - self.queries * (self.queries - 1) // 2
-        return 4 * self.batch * self.heads * self.head_dim * pairs
+        pairs = self.queries * sum(self.lengths) - self.batch * self.queries * (self.queries - 1) // 2
+        return 4 * self.heads * self.head_dim * pairs
 
     def f16_bytes(self, tokens: int) -> int:
         """Of the keys and values of so many tokens in each sequence."""
@@ -67,10 +74,37 @@ def sweep(base: Case) -> dict[str, Case]:
     }
 
 
+def serving(base: Case) -> dict[str, Case]:
+    """What a server decodes. The last two hold nearly the same number of tokens."""
+
+    def rows(batch: int, kibi: int) -> tuple[str, Case]:
+        return f"{batch} x {kibi}k", replace(base, batch=batch, tokens=1024 * kibi)
+
+    return dict(
+        [
+            *(rows(1, kibi) for kibi in (2, 8, 32, 128)),
+            rows(8, 32),
+            ("8 x 32k, 4 queries", replace(base, batch=8, tokens=32768, queries=4)),
+            rows(64, 4),
+            rows(256, 1),
+            rows(64, 3),
+            ("128k + 63 x 1k", replace(base, batch=64, tokens=131072, other_tokens=1024)),
+        ]
+    )
+
+
+def shuffled_table(case: Case) -> NDArray[np.int32]:
+    """A block table whose pages lie anywhere in the pool, as in a long-running server. Unused entries are 0."""
+    counts = -(-np.array(case.lengths) // PAGE_TOKENS)
+    table = np.zeros((case.batch, counts.max()), np.int32)
+    table[np.arange(counts.max()) < counts[:, None]] = np.random.default_rng(0).permutation(counts.sum())
+    return table
+
+
 @dataclass(frozen=True)
 class Inputs:
     q: Floats  # [batch * queries, heads, dim]
-    k: Floats  # [tokens, STREAMS, dim], for every sequence.
+    k: Floats  # [tokens, STREAMS, dim], of which each sequence holds the first.
     v: Floats
 
 
@@ -87,23 +121,20 @@ def make_inputs(case: Case) -> Inputs:
 
 
 class Answers:
-    """Every head of some evenly spread queries, the first and the last among them."""
+    """Every head of some evenly spread queries, the first and the last among them.
 
-    def __init__(self, case: Case, inputs: Inputs) -> None:
+    `others` has the keys and values of the sequences but the first, where they are not the beginning of the first's.
+    """
+
+    def __init__(self, case: Case, inputs: Inputs, others: Inputs | None = None) -> None:
         self._shape = inputs.q.shape
         self._rows = np.unique(np.linspace(0, len(inputs.q) - 1, _CHECKED_QUERIES).astype(int))
-        positions = case.tokens - case.queries + self._rows % case.queries
-        hidden = np.arange(case.tokens) > positions[:, None, None]
-        q = inputs.q[self._rows].astype(np.float64) / math.sqrt(case.head_dim)
-        self._out = np.empty_like(q)
-        for stream in np.unique(case.streams):
-            heads = np.repeat(case.streams == stream, case.heads // case.kv_heads)
-            k, v = (x[:, stream].astype(np.float64) for x in (inputs.k, inputs.v))
-            scores = np.tensordot(q[:, heads], k.T, axes=1)
-            np.copyto(scores, -np.inf, where=hidden)
-            scores -= scores.max(axis=-1, keepdims=True)
-            weights = np.exp(scores, out=scores)
-            self._out[:, heads] = np.tensordot(weights, v, axes=1) / weights.sum(axis=-1, keepdims=True)
+        positions = np.array(case.lengths)[self._rows // case.queries] - case.queries + self._rows % case.queries
+        q, is_first = inputs.q[self._rows], self._rows < case.queries
+        self._out = np.empty(q.shape)
+        for rows, held in ((is_first, inputs), (~is_first, others or inputs)):
+            if rows.any():
+                self._out[rows] = _attention(case, replace(held, q=q[rows]), positions[rows])
 
     def checked_error(self, out: NDArray[Any], bound: float) -> float:
         """The largest relative error of a query's output. Raises if it is beyond `bound`."""
@@ -112,3 +143,20 @@ class Answers:
         if not error <= bound:
             raise WrongResultError(f"off by {error:.2g} from float64 attention, beyond the bound of {bound:g}")
         return error
+
+
+def _attention(case: Case, inputs: Inputs, positions: NDArray[np.intp]) -> NDArray[np.float64]:
+    """Each query sees the tokens up to its position."""
+    seen = positions.max() + 1
+    hidden = np.arange(seen) > positions[:, None, None]
+    q = inputs.q.astype(np.float64) / math.sqrt(case.head_dim)
+    out = np.empty_like(q)
+    for stream in np.unique(case.streams):
+        heads = np.repeat(case.streams == stream, case.heads // case.kv_heads)
+        k, v = (x[:seen, stream].astype(np.float64) for x in (inputs.k, inputs.v))
+        scores = np.tensordot(q[:, heads], k.T, axes=1)
+        np.copyto(scores, -np.inf, where=hidden)
+        scores -= scores.max(axis=-1, keepdims=True)
+        weights = np.exp(scores, out=scores)
+        out[:, heads] = np.tensordot(weights, v, axes=1) / weights.sum(axis=-1, keepdims=True)
+    return out

@@ -8,7 +8,6 @@ from longfold import Device, DeviceError, _core
 from longfold._bench import llama_cpp
 from longfold._bench.cases import Case
 from longfold._bench.jobs import Entry, Job, Timing, UnsupportedError
-from longfold._bench.ours import Ours
 from longfold._bench.timing import SHORT_WARM_UP_SECONDS, Rounds, warm_up_seconds
 from longfold._bench.workload import WrongResultError
 from longfold._device import open_device
@@ -24,7 +23,19 @@ def _pytorch_entries(case: Case, device: Device) -> list[Entry]:
     return pytorch.entries(case, device)
 
 
-_PEERS: dict[str, Callable[[Case, Device], list[Entry]]] = {"PyTorch": _pytorch_entries, "llama.cpp": llama_cpp.entries}
+def _flashinfer_entries(case: Case, device: Device) -> list[Entry]:
+    if device.backend == "cpu" or case.queries > 1:
+        return []
+    if find_spec("flashinfer") is None:
+        raise UnsupportedError("flashinfer-python is not installed")
+    from longfold._bench import flashinfer_peer
+
+    return flashinfer_peer.entries(case, device)
+
+
+_Entries = Callable[[Case, Device], list[Entry]]
+_PAGED_PEERS: dict[str, _Entries] = {"FlashInfer": _flashinfer_entries}  # Only these take rows of unequal length.
+_PEERS = {"PyTorch": _pytorch_entries, "llama.cpp": llama_cpp.entries, **_PAGED_PEERS}
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class Result:
 class Contest:
     """A row that fails is left out, and the others go on."""
 
-    def __init__(self, device: Device, ours: Ours, with_peers: bool) -> None:
+    def __init__(self, device: Device, ours: Callable[[Case], list[Entry]], with_peers: bool) -> None:
         self._device, self._ours, self._with_peers = device, ours, with_peers
         self._on_gpu = device.backend != "cpu"
         self.missing: dict[str, str] = {}  # The reason, by name.
@@ -63,8 +74,8 @@ class Contest:
         return job.time("read", warm_up_seconds(self._device), self._on_gpu).gb_per_second
 
     def run(self, case: Case) -> Result:
-        ours, peers = self._ours.entries(case), []
-        for name, entries in _PEERS.items() if self._with_peers else ():
+        ours, peers = self._ours(case), []
+        for name, entries in (_PAGED_PEERS if case.other_tokens else _PEERS).items() if self._with_peers else ():
             try:
                 peers += entries(case, self._device)
             except UnsupportedError as reason:

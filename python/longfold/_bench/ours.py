@@ -13,20 +13,21 @@ from longfold._bench.jobs import Entry, Job
 from longfold._bench.timing import Rounds
 from longfold._bench.workload import Floats, WrongResultError, copies_to_rotate
 from longfold._device import open_device
+from longfold._formats import PAGE_TOKENS
 
-_ERROR_BOUND = 2e-3  # For float16 queries.
+ERROR_BOUND = 2e-3  # For float16 queries.
+MAX_PIECE_ELEMENTS = 2**26  # What any GPU can bind.
+
 _LOSS_BOUND = 1.02  # Times the loss of the float64 encoder,
 _LOSS_TOKENS = 512  # over this many tokens.
 _CHECKING_THREADS = 4  # Each holds the streams in float64.
-_PAGE_TOKENS = 64
-_MAX_PIECE_ELEMENTS = 2**26  # What any GPU can bind.
 _SCORES = _options.scores(None, None, None, False)
 
 _Piece = tuple[_core.Tensor, _core.Tensor]  # Keys and values.
 
 
 @dataclass(frozen=True)
-class _Decoded:
+class Decoded:
     """What attention sees of the streams, and their bytes in the cache."""
 
     k: Floats
@@ -40,7 +41,7 @@ class _Expected:
     layer_bytes: int
 
     def checked_error(self, out: _core.Tensor) -> float:
-        return self.answers.checked_error(out.numpy(), _ERROR_BOUND)
+        return self.answers.checked_error(out.numpy(), ERROR_BOUND)
 
 
 class Ours:
@@ -48,15 +49,15 @@ class Ours:
 
     def __init__(self, device: Device, formats: list[str], chunk: int | None, encodes: bool) -> None:
         self._device, self._formats, self._chunk, self._encodes = device, formats, chunk, encodes
-        self._streams: _Loader | None = None
-        self._decoded: dict[str, _Decoded] = {}
+        self._streams: Loader | None = None
+        self._decoded: dict[str, Decoded] = {}
 
     def entries(self, case: Case) -> list[Entry]:
-        chunk = min(self._chunk or case.tokens, max(_MAX_PIECE_ELEMENTS // (case.kv_heads * case.head_dim), 1))
-        streams = _Loader(Case(max(case.stored_tokens, 1), STREAMS, STREAMS, case.head_dim), self._device, chunk)
+        chunk = min(self._chunk or case.tokens, max(MAX_PIECE_ELEMENTS // (case.kv_heads * case.head_dim), 1))
+        streams = Loader(Case(max(case.stored_tokens, 1), STREAMS, STREAMS, case.head_dim), self._device, chunk)
         if streams != self._streams:
             self._streams, self._decoded = streams, {}
-        loader = _Loader(case, self._device, chunk)
+        loader = Loader(case, self._device, chunk)
 
         def expect(name: str) -> _Expected:
             decoded = self._decoded[name] = self._decoded.get(name) or streams.decoded(name)
@@ -68,7 +69,7 @@ class Ours:
 
 
 @dataclass(frozen=True)
-class _Loader:
+class Loader:
     """Puts a case's tokens on a device, and into caches `chunk` at a time."""
 
     case: Case
@@ -107,14 +108,14 @@ class _Loader:
     def sequences(self, cache: _core.Cache) -> list[_core.Sequence]:
         return [cache.sequence() for _ in range(self.case.batch)]
 
-    def decoded(self, name: str) -> _Decoded:
+    def decoded(self, name: str) -> Decoded:
         cache = self.cache(name, layers=1)
         sequence = cache.sequence()
         _fill([sequence], 0, self.stored)
         k, v = (x.numpy() for x in sequence.read(0))
-        return _Decoded(k, v, cache.nbytes)
+        return Decoded(k, v, cache.nbytes)
 
-    def answers(self, decoded: _Decoded) -> Answers:
+    def answers(self, decoded: Decoded) -> Answers:
         k, v = decoded.k, decoded.v
         if self.case.append:  # The new tokens are attended at their full precision.
             stored = self.case.stored_tokens
@@ -128,7 +129,7 @@ def _fill(sequences: list[_core.Sequence], layer: int, pieces: list[_Piece]) -> 
             sequence.append(layer, k, v, [])
 
 
-def _attending(loader: _Loader, name: str, expecting: Future[_Expected]) -> Job:
+def _attending(loader: Loader, name: str, expecting: Future[_Expected]) -> Job:
     case, expected = loader.case, expecting.result()
     new_bytes = case.f16_bytes(case.tokens - case.stored_tokens)
     layers = copies_to_rotate(expected.layer_bytes + new_bytes)
@@ -148,9 +149,9 @@ def _attending(loader: _Loader, name: str, expecting: Future[_Expected]) -> Job:
 
     # A round appends a page's worth of tokens to forks. The layers start at staggered lengths, so that it also fills
     # and encodes a page, as a model's layer does in so many steps.
-    calls = math.ceil(_PAGE_TOKENS / case.queries)
+    calls = math.ceil(PAGE_TOKENS / case.queries)
     for layer in range(layers):
-        if lead := layer * math.ceil(calls / layers) * case.queries % _PAGE_TOKENS:
+        if lead := layer * math.ceil(calls / layers) * case.queries % PAGE_TOKENS:
             _fill(sequences, layer, [loader.upload(np.arange(lead) % case.tokens)])
     k, v = loader.upload(np.tile(np.arange(case.stored_tokens, case.tokens), case.batch))
     forks: list[_core.Sequence] = []
@@ -166,7 +167,7 @@ def _attending(loader: _Loader, name: str, expecting: Future[_Expected]) -> Job:
     return Job(size, error, Rounds(step, layers, loader.native.time, calls=calls, before=fork))
 
 
-def _encoding(loader: _Loader, name: str, expecting: Future[_Expected]) -> Job:
+def _encoding(loader: Loader, name: str, expecting: Future[_Expected]) -> Job:
     case = loader.case
     _check_loss(Case(min(case.tokens, _LOSS_TOKENS), STREAMS, STREAMS, case.head_dim), loader.device, name)
     count = copies_to_rotate(replace(case, batch=1).f16_bytes(case.tokens), at_least=1)
@@ -190,10 +191,10 @@ def _encoding(loader: _Loader, name: str, expecting: Future[_Expected]) -> Job:
 def _check_loss(case: Case, device: Device | str, name: str) -> None:
     """Attention over what a cache holds would also be right if its encoder had stored nonsense."""
 
-    def loss(loader: _Loader) -> float:
+    def loss(loader: Loader) -> float:
         decoded = loader.decoded(name)
         return float(np.linalg.norm([decoded.k - loader.inputs.k, decoded.v - loader.inputs.v]))
 
-    found, least = (loss(_Loader(case, each, case.tokens)) for each in (device, "reference"))
+    found, least = (loss(Loader(case, each, case.tokens)) for each in (device, "reference"))
     if not found <= _LOSS_BOUND * least:
         raise WrongResultError(f"the encoder's error is {found:.3g}, where the float64 encoder's is {least:.3g}")

@@ -32,13 +32,18 @@ _VARIANTS: dict[str, dict[str, tuple[torch.dtype, SDPBackend | None]]] = {
 _MAX_QUERIES_AS_ROWS = 16  # More fill a kernel's tiles by themselves.
 
 
-def entries(case: Case, beside: Device) -> list[Entry]:
-    device = "cpu" if beside.backend == "cpu" else "cuda"
-    if device == "cuda" and not torch.cuda.is_available():
+def choose_device(beside: Device) -> str:
+    if beside.backend == "cpu":
+        return "cpu"
+    if not torch.cuda.is_available():
         raise UnsupportedError("it has no CUDA device here")
     if beside.backend == "cuda":
         torch.cuda.set_device(beside.id)
-    inputs = make_inputs(case)
+    return "cuda"
+
+
+def entries(case: Case, beside: Device) -> list[Entry]:
+    device, inputs = choose_device(beside), make_inputs(case)
 
     @cache
     def load(dtype: torch.dtype) -> tuple[list[torch.Tensor], Answers]:
@@ -72,7 +77,7 @@ def _job(case: Case, tensors: list[torch.Tensor], answers: Answers, as_rows: boo
 
     found = attend(0).reshape(q.shape).transpose(1, 2).float().contiguous().cpu().numpy()
     error = answers.checked_error(found, _ERROR_BOUNDS[q.dtype])
-    return Job(size, error, _Replay(attend, len(layers)) if q.is_cuda else Rounds(attend, len(layers)))
+    return Job(size, error, Replay(attend, len(layers)) if q.is_cuda else Rounds(attend, len(layers)))
 
 
 def _masking(case: Case, query: torch.Tensor, as_rows: bool) -> dict[str, Any]:
@@ -88,7 +93,7 @@ def _masking(case: Case, query: torch.Tensor, as_rows: bool) -> dict[str, Any]:
     return {"attn_mask": causal_lower_right(case.queries, case.tokens)}
 
 
-class _Replay:
+class Replay:
     """Times a CUDA graph of the calls, so that the host's cost is left out, as it is for Longfold."""
 
     def __init__(self, attend: Callable[[int], torch.Tensor], layers: int) -> None:

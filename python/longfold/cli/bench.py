@@ -17,6 +17,7 @@ EXAMPLES = """
 longfold bench
 longfold bench --device webgpu --tokens 2048,32768,131072 --plot decode.svg --json decode.json
 longfold bench --sweep --no-peers
+longfold bench --serving --formats f16,int4
 longfold bench --work prefill --formats f16,int4
 longfold bench --work delta-rule --device cpu --tokens 2048,20480
 longfold bench --work generate --tokens 256,8192
@@ -26,7 +27,7 @@ _HEADS = ("heads", "kv_heads", "head_dim")
 _CACHE = (*_HEADS, "formats", "chunk", "batch")
 # What runs each work, and the options that it takes beside --device, --tokens, --no-peers and --json.
 _WORKS = {
-    "decode": (bench_attention.run, {*_CACHE, "queries", "append", "sweep", "plot"}),
+    "decode": (bench_attention.run, {*_CACHE, "queries", "append", "sweep", "plot", "paged", "serving"}),
     "prefill": (bench_attention.run, {*_CACHE, "queries", "append"}),
     "encode": (bench_attention.run, {*_CACHE}),
     "delta-rule": (bench_delta_rule.run, {*_HEADS, "dtype"}),
@@ -66,6 +67,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_switch("--append", "also time the append of the queries' tokens")
     add_count("--chunk", "fill the cache N tokens at a time")
     add_switch("--sweep", "decode: also with other heads, groups, queries and batches, to show any cliff")
+    add_switch("--paged", "decode: time the paged operations, over shuffled pages, in place of a Cache")
+    add_switch("--serving", "decode: --paged on a server's shapes, from one long row to 256 short ones")
     add_plot_argument(parser, "decode: draw the time against --tokens, by default from 2048 to 131072")
     parser.add_argument(
         "--dtype",

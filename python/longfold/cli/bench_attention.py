@@ -1,12 +1,15 @@
 """`longfold bench --work decode`, `prefill` and `encode`."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import partial
 
 import longfold as lf
-from longfold._bench.cases import Case, sweep
+from longfold._bench import paged
+from longfold._bench.cases import Case, serving, sweep
 from longfold._bench.contest import Contest
+from longfold._bench.jobs import Entry
 from longfold._bench.ours import Ours
 from longfold.cli.bench_tables import Tables
 from longfold.cli.files import check_plot
@@ -14,6 +17,8 @@ from longfold.cli.output import CommandError, note, progress, report
 
 FORMATS = ["f16", "int8", "int4", "tq4"]
 
+_NOT_PAGED = ("append", "chunk", "sweep")
+_EXCLUDED = {"paged": _NOT_PAGED, "serving": (*_NOT_PAGED, "tokens", "batch", "queries", "plot")}
 _PLOT_TOKENS = (2048, 8192, 32768, 131072)
 _MAX_KEY_ELEMENTS = 2**31
 _MAX_STREAM_ELEMENTS = 2**28  # Checking a result takes about 50 bytes of host memory for each.
@@ -21,6 +26,9 @@ _MAX_QUERY_ELEMENTS = 2**28
 
 
 def run(args: argparse.Namespace) -> None:
+    for option, excluded in _EXCLUDED.items():
+        if getattr(args, option) and (given := [name for name in excluded if getattr(args, name)]):
+            raise CommandError(f"--{option} takes no --{given[0]}")
     formats = args.formats or FORMATS
     device = lf.Cache(len(formats), args.kv_heads or 8, args.head_dim, keys=formats, device=args.device).device()
     cases = _cases(args, device)
@@ -30,7 +38,12 @@ def run(args: argparse.Namespace) -> None:
         check_plot(args.plot)
 
     encodes = args.work == "encode"
-    contest = Contest(device, Ours(device, formats, args.chunk, encodes), with_peers=not (args.no_peers or encodes))
+    ours: Callable[[Case], list[Entry]]
+    if args.paged or args.serving:
+        ours = partial(paged.entries, device=device, formats=formats)
+    else:
+        ours = Ours(device, formats, args.chunk, encodes).entries
+    contest = Contest(device, ours, with_peers=not (args.no_peers or encodes))
     results = {}
     with progress("Timing", len(cases)) as advance:
         ceiling = contest.read_bandwidth()
@@ -47,7 +60,8 @@ def run(args: argparse.Namespace) -> None:
         "missing": contest.missing,
         "failures": contest.failures,
     }
-    report(document, tables.print_sweep if args.sweep else tables.print_cases, args.json)
+    print_tables = tables.print_serving if args.serving else tables.print_sweep if args.sweep else tables.print_cases
+    report(document, print_tables, args.json)
     for name, reason in contest.missing.items():
         note(f"Missing: {name}: {reason}")
     if contest.failures:
@@ -68,6 +82,8 @@ def _cases(args: argparse.Namespace, device: lf.Device) -> dict[str, Case]:
         Case(tokens, *heads, args.queries or (tokens if is_prefill else 1), args.batch or 1, bool(args.append))
         for tokens in lengths
     ]
+    if args.serving:
+        return serving(cases[0])
     if not args.sweep:
         return {str(case): case for case in cases}
     if len(cases) > 1 or args.plot:
@@ -82,7 +98,7 @@ def _check(case: Case) -> None:
         raise CommandError(f"{case.queries} queries need as many --tokens, not {case.tokens}")
     for factors, elements, limit in (
         ("--tokens", case.tokens, _MAX_STREAM_ELEMENTS),
-        ("--batch times --tokens times --kv-heads", case.batch * case.tokens * case.kv_heads, _MAX_KEY_ELEMENTS),
+        ("--batch times --tokens times --kv-heads", sum(case.lengths) * case.kv_heads, _MAX_KEY_ELEMENTS),
         ("--batch times --queries times --heads", case.batch * case.queries * case.heads, _MAX_QUERY_ELEMENTS),
     ):
         if elements * case.head_dim > limit:

@@ -1,5 +1,6 @@
 """The figures of attention's benchmark, as JSON and as tables."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -24,8 +25,14 @@ _SWEEP_TITLES = {
     "speed_over_f16": "Speed against Longfold's f16",
     "gb_per_second": "GB/s of the cache's bytes",
 }
+_SERVING_TITLES = {
+    "microseconds": "Longfold's µs",
+    "speed_over_peer": "Speed against the best peer",
+    "ceiling_share": "Share of the read ceiling",
+}
 
 _Row = dict[str, Any]
+_Columns = dict[str, Timing | None]
 
 
 @dataclass(frozen=True)
@@ -63,19 +70,28 @@ class Tables:
             )
 
     def print_sweep(self) -> None:
-        results = self.results.values()
-        formats = list(dict.fromkeys(timing.name for result in results for timing in result.ours))
-        has_peers = any(result.peers for result in results)
         for figure, title in _SWEEP_TITLES.items():
-            rows = []
-            for label, result in self.results.items():
-                timings = [*map(result.of_format, formats), *([result.best_peer] if has_peers else [])]
-                rows.append([label, *(_cell(self._row(result, x), figure) if x else "" for x in timings)])
-            if any(any(row[1:]) for row in rows):
-                print_table(["Decode", *formats, *(["Best peer"] if has_peers else [])], rows, title=title)
-        base, *_, appending = (result.case for result in results)
+            self._print_figure(figure, title, lambda result: _by_name(result.ours) | {"Best peer": result.best_peer})
+        base, *_, appending = (result.case for result in self.results.values())
         where = f"The base is {base}. Appending is to {appending.stored_tokens:,} tokens, {appending.geometry}."
         note(f"{self.device.name}. {where} {self._ceiling_note()}")
+
+    def print_serving(self) -> None:
+        self._print_figure("microseconds", "The peers' µs", lambda result: _by_name(result.peers))
+        for figure, title in _SERVING_TITLES.items():
+            self._print_figure(figure, title, lambda result: _by_name(result.ours))
+        geometry = next(iter(self.results.values())).case.geometry
+        note(f"{self.device.name}. A shape is rows x tokens, with {geometry}. {self._ceiling_note()}")
+
+    def _print_figure(self, figure: str, title: str, columns_of: Callable[[Result], _Columns]) -> None:
+        """One row for each case. A column without any figure is left out, and so is such a table."""
+        cells = {
+            label: {name: _cell(self._row(result, x), figure) for name, x in columns_of(result).items() if x}
+            for label, result in self.results.items()
+        }
+        if names := list(dict.fromkeys(name for row in cells.values() for name, cell in row.items() if cell)):
+            rows = [[label, *(row.get(name, "") for name in names)] for label, row in cells.items()]
+            print_table(["Decode", *names], rows, title=title)
 
     def _row(self, result: Result, timing: Timing) -> _Row:
         def speed_over(other: Timing | None) -> float | None:
@@ -91,6 +107,10 @@ class Tables:
 
     def _ceiling_note(self) -> str:
         return f"The device reads at most {self.ceiling:,.1f} GB/s." if self.ceiling else ""
+
+
+def _by_name(timings: list[Timing]) -> _Columns:
+    return {timing.name: timing for timing in timings}
 
 
 def _cell(row: _Row, figure: str) -> str:
