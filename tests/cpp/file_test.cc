@@ -229,8 +229,8 @@ TEST_F(BadFile, APipeIsNeitherWaitedForNorReplaced) {
 }
 
 TEST_F(BadFile, AHeaderThatCouldNotBeLoadedIsNotSaved) {
-  const Extras extras{{std::string(100'000, 'x'), Values::normal({2}, 1).tensor()}};
-  expect_error<InvalidArgument>([&] { cache_.sequence().save(file_.path(), extras); }, "too large to load");
+  const Extras extras{{std::string(std::size_t{32} << 20, 'x'), Values::normal({2}, 1).tensor()}};
+  expect_error<InvalidArgument>([&] { cache_.sequence().save(file_.path(), extras); }, "the limit is 67108864");
   EXPECT_TRUE(file_.bytes() == whole_);
 }
 

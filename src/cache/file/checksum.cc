@@ -21,8 +21,9 @@ void Checksum::add(std::span<const std::byte> bytes) {
   XXH3_64bits_update(&state_->hash, bytes.data(), bytes.size());
 }
 
-std::uint64_t Checksum::finish() {
-  add({});
+std::uint64_t Checksum::finish(std::span<const std::byte> last) {
+  if (!state_) return XXH3_64bits(last.data(), last.size());
+  add(last);
   return XXH3_64bits_digest(&std::exchange(state_, nullptr)->hash);
 }
 

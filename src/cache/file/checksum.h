@@ -17,8 +17,8 @@ class Checksum {
   ~Checksum();
 
   void add(std::span<const std::byte> bytes);
-  /// Of all that was added since the last time.
-  std::uint64_t finish();
+  /// Of all that was added since the last time, and then `last`.
+  std::uint64_t finish(std::span<const std::byte> last = {});
 
  private:
   struct State;

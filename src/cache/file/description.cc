@@ -239,10 +239,8 @@ std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& c
   TensorTypes missing = layer_tensors(cache, dtype, extents);
   if (!has_gains(reader)) std::erase_if(missing, [](const auto& entry) { return entry.first.ends_with(kGainsSuffix); });
   for (const auto& [name, tensor] : reader.tensors()) {
-    const TensorType& type = tensor.type;
     const auto expected = missing.extract(name);
-    const bool is_extra = name.starts_with(kExtraPrefix) && type.element <= Element::kBool && !type.shape.empty();
-    if (expected ? expected.mapped() == type : is_extra) continue;
+    if (expected && expected.mapped() == tensor.type) continue;
     reader.fail(Cause::kDamaged, "the tensor " + quote(name) + " does not fit its description");
   }
   if (!missing.empty()) reader.fail(Cause::kDamaged, "it lacks the tensor " + quote(missing.begin()->first));

@@ -12,7 +12,6 @@
 namespace longfold::file {
 
 constexpr std::array kSides{core::Side::kKeys, core::Side::kValues};
-constexpr std::string_view kExtraPrefix = "extras.";
 constexpr const char* kGainsSuffix = ".gains";
 
 /// The tokens that one layer stores.
@@ -46,7 +45,7 @@ bool is_recentred(const Reader& reader);
 bool has_gains(const Reader& reader);
 /// Throws unless a cache has the options of a file. One that was given no `dtype` suits both 16-bit types.
 void require_same_options(const Reader& reader, const CacheOptions& saved, const CacheOptions& options);
-/// Throws unless the file has the codecs of `cache`, and just the tensors that its description implies and any extras.
+/// Throws unless the file has the codecs of `cache`, and just the tensors that its description implies.
 std::vector<Extent> read_extents(const Reader& reader, const core::CacheState& cache, DType dtype);
 
 }  // namespace longfold::file

@@ -190,32 +190,19 @@ class LayerLoader {
   core::PageTable::Contents contents_;
 };
 
-Extras read_extras(Reader& reader) {
-  Extras extras;
-  for (const auto& [name, stored] : reader.tensors()) {
-    if (!name.starts_with(kExtraPrefix)) continue;
-    const TensorType& type = stored.type;
-    const Tensor tensor = Tensor::empty(static_cast<DType>(type.element), type.shape);
-    reader.read_next(name, {tensor.data(), type.bytes()});
-    extras.emplace(name.substr(kExtraPrefix.size()), tensor);
-  }
-  return extras;
-}
-
 /// `dtype` is that of the file's exact tokens.
 std::vector<core::PageTable> read_tables(Reader& reader, core::CacheState& cache, DType dtype, Extras* extras) {
-  const bool has_tokens =
-      std::ranges::any_of(reader.tensors(), [](const auto& tensor) { return !tensor.first.starts_with(kExtraPrefix); });
+  const bool has_tokens = !reader.tensors().empty();
   const DType choice = dtype == DType::kBF16 ? DType::kBF16 : DType::kF16;
   const core::DtypeGuard guard(cache, has_tokens ? std::optional(choice) : std::nullopt);
   const std::vector<Extent> extents = read_extents(reader, cache, dtype);
-  Extras found = read_extras(reader);
+  reader.check_extras();
   std::vector<core::PageTable> tables;
   tables.reserve(extents.size());
   for (int index = 0; index < cache.layer_count(); ++index) {
     tables.push_back(LayerLoader(reader, index, cache.layer("load", index), extents[index]).load());
   }
-  if (extras != nullptr) *extras = std::move(found);
+  if (extras != nullptr) *extras = reader.read_extras();
   return tables;
 }
 
