@@ -83,6 +83,31 @@ def test_changed_weights_are_refused_until_a_reset(change, tmp_path):
     assert_same_generation(generate(model, TOKENS, cache), generate(model, TOKENS))
 
 
+@pytest.mark.parametrize(
+    ("architecture", "path", "name", "value"),
+    [
+        ("llama", "layers.0.self_attn", "scaling", 1.0),
+        ("llama", "layers.0.input_layernorm", "variance_epsilon", 1.0),
+        ("llama", "layers.0.mlp", "act_fn", torch.nn.Tanh()),
+        ("gemma3", "embed_tokens", "embed_scale", torch.tensor(3.0)),
+        ("gpt-oss", "layers.0.mlp.router", "top_k", 1),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_a_constant_that_is_edited_in_a_layer_makes_another_model(architecture, path, name, value, tmp_path):
+    model = tiny_model(architecture)
+    cache, layer = filled_cache(model), model.model.get_submodule(path)
+    original = getattr(layer, name)
+    setattr(layer, name, value)
+    for edited in (model, copy.deepcopy(model)):
+        assert_refuses(edited, cache, widths=[10])
+    with pytest.raises(ValueError, match=REFUSAL):
+        cache.save(tmp_path / "file")
+    assert_continues(model, filled_cache(model))
+    setattr(layer, name, original)
+    assert_continues(model, cache)
+
+
 @pytest.mark.parametrize(("architecture", "name"), [("llama", "hidden_act"), ("gpt2", "activation_function")])
 def test_the_same_weights_under_another_activation_are_another_model(architecture, name):
     cache, other = filled_cache(tiny_model(architecture)), tiny_model(architecture, **{name: "relu"})

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from contextlib import ExitStack
+from unittest import mock
 
 import pytest
 import torch
@@ -181,13 +182,17 @@ class TestDefault:
         found = model(first.sequences[:, -1:], past_key_values=first.cache).logits
         assert relative_error(found, model(first.sequences).logits[:, -1:]) < 0.01
 
-    @pytest.mark.parametrize("circumstance", ["hook", "dropout", "autocast", "type"])
+    @pytest.mark.parametrize("circumstance", ["hook", "patch", "class patch", "dropout", "autocast", "type"])
     def test_keys_from_other_circumstances_are_not_reused(self, circumstance):
         model, prompt = tiny_model("gpt2", attn_pdrop=0.0), TEXT[:1, :20]
         cache = enable(model, default=True, **EXACT)
         with ExitStack() as meanwhile:
             if circumstance == "hook":
                 meanwhile.enter_context(model.transformer.h[0].mlp.register_forward_hook(lambda _, __, x: -x))
+            if circumstance.endswith("patch"):
+                mlp = model.transformer.h[0].mlp
+                owner = mlp if circumstance == "patch" else type(mlp)
+                meanwhile.enter_context(mock.patch.object(owner, "forward", lambda *inputs: -inputs[-1]))
             meanwhile.enter_context(torch.autocast("cpu", enabled=circumstance == "autocast"))
             model.train(circumstance == "dropout").to(torch.bfloat16 if circumstance == "type" else torch.float32)
             generate(model, prompt)

@@ -51,7 +51,10 @@ class _Generate(_ModelWrapper):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model does not take the cached text along."""
-        return vars(self) | {"default": None if self.default is None else _empty_twin(self.default)}
+        return vars(self) | {
+            "default": None if self.default is None else _empty_twin(self.default),
+            "circumstances": None,
+        }
 
     def _takes_default(self, options: dict[str, Any]) -> bool:
         """Not if the call asks for another cache or none, or for what only Transformers' attention can do."""
@@ -263,7 +266,9 @@ def _circumstances(decoder: Any) -> object:
     if any(module.training for module in modules):
         return object()
     hooks = [key for module in modules for key in (*module._forward_pre_hooks, *module._forward_hooks)]
-    return decoder.dtype, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device), hooks
+    # A patch may be on a module or on its class. The code alone keeps no module alive.
+    patches = [getattr(module.forward, "__code__", None) for module in modules]
+    return decoder.dtype, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device), hooks, patches
 
 
 def _is_matrix(value: Any) -> TypeGuard[torch.Tensor]:

@@ -41,6 +41,7 @@ class _Reading:
     def __init__(self, module: Any, earlier: "_Reading | None", look: Look) -> None:
         self._survey = survey = Survey(module)
         self.settings, self.row_adapters = settings(module), survey.row_adapters
+        self._constants = survey.read_constants()
         self._ropes = [(weakref.ref(rotary), prefix) for _, rotary, prefix in _rope.rotaries(module)]
         self._rope_numbers = self._read_ropes(_rope.numbers_in_use)
         self._lasting_numbers = self._read_ropes(_rope.lasting_numbers)
@@ -67,7 +68,8 @@ class _Reading:
         digest = hashlib.sha256(json.dumps(main_settings(module) | survey.adapter_settings, sort_keys=True).encode())
         for name, own in sorted(digests, key=operator.itemgetter(0)):
             digest.update(name.encode() + own)
-        others = json.dumps([self.settings, sorted(map(json.dumps, self._lasting_numbers))], sort_keys=True)
+        all_settings = self.settings | _edits(module, self._constants)
+        others = json.dumps([all_settings, sorted(map(json.dumps, self._lasting_numbers))], sort_keys=True)
         self.digest = f"{digest.hexdigest()}-{hashlib.sha256(others.encode()).hexdigest()}"
 
     def holds(self, look: Look) -> bool:
@@ -78,6 +80,7 @@ class _Reading:
             self._rope_numbers = numbers
         if look is Look.SAMPLE:
             is_in_place = not survey.offloaded and all(places.are_unchanged() for places in survey.everything)
+            is_in_place = is_in_place and survey.read_constants() == self._constants
             return is_in_place and self._sample([table[key] for table, key in self._places]) == self._samples
         # PEFT switches and trains all its layers together, so that any one of them shows it.
         turn = next(self._turns)
@@ -134,6 +137,15 @@ class _Reading:
                 flat = flat * size + steps % size
             self._indices[key] = flat
         return self._indices[key]
+
+
+def _edits(module: Any, constants: dict[str, str]) -> dict[str, str]:
+    """Those that have changed since `enable`. The others must not count: their names are Transformers' to change."""
+    if (admission := vars(module).get("_longfold")) is None:
+        return {}
+    if admission.constants is None:
+        admission.constants = constants
+    return {name: value for name, value in constants.items() if admission.constants.get(name, value) != value}
 
 
 def _parts(weight: Any) -> list[torch.Tensor]:

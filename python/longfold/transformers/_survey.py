@@ -3,6 +3,7 @@
 import gc
 import itertools
 import operator
+import weakref
 from typing import Any, TypeAlias
 
 import torch
@@ -70,12 +71,19 @@ class Survey:
         self.row_adapters: list[str] = []
         self.offloaded: dict[str, Offloaded] = {}  # By name.
         self._by_stand_in: dict[int, Offloaded] = {}  # By the id of the tensor that the module has in its place.
+        self._constants: dict[str, tuple[weakref.ref[Any], str]] = {}  # By name: a module, and its attribute.
         self._visit(root, "", self.base)
         self.everything = [self.base, *self.adapters]
         for places in self.everything:
             places.close()
 
+    def read_constants(self) -> dict[str, str]:
+        """What the layers took from the configuration when they were built. People edit these in place."""
+        return {name: _spelled(getattr(module(), key, None)) for name, (module, key) in self._constants.items()}
+
     def _visit(self, module: Any, path: str, places: Places) -> None:
+        if places is self.base:
+            self._constants |= {f"{path}.{key}": (weakref.ref(module), key) for key in _constant_names(module)}
         self._by_stand_in |= _offloaded(module)
         by_adapter = self._visit_adapters(module, path) if hasattr(module, "adapter_layer_names") else ()
         for table in (module._parameters, module._buffers, module._modules):
@@ -112,6 +120,21 @@ class Survey:
             elif isinstance(members[adapter], int | float):
                 self.adapter_settings[name] = float(members[adapter])
         return kinds
+
+
+def _constant_names(module: Any) -> list[str]:
+    if "Rotary" in type(module).__name__ or isinstance(module, torch.nn.Dropout | torch.nn.Identity):
+        return []  # A RoPE may change its own numbers, and has its own check.
+    names = [key for key, x in vars(module).items() if (type(x) is float and "drop" not in key) or key == "top_k"]
+    names += [key for key in module._non_persistent_buffers_set if getattr(module._buffers.get(key), "ndim", 1) == 0]
+    is_activation = not (module._parameters or module._buffers or module._modules)
+    return [*names, "__class__"] if is_activation else names
+
+
+def _spelled(constant: Any) -> str:
+    if isinstance(constant, torch.Tensor):  # As a weight counts, in bfloat16.
+        return "" if constant.is_meta else str(constant.bfloat16().item())
+    return constant.__name__ if isinstance(constant, type) else str(constant)
 
 
 def _offloaded(module: Any) -> dict[int, Offloaded]:
