@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.25)
-project(longfold VERSION 0.1.0 LANGUAGES CXX)
+project(longfold VERSION 0.2.0 LANGUAGES CXX)
 
 option(LONGFOLD_BUILD_TESTS "Build the C++ tests" OFF)
 option(LONGFOLD_BUILD_BENCHMARKS "Build the native benchmark" OFF)
@@ -9,11 +9,13 @@ set(LONGFOLD_SANITIZE "" CACHE STRING "What to pass to -fsanitize, such as addre
 if(NOT DEFINED LONGFOLD_CUDA AND NOT LONGFOLD_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   include(CheckLanguage)
   check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    set(has_nvcc ON)
+  if(CMAKE_CUDA_COMPILER OR (LONGFOLD_BUILD_PYTHON AND LINUX))
+    set(wants_cuda ON)
+  else()
+    message(STATUS "Leaving out CUDA, since there is no nvcc. With -DLONGFOLD_CUDA=ON it is fetched.")
   endif()
 endif()
-option(LONGFOLD_CUDA "Build the CUDA back end; by default, if nvcc is found" ${has_nvcc})
+option(LONGFOLD_CUDA "Build the CUDA back end; by default, for Python or if nvcc is found" ${wants_cuda})
 option(LONGFOLD_WERROR "Treat compiler warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -54,6 +56,7 @@ target_include_directories(longfold PUBLIC include PRIVATE src)
 target_link_libraries(longfold PRIVATE hwy::hwy wgpu::native nlohmann_json::nlohmann_json xxhash::headers
                                        OpenMP::OpenMP_CXX)
 target_compile_definitions(longfold PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd})")
+set_source_files_properties(src/api/c/version.cc PROPERTIES COMPILE_DEFINITIONS "LONGFOLD_RELEASE=\"${PROJECT_VERSION}\"")
 
 # For callers who make WebGPU objects of their own.
 add_library(longfold_wgpu INTERFACE)

@@ -85,15 +85,39 @@ class WgpuWheel:
                 shutil.copy(library, prefix / "lib" / f"libwgpu_native{library.suffix}")
 
 
+@dataclass(frozen=True)
+class NvidiaWheels:
+    """NVIDIA's own PyPI packages, which together are as much of the CUDA toolkit as a build needs."""
+
+    versions: tuple[tuple[str, str], ...]
+
+    def install(self, prefix: Path) -> None:
+        for name, version in self.versions:
+            with python_package(name, version, f"manylinux2014_{os.uname().machine}") as folder:
+                shutil.copytree(folder / "nvidia" / "cu13", prefix, dirs_exist_ok=True)
+        # A wheel cannot hold links, and nvcc and CMake look for these two.
+        (prefix / "lib64").symlink_to("lib")
+        (prefix / "lib" / "libcudart.so").symlink_to("libcudart.so.13")
+
+
 # conda-forge builds with a newer compiler than most systems have. Each pin below asks no more of libstdc++ than
 # GCC 12's provides (GLIBCXX_3.4.30, CXXABI_1.3.13); check a new one with `objdump -T`. GoogleTest 1.18 asks for more.
-DEPENDENCIES: dict[str, CondaPackages | WgpuWheel] = {
+DEPENDENCIES: dict[str, CondaPackages | NvidiaWheels | WgpuWheel] = {
     "highway": CondaPackages(("libhwy ==1.4.0",)),
     "googletest": CondaPackages(("gtest ==1.15.2",)),
     "google-benchmark": CondaPackages(("benchmark ==1.9.1",)),
     "nlohmann-json": CondaPackages(("nlohmann_json ==3.12.0",)),
     "xxhash": CondaPackages(("xxhash ==0.8.3",)),
     "wgpu-native": WgpuWheel("0.32.0"),
+    "nvcc": NvidiaWheels(
+        (
+            ("nvidia-cuda-nvcc", "13.0.88"),
+            ("nvidia-cuda-crt", "13.0.88"),
+            ("nvidia-nvvm", "13.0.88"),
+            ("nvidia-cuda-cccl", "13.0.85"),
+            ("nvidia-cuda-runtime", "13.0.96"),
+        )
+    ),
     # For `./dev arm`. This build of Highway needs a newer libgcc than GCC 12's, so it brings one.
     "highway-aarch64": CondaPackages(("libhwy ==1.3.0", "libgcc >=14"), platform="linux-aarch64"),
     "wgpu-native-aarch64": WgpuWheel("0.32.0", platform="manylinux_2_28_aarch64"),

@@ -31,6 +31,9 @@ enum {
   LONGFOLD_FILE_MISMATCHED
 };
 
+/* Of the library that is running, as in "0.2.0". */
+const char* longfold_version(void);
+
 /* Of this thread's latest failure. It is valid until the next. */
 const char* longfold_error_message(void);
 

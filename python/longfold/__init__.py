@@ -4,7 +4,9 @@ import importlib
 from typing import TYPE_CHECKING
 
 # Not deferred: the library notes which process loaded it, to tell later that it has been forked.
-from longfold import _core  # noqa: F401
+from longfold import _core
+
+__version__ = _core.__version__
 
 if TYPE_CHECKING:
     from longfold._api import *  # noqa: F403

@@ -3,6 +3,7 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+__version__: str
 FORMATS: tuple[str, ...]
 
 _Scores: TypeAlias = tuple[float | None, float | None, object, bool]

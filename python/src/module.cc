@@ -23,6 +23,7 @@
 #include "delta_rule.h"
 #include "errors.h"
 #include "longfold/cache.h"
+#include "longfold/longfold.h"
 #include "paged.h"
 #include "pytorch.h"
 #include "scores.h"
@@ -46,8 +47,9 @@ class SharedSequence {
   SharedSequence& operator=(const SharedSequence&) = delete;
   /// Freeing pages takes the library's locks, and may wait for a GPU.
   ~SharedSequence() {
+    const nb::gil_scoped_acquire acquire;  // The stable ABI cannot ask whether this thread has the GIL.
     std::optional<nb::gil_scoped_release> release;
-    if (PyGILState_Check() != 0) release.emplace();
+    if (acquire.is_valid()) release.emplace();
     const Sequence freed = std::move(sequence_);
   }
 
@@ -328,6 +330,7 @@ void bind_attention(nb::module_& module) {
 }  // namespace longfold
 
 NB_MODULE(_core, module) {
+  module.attr("__version__") = longfold_version();
   longfold::python::bind_errors(module);
   longfold::bind_device(module);
   longfold::bind_codec(module);

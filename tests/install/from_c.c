@@ -194,6 +194,7 @@ static void run_the_delta_rule(void) {
 
 int main(int count, char** arguments) {
   EXPECT(count == 3);
+  EXPECT(strcmp(longfold_version(), EXPECTED_VERSION) == 0);
   for (int token = 0; token < TOKENS; ++token) {
     for (int j = 0; j < DIM; ++j) ramp[token][j] = (float)token;
   }

@@ -1,4 +1,4 @@
-// What a build without nvcc has in place of the rest of this folder.
+// What a build without CUDA has in place of the rest of this folder.
 #include "backends/cuda/backend.h"
 #include "backends/cuda/framework.h"
 #include "longfold/cuda.h"
@@ -8,7 +8,7 @@ namespace longfold::cuda {
 namespace {
 
 [[noreturn]] void refuse() {
-  throw DeviceError("device 'cuda': this build has no CUDA back end; install Longfold again with nvcc on the PATH");
+  throw DeviceError("device 'cuda': this build has no CUDA back end; build Longfold again with LONGFOLD_CUDA=ON");
 }
 
 }  // namespace

@@ -1,0 +1,3 @@
+#include "longfold/longfold.h"
+
+const char* longfold_version() { return LONGFOLD_RELEASE; }
