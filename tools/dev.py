@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from devtools import aarch64, builds, chromium, environment, linters, llama, packages, sanitizers, serving
-from devtools.process import DevError, run
+from devtools.process import ROOT, DevError, run
 
 
 def setup(arguments: list[str]) -> None:
@@ -19,7 +19,8 @@ def setup(arguments: list[str]) -> None:
 
 def demo(arguments: list[str]) -> None:
     """Read a long text with a real model through each cache format. Takes the demo's own arguments."""
-    run_command([str(environment.PYTHON), "-m", "longfold.cli.demo", *arguments])
+    capture = ROOT / "tests" / "data" / "smollm2_qkv.npz"
+    run_command([str(environment.PYTHON), "-m", "longfold.cli.demo", f"--capture={capture}", *arguments])
 
 
 def build(arguments: list[str]) -> None:
@@ -111,8 +112,9 @@ def arm(arguments: list[str]) -> None:
 
 
 def package(arguments: list[str]) -> None:
-    """Build a package and try it in a bare environment. Takes wheel (the default), sdist or git."""
-    kinds = {"wheel": packages.try_wheel, "sdist": packages.try_sdist, "git": packages.try_git}
+    """Build a package and try it in a bare environment. Takes wheel (the default), dev-wheel, sdist or git."""
+    kinds = {"wheel": packages.try_wheel, "dev-wheel": packages.try_dev_wheel}
+    kinds |= {"sdist": packages.try_sdist, "git": packages.try_git}
     _refuse([argument for argument in arguments if argument not in kinds])
     for kind in arguments or ["wheel"]:
         kinds[kind]()

@@ -2,7 +2,7 @@
 
     python tools/make_capture.py
 
-The result, python/longfold/data/smollm2_qkv.npz, lets tests and the demo measure formats on real activations with
+The result, tests/data/smollm2_qkv.npz, lets tests and the demo measure formats on real activations with
 NumPy alone. Its arrays, all taken after RoPE and rounded to f16:
 
     q       [layers, 64, heads, dim]          the queries of the last 64 tokens
@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LAYERS = (0, 10, 20, 29)
 TOKENS = 1152  # 18 pages: the most that keeps four layers under 4 MB.
 QUERIES = 64
-OUTPUT = Path(__file__).resolve().parent.parent / "python" / "longfold" / "data" / "smollm2_qkv.npz"
+OUTPUT = Path(__file__).resolve().parent.parent / "tests" / "data" / "smollm2_qkv.npz"
 
 
 def record_attention_inputs() -> dict[int, list[torch.Tensor]]:

@@ -1,7 +1,9 @@
 """What the tests of the `longfold` command share."""
 
 import json
+from pathlib import Path
 
+CAPTURE = Path(__file__).parents[1] / "data" / "smollm2_qkv.npz"
 TEXT = "".join(f"Line {number} says that Zoë likes tea.\n" for number in range(14))
 
 

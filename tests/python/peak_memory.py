@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache", help='a format, or "transformers"')
     parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--dtype", default="f32")
     parser.add_argument("--chunk", type=int, default=256, help="generate's prefill_chunk_size")
     args = parser.parse_args()
 

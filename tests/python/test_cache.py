@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 from array_kinds import KINDS, PlainDLPack, as_kind, describe, normal, relative_error
+from cli_support import CAPTURE
 from float64_attention import attention
 from kernel_bounds import KERNEL_BOUNDS
 
@@ -192,7 +193,7 @@ def test_the_gil_is_released(call):
     [("cpu", name) for name in lf.FORMATS] + [("webgpu", name) for name in ("f16", "int4", "tq3-qjl", "basis-tq4")],
 )
 def test_kernel_error_on_a_real_model(device, name):
-    capture = Capture.load()
+    capture = Capture.load(CAPTURE)
     layers, _, kv_heads, head_dim = capture.k.shape
     rope = lf.Rope(theta=1e5)  # SmolLM2's.
     sequence = lf.Cache(layers, kv_heads, head_dim, keys=name, values=name, rope=rope, device=device).sequence()

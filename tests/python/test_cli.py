@@ -11,11 +11,12 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import torch
-from cli_support import TEXT, assert_refused, result_of
+from cli_support import CAPTURE, TEXT, assert_refused, result_of
 from tiny_models import save_checkpoint, tiny_model
 
 import longfold as lf
@@ -23,6 +24,7 @@ from longfold._evaluation import settings
 from longfold.cli import demo
 from longfold.cli.answers import _PrintingStreamer
 from longfold.cli.models import Checkpoint
+from longfold.cli.verdict import smallest_safe
 
 
 def python(*arguments, **environment):
@@ -38,6 +40,10 @@ def test_help_has_examples_that_parse(longfold, monkeypatch, command):
     assert examples
     monkeypatch.setattr("longfold.cli.run_command", lambda args: 0)
     assert [longfold(*shlex.split(example, comments=True)[1:])[0] for example in examples] == [0] * len(examples)
+
+
+def test_the_version_is_the_packages(longfold):
+    assert longfold("--version")[1] == f"longfold {lf.__version__}\n" == f"longfold {version('longfold')}\n"
 
 
 def test_devices(longfold):
@@ -89,7 +95,10 @@ def test_without_pytorch_only_the_model_commands_are_lost(document):
     assert "examples:" in python(*command, "bench", "--help").stdout
     asked = python(*command, "ask", document, "Who?")
     assert_refused((asked.returncode, asked.stdout, asked.stderr), "pip install 'longfold[transformers]'")
-    assert json.loads(python("-c", script.format("longfold.cli.demo"), "--json").stdout)["source"] == "capture"
+    assert (
+        json.loads(python("-c", script.format("longfold.cli.demo"), "--json", "--capture", CAPTURE).stdout)["source"]
+        == "capture"
+    )
 
 
 def test_ask_gives_the_models_own_answer(longfold, model_folder, document):
@@ -153,6 +162,7 @@ def test_eval(longfold, model_folder, document):
     table = longfold(*command, "--needles", 0)[1]  # Which changes no other figure.
     assert all(f"{row['kl_divergence']:.2e}" in table and f"{row['perplexity']:#.4g}" in table for row in rows[1:])
     assert " transformers " in table  # Not folded.
+    assert table.splitlines()[-1].startswith("The smallest of these formats that is safe for this model is int8")
     assert "At least 55% of each one's context is in the cold tier" in table
 
 
@@ -167,6 +177,31 @@ def test_eval_pools_texts_and_adds_rows_for_chunks_and_outliers(longfold, model_
         assert row["kl_by_text"] == pytest.approx([each["kl_divergence"] for each in own])
         assert row["kl_interval"][0] < row["kl_divergence"] < row["kl_interval"][1]
         assert row["kl_divergence"] == pytest.approx(sum(row["kl_by_text"]) / 2)
+
+
+def test_eval_serves_a_hybrid_with_a_peer(longfold, document, tmp_path):
+    folder = save_checkpoint(tiny_model("qwen3.5"), tmp_path / "model")
+    command = ("eval", document, "--model", folder, "--scored-tokens", 16, "--needles", 0, "--json")
+    report = result_of(longfold(*command, "--formats", "f16,tq2", "--peer", "q8_0"))
+    own, f16, tq2, peer = report["results"]
+    states = 2 * 4 * (4 * 16 * 24 + (2 * 2 * 16 + 4 * 24) * 4)  # Two layers' recurrences and convolutions, in f32.
+    assert own["cache_bytes"] == report["tokens"] * 2 * 2 * 32 * 4 + states
+    assert f16["kl_divergence"] < 1e-5
+    assert f16["kl_divergence"] < peer["kl_divergence"] < tq2["kl_divergence"]
+    assert states < tq2["cache_bytes"] < peer["cache_bytes"] < f16["cache_bytes"]
+
+
+def test_the_smallest_safe_format_is_safe_on_each_text_in_chunks_and_for_needles():
+    def row(name, size, by_text=(0.001, 0.001), high=0.002, needles=1.0):
+        figures = {"kl_divergence": sum(by_text) / 2, "kl_by_text": by_text, "kl_interval": (0, high)}
+        return {"cache": name, "bytes_per_token": size, "needle_retrieval": needles, **figures}
+
+    rows = [row("transformers", 100), row("safe", 50), row("better", 50, (0, 0), needles=15 / 16)]
+    rows += [row("text", 10, (0, 0.011)), row("interval", 10, high=0.011), row("needles", 10, needles=14 / 16)]
+    rows += [row("chunked", 10), row("chunked in chunks", 10, high=0.02), row("a peer", 5)]
+    unsafe = ["text", "interval", "needles", "chunked"]
+    assert smallest_safe(rows, ["safe", "better", *unsafe])["cache"] == "better"
+    assert smallest_safe(rows, unsafe) is None
 
 
 def test_eval_plots_formats_and_peers(longfold, document, tmp_path):
@@ -202,7 +237,10 @@ def test_a_peer_that_is_not_installed_is_reported(longfold, model_folder, monkey
         ("ask binary.dat Who?", "binary.dat is a binary file"),
         ("ask long.txt Who?", "1,024-token context"),
         ("ask notes.txt ' '", "the question is empty"),
-        ("ask notes.txt", "required: QUESTION"),
+        ("ask notes.txt", "no terminal to type one in"),
+        ("ask notes.txt --json", "needs a question"),
+        ("ask notes.txt nots.pdf", "cannot read nots.pdf"),
+        ("ask notes.txt Who? --dtype f64", "invalid choice"),
         ("ask notes.txt Who? --format int5", "unknown format 'int5'; the formats are f16"),
         ("ask notes.txt Who? --format int4/", "unknown format ''"),
         ("ask notes.txt Who? --device abacus", "abacus"),
@@ -307,7 +345,7 @@ def test_the_demo_takes_the_first_model_that_can_be_had(model_folder, tmp_path, 
     out, err = capsys.readouterr()
     assert "cannot load" in err
     assert "Answer, from the int4 cache:" in out
-    assert f"{model_folder} in float32, 1,024 tokens" in out
+    assert f"{model_folder} in f32, 1,024 tokens" in out
     names = [line.split()[0] for line in out.splitlines() if line.rstrip().endswith("%")]
     assert names[-6:] == ["transformers", "f16", "int8", "int4", "tq4", "tq3"]
 
@@ -326,7 +364,7 @@ def test_the_demo_falls_back_on_the_capture_without_retrying(tmp_path):
     with HTTPServer(("127.0.0.1", 0), BrokenHub) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         run = python(
-            *("-m", "longfold.cli.demo", "--json"),
+            *("-m", "longfold.cli.demo", "--json", "--capture", CAPTURE),
             HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}",
             HF_HOME=str(tmp_path),
             HF_HUB_CACHE=str(tmp_path),

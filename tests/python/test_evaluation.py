@@ -8,7 +8,10 @@ import sysconfig
 import numpy as np
 import pytest
 import torch
+from architecture_sweep import small_model
+from cli_support import CAPTURE
 from tiny_models import random_tokens, tiny_model
+from transformers import DynamicCache
 
 import longfold as lf
 from longfold._evaluation.capture import Capture
@@ -88,6 +91,23 @@ def test_one_prefill_and_runs_of_tokens_score_as_decoding_does(architecture):
     assert (score["cache_bytes"], score["bytes_per_token"]) == (cache.nbytes, cache.nbytes / 340)
     in_runs = reading.predict(reading.longfold_cache(trial, "cpu", ignore_progress), ignore_progress).logits
     assert max(map(kl_divergence, found, in_runs)) < 0.01 * divergence
+
+
+@pytest.mark.parametrize("kind", ["qwen3_next", "lfm2", "jamba", "deepseek_v3", "gemma4_text", "llama4_text"])
+@torch.no_grad()
+def test_a_model_that_keeps_more_than_keys_and_values_scores_as_decoding_does(kind):
+    model, tokens = small_model(kind), random_tokens(1, 300)
+    expected = model(tokens, use_cache=False).logits[0, 276:-1]
+    comparison = Comparison(read(model, tokens[0].tolist(), 276))
+    own = comparison.score_transformers(ignore_progress)
+    score = comparison.score_longfold(Trial(LayerFormats.parse("tq3")), "cpu", ignore_progress)
+
+    cache = enable(model, "tq3", device="cpu")
+    model(tokens[:, :276], past_key_values=cache, logits_to_keep=1)
+    found = torch.cat([model(token, past_key_values=cache).logits[0] for token in tokens[:, 276:].split(1, dim=1)])
+    assert own.log_probs == pytest.approx(expected.log_softmax(dim=-1)[range(23), tokens[0, 277:]].numpy(), abs=1e-3)
+    assert np.median(score.divergences) == pytest.approx(np.median(list(map(kl_divergence, expected, found))), rel=0.05)
+    assert score.cache_bytes == cache.nbytes
 
 
 @torch.no_grad()
@@ -181,7 +201,7 @@ def test_needles_are_answered_through_the_cache_under_test():
 def test_the_peer_keeps_the_same_tokens_exact_and_counts_its_scales(settings, bits, error):
     peer, config = installed_peer(settings), tiny_model().config
     true = [tuple(torch.randn(2, 1, 2, 390, 64)) for _ in range(2)]
-    cache = PeerCache(peer, Tiers(), config, [(k[:, :, :260], v[:, :, :260]) for k, v in true])
+    cache = PeerCache(peer, Tiers(), config, DynamicCache([(k[:, :, :260], v[:, :, :260]) for k, v in true]))
     for layer, (k, v) in enumerate(true):
         cache.update(k[:, :, 260:], v[:, :, 260:], layer)
     cache.compress_aged_tokens()
@@ -197,7 +217,7 @@ def test_the_peer_keeps_the_same_tokens_exact_and_counts_its_scales(settings, bi
 @pytest.mark.parametrize(("head_dim", "sizes"), [(64, (64, 64)), (128, (128, 64)), (192, (64, 64)), (96, (1, 1))])
 def test_q4_0_is_rotated_as_in_llama_cpp(head_dim, sizes):
     x = torch.randn(1, 2, 256, head_dim, generator=torch.Generator().manual_seed(0)).half().float()
-    layer = PeerCache(installed_peer("q4_0"), Tiers(), tiny_model().config, [(x, x)]).layers[0]
+    layer = PeerCache(installed_peer("q4_0"), Tiers(), tiny_model().config, DynamicCache([(x, x)])).layers[0]
     for decoded, size in zip((layer.keys, layer.values), sizes, strict=True):
         hadamard = np.array([[(-1) ** (i & j).bit_count() for i in range(size)] for j in range(size)]) / np.sqrt(size)
         true, found = ((y[:, :, 64:128].numpy().reshape(-1, size) @ hadamard).reshape(-1, 32) for y in (x, decoded))
@@ -239,7 +259,7 @@ def test_the_plot_keeps_twenty_labels_apart():
 
 
 def test_the_capture_is_small_and_whole():
-    capture = Capture.load()
+    capture = Capture.load(CAPTURE)
     assert capture.k.shape == capture.v.shape == (4, 1152, 3, 64)
     assert capture.q.shape == (4, 64, 9, 64)
     assert all(x.dtype == np.float16 and np.isfinite(x).all() for x in (capture.q, capture.k, capture.v))

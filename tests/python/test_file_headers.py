@@ -8,6 +8,7 @@ import pytest
 from hostile_headers import HOSTILE_HEADERS, LARGEST_EXTRAS, LARGEST_HEAD, LONGEST_HEADER, MOST_LAYERS, VERSION_1
 
 import longfold as lf
+from longfold._arrays import from_native
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +64,5 @@ def test_extras_that_fill_a_header_are_loaded_and_cost_little_if_damaged(kind, r
     np.testing.assert_equal(plain.cache.load(path).read(3), plain.read(3))
     if kind != "many axes":  # NumPy has at most 64.
         extras = plain.cache._native.load(os.fsencode(path))[1]
-        assert [np.from_dlpack(extras[name]).item() for name in names[::997]] == [
-            index % 128 for index in range(0, len(names), 997)
-        ]
+        found = [from_native(extras[name], np.empty(0)).item() for name in names[::997]]
+        assert found == [index % 128 for index in range(0, len(names), 997)]

@@ -13,7 +13,7 @@ from tiny_models import random_tokens, tiny_model
 import longfold as lf
 import longfold.distributed
 import longfold.transformers
-from longfold.cli import _parser
+from longfold.cli import _parse
 
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 
@@ -92,7 +92,7 @@ def test_commands_parse():
     commands = [line.replace("$formats", formats) for line in lines if line.startswith("longfold ")]
     assert len(commands) > 20
     for command in commands:
-        assert _parser().parse_args(shlex.split(command, comments=True)[1:]).run
+        assert _parse(shlex.split(command, comments=True)[1:]).run
 
 
 @pytest.mark.parametrize("page", PAGES)

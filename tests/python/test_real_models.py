@@ -25,7 +25,7 @@ from longfold.transformers import enable
 def model_and_text(name):
     try:
         checkpoint = Checkpoint(name)
-        return checkpoint.load("float32"), torch.tensor([checkpoint.encode(python_reference())])
+        return checkpoint.load("f32"), torch.tensor([checkpoint.encode(python_reference())])
     except ModelUnavailableError as error:
         pytest.skip(str(error))
 

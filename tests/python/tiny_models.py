@@ -124,7 +124,7 @@ def save_checkpoint(model: Any, folder: Path) -> Path:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|user|>", "<|end|>"])
-    template = "<|user|>{{ messages[0].content }}<|end|>"
+    template = "{% for each in messages %}{{ '<|user|>' * (each.role == 'user') }}{{ each.content }}<|end|>{% endfor %}"
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(folder)
     model.save_pretrained(folder)
     return folder

@@ -1,7 +1,7 @@
 """Compare formats on queries, keys and values recorded from a real model. Needs neither PyTorch nor a model hub."""
 
 from dataclasses import dataclass
-from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,8 +22,8 @@ class Capture:
     v: Array
 
     @classmethod
-    def load(cls) -> "Capture":
-        with files("longfold").joinpath("data", "smollm2_qkv.npz").open("rb") as file, np.load(file) as arrays:
+    def load(cls, path: Path) -> "Capture":
+        with np.load(path) as arrays:
             return cls(str(arrays["model"]), arrays["q"], arrays["k"], arrays["v"])
 
 

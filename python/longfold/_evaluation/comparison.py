@@ -11,7 +11,7 @@ from transformers import Cache
 
 from longfold._evaluation.needles import Haystack
 from longfold._evaluation.outliers import planted
-from longfold._evaluation.peer import PeerCache, keys_and_values_of
+from longfold._evaluation.peer import PeerCache, keys_and_values_of, state_bytes_of
 from longfold._evaluation.reading import Reading
 from longfold._evaluation.scores import Score
 from longfold._evaluation.settings import Peer, Trial
@@ -65,7 +65,7 @@ class Comparison:
             raise RuntimeError("score_transformers must come first")
         return Score(
             cache_bytes=_bytes_of(cache),
-            tokens=cache.get_seq_length(),
+            tokens=int(cache.get_seq_length()),
             decode_tokens_per_second=predictions.decode_tokens_per_second,
             log_probs=-torch.nn.functional.cross_entropy(logits.float(), scored, reduction="none").double().numpy(),
             divergences=np.array(list(map(kl_divergence, self._reference, logits))),
@@ -83,4 +83,4 @@ def kl_divergence(reference_logits: torch.Tensor, logits: torch.Tensor) -> float
 def _bytes_of(cache: Cache) -> int:
     if isinstance(cache, CompressedCache | PeerCache):
         return cache.nbytes
-    return sum(keys.nbytes + values.nbytes for keys, values in keys_and_values_of(cache))
+    return sum(keys.nbytes + values.nbytes for keys, values in keys_and_values_of(cache)) + state_bytes_of(cache)

@@ -52,5 +52,5 @@ def _scale(layers: list[Any], outliers: Outliers, power: int) -> None:
 
 @torch.no_grad()
 def _sample_logits(model: Any) -> torch.Tensor:
-    logits: torch.Tensor = model(torch.arange(8)[None], use_cache=False).logits
+    logits: torch.Tensor = model(torch.arange(8, device=model.device)[None], use_cache=False).logits
     return logits

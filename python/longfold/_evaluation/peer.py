@@ -5,7 +5,7 @@ fills. Here each gets just the tokens that Longfold compresses, each of them onc
 no larger than they need be. The model then attends over a decoded copy, which is why no speed is reported.
 """
 
-from collections.abc import Sequence
+import copy
 from typing import Any
 
 import torch
@@ -23,29 +23,30 @@ class PeerCache(DynamicCache):
         peer: Peer,
         tiers: Tiers,
         config: PreTrainedConfig,
-        keys_and_values: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        prefill: DynamicCache,
     ) -> None:
+        """It starts from a copy of `prefill`."""
         super().__init__()
+        self.layers = copy.deepcopy(prefill.layers)
         self._peer = peer
         self._tiers = tiers
         self._config = config
-        self._dtype = torch.bfloat16 if keys_and_values[0][0].dtype == torch.bfloat16 else torch.float16
+        self._dtype = torch.bfloat16 if keys_and_values_of(self)[0][0].dtype == torch.bfloat16 else torch.float16
         self._stored_tokens = 0
         self._compressed = tiers.compressed(0)
         self._compressed_bytes = 0
-        for layer, (keys, values) in enumerate(keys_and_values):
-            self.update(keys.clone(), values.clone(), layer)
         self.compress_aged_tokens()
 
     @property
     def nbytes(self) -> int:
-        """Codes, scales and zero points as the peer stores them, and the exact tokens in 16 bits."""
+        """Codes, scales and zero points as the peer stores them, and the exact tokens in 16 bits, and any states."""
         numbers_per_token = sum(k[:, :, 0].numel() + v[:, :, 0].numel() for k, v in keys_and_values_of(self))
-        return self._compressed_bytes + 2 * (self._stored_tokens - len(self._compressed)) * numbers_per_token
+        exact_bytes = 2 * (self._stored_tokens - len(self._compressed)) * numbers_per_token
+        return self._compressed_bytes + exact_bytes + state_bytes_of(self)
 
     def compress_aged_tokens(self) -> None:
         """Round the new tokens to 16 bits, and replace those that have left the hot tier by what the peer makes."""
-        length = self.get_seq_length()
+        length = int(self.get_seq_length())  # A hybrid's is a tensor.
         compressed = self._tiers.compressed(length)
         new, aged = slice(self._stored_tokens, length), slice(self._compressed.stop, compressed.stop)
         for keys, values in keys_and_values_of(self):
@@ -59,7 +60,8 @@ class PeerCache(DynamicCache):
         if self._peer.backend == "gguf":
             from longfold._evaluation import llama_cpp
 
-            return llama_cpp.round_trip(self._peer.name, keys, values)
+            decoded_keys, decoded_values, nbytes = llama_cpp.round_trip(self._peer.name, keys.cpu(), values.cpu())
+            return decoded_keys.to(keys.device), decoded_values.to(keys.device), nbytes
 
         key_axis, value_axis, group_size = self._peer.grouping
         quantized = QuantizedCache(
@@ -77,8 +79,14 @@ class PeerCache(DynamicCache):
 
 
 def keys_and_values_of(cache: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
-    """Of each layer of a `DynamicCache`, as [1, kv_heads, tokens, dim]."""
-    return [(layer.keys, layer.values) for layer in cache.layers]
+    """Of each layer of a `DynamicCache` that has them, as [1, kv_heads, tokens, dim]."""
+    return [(layer.keys, layer.values) for layer in cache.layers if getattr(layer, "keys", None) is not None]
+
+
+def state_bytes_of(cache: Any) -> int:
+    """Of the convolutions and recurrences of a hybrid model."""
+    names = ("conv_states", "recurrent_states")
+    return _stored_bytes([getattr(layer, name, None) for layer in cache.layers for name in names])
 
 
 def _stored_bytes(state: Any) -> int:

@@ -1,11 +1,13 @@
 """A prompt that a model reads once, and what it then predicts through each cache.
 
 The model reads the prompt with Transformers' own attention, and each cache is filled with those keys and values. That
-is what `generate` would leave in it, since a chunk attends over itself exactly and the prompt is one chunk.
+is what `generate` would leave in it, since a chunk attends over itself exactly and the prompt is one chunk. A model
+whose cache holds more than plain keys and values, such as a hybrid, reads the prompt again for each of Longfold's.
 
 The rest of the text goes through `longfold.transformers.predict`, so each token sees what it would in decoding.
 """
 
+import copy
 import itertools
 import statistics
 import time
@@ -21,6 +23,7 @@ from longfold._evaluation.peer import PeerCache, keys_and_values_of
 from longfold._evaluation.settings import LayerFormats, Peer, Trial
 from longfold._formats import Tiers
 from longfold.transformers._calls import Advance, read_prompt
+from longfold.transformers._geometry import HEAD_STEP, Heads
 from longfold.transformers._planning import TRIAL_TOKENS
 
 
@@ -41,6 +44,13 @@ def plan_formats(
     return LayerFormats(formats[0], tuple((each, (layer,)) for layer, each in enumerate(formats)))
 
 
+def _is_plain(heads: Heads | None) -> bool:
+    """Whether a layer's pages hold just the keys and values that Transformers' cache is given."""
+    if heads is None or heads.chunk or heads.is_latent:
+        return False
+    return heads.key_dim % HEAD_STEP == heads.value_dim % HEAD_STEP == 0
+
+
 class Reading:
     def __init__(
         self, model: PreTrainedModel, prompt: Sequence[int], rest: Sequence[int], tiers: Tiers, advance: Advance
@@ -50,25 +60,29 @@ class Reading:
         self.model = model
         self._tiers = tiers
 
-        prefill = DynamicCache()  # Without a configuration it keeps every token, in sliding layers too.
-        read_prompt(model, prompt, prefill, advance)
-        self._keys_and_values = keys_and_values_of(prefill)
+        self._geometry = geometry = longfold.transformers.enable(model)._batch.recipe.geometry
+        self._is_plain = not geometry.states and all(map(_is_plain, geometry.heads))
+        # Without a configuration it keeps every token, in sliding layers too.
+        self._prefill = DynamicCache() if self._is_plain else DynamicCache(config=model.config)
+        read_prompt(model, prompt, self._prefill, advance, *([len(prompt)] if geometry.resumes_by_token else []))
 
     @torch.inference_mode()
     def transformers_cache(self) -> DynamicCache:
         """A new cache that holds the prompt, as do the next two."""
+        if not self._is_plain:
+            return copy.deepcopy(self._prefill)
         cache = DynamicCache(config=self.model.config)
-        for layer, (keys, values) in enumerate(self._keys_and_values):
+        for layer, (keys, values) in enumerate(keys_and_values_of(self._prefill)):
             cache.update(keys, values, layer)
         return cache
 
     @torch.inference_mode()
     def peer_cache(self, peer: Peer) -> PeerCache:
-        return PeerCache(peer, self._tiers, self.model.config, self._keys_and_values)
+        return PeerCache(peer, self._tiers, self.model.config, self._prefill)
 
     def longfold_cache(self, trial: Trial, device: str, advance: Advance) -> longfold.transformers.CompressedCache:
         """Any outliers must be planted in the model. `advance` is told of a prompt that is read in chunks."""
-        layers = trial.formats.per_layer(len(self._keys_and_values))
+        layers = trial.formats.per_layer(self._geometry.layers)
         cache = longfold.transformers.enable(
             self.model,
             keys=[layer.keys for layer in layers],
@@ -77,27 +91,31 @@ class Reading:
             hot_tokens=self._tiers.hot_tokens,
             exact_prefix=self._tiers.exact_prefix,
         )
+        prompt, keys_and_values = self.prompt[0].tolist(), keys_and_values_of(self._prefill)
         if trial.prefill_chunk_size:
-            read_prompt(self.model, self.prompt[0].tolist(), cache, advance, trial.prefill_chunk_size)
+            read_prompt(self.model, prompt, cache, advance, trial.prefill_chunk_size)
+        elif not self._is_plain:
+            read_prompt(self.model, prompt, cache, lambda _: None, len(prompt))
         elif outliers := trial.outliers:
-            scaled = [(k * channel_factors(outliers, k.shape[-1]).to(k), v) for k, v in self._keys_and_values]
+            scaled = [(k * channel_factors(outliers, k.shape[-1]).to(k), v) for k, v in keys_and_values]
             cache._batch.append(scaled, self.prompt)
         else:
-            cache._batch.append(self._keys_and_values, self.prompt)
+            cache._batch.append(keys_and_values, self.prompt)
         return cache
 
     @torch.inference_mode()
     def predict(self, cache: Cache, advance: Advance, *, timed_tokens: int = 0) -> Predictions:
         """Feed the rest of the text to `cache`, the first `timed_tokens` one at a time."""
         held, tokens = self.prompt.shape[1], self.rest.shape[1]
-        ends = {*range(1, min(timed_tokens, tokens) + 1), tokens}
+        single = tokens if self._geometry.resumes_by_token else min(timed_tokens, tokens)
+        ends = {*range(1, single + 1), tokens}
         if isinstance(cache, PeerCache):  # It compresses only between passes.
             ends |= {length - held for length in self._tiers.compressing_lengths(held, held + tokens)}
         parts, seconds = [], []
         for first, end in itertools.pairwise([0, *sorted(ends)]):
             start = time.perf_counter()
             for logits in longfold.transformers.predict(self.model, self.rest[0, first:end], cache):
-                parts.append(logits)
+                parts.append(logits.cpu())  # Which waits for a GPU.
                 advance(len(logits))
             seconds.append(time.perf_counter() - start)
             if isinstance(cache, PeerCache):

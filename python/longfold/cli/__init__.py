@@ -5,9 +5,10 @@ Transformers take seconds to import and are optional, so a subcommand imports th
 """
 
 import argparse
+import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from longfold import __version__
 from longfold.cli import ask, bench, devices, evaluate
 from longfold.cli.runner import ArgumentParser, add_command, run_command
 
@@ -17,7 +18,7 @@ _COMMANDS = {"ask": ask, "eval": evaluate, "bench": bench, "devices": devices}
 
 _EXAMPLES = """\
 examples:
-  longfold ask report.txt "What does the report conclude?"
+  longfold ask report.pdf "What does the report conclude?"
   longfold eval --formats int8,int4,tq3
   longfold bench
   longfold devices
@@ -25,7 +26,16 @@ examples:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    return run_command(_parser().parse_args(argv))
+    return run_command(_parse(sys.argv[1:] if argv is None else argv))
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    """Options may stand between a command's files. argparse allows that only in a parser without subcommands."""
+    if not words or words[0] not in _COMMANDS or "--" in words:
+        return _parser().parse_args(words)
+    parser = ArgumentParser(prog=f"longfold {words[0]}")
+    add_command(parser, _COMMANDS[words[0]])
+    return parser.parse_intermixed_args(words[1:])
 
 
 def _parser() -> ArgumentParser:
@@ -35,7 +45,7 @@ def _parser() -> ArgumentParser:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"longfold {version('longfold')}")
+    parser.add_argument("--version", action="version", version=f"longfold {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, command in _COMMANDS.items():
         add_command(subparsers.add_parser(name, help=command.HELP), command)

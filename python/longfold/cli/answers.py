@@ -17,8 +17,12 @@ from longfold.transformers._calls import cache_arguments
 @dataclass(frozen=True)
 class Answer:
     text: str
-    tokens: int
+    token_ids: list[int]  # With the one that ends it, if it is finished.
     finished: bool  # False if the limit cut it short.
+
+    @property
+    def tokens(self) -> int:
+        return len(self.token_ids)
 
 
 class _PrintingStreamer(TextStreamer):
@@ -53,7 +57,7 @@ def generate_answer(
     model: Any, tokenizer: Any, prompt: list[int], cache: Cache, *, max_new_tokens: int, stream: bool
 ) -> Answer:
     """Continue `prompt`, whose start `cache` may hold already. Greedy, so that the same question gets one answer."""
-    input_ids = torch.tensor([prompt])
+    input_ids = torch.tensor([prompt], device=model.device)
     streamer = _PrintingStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True) if stream else None
     with torch.inference_mode():
         output = model.generate(
@@ -69,4 +73,4 @@ def generate_answer(
     token_ids = output[0, len(prompt) :].tolist()
     end = model.generation_config.eos_token_id
     finished = token_ids[-1] in (end if isinstance(end, list) else [end])
-    return Answer(tokenizer.decode(token_ids, skip_special_tokens=True), len(token_ids), finished)
+    return Answer(tokenizer.decode(token_ids, skip_special_tokens=True), token_ids, finished)

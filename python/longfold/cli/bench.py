@@ -8,7 +8,7 @@ from longfold._bench.workload import WrongResultError
 from longfold._formats import known_format
 from longfold.cli import bench_attention, bench_delta_rule, bench_generate
 from longfold.cli.files import add_plot_argument, check_writable
-from longfold.cli.options import DEFAULT_MODEL, add_device_argument, at_least, parsed_by
+from longfold.cli.options import DEFAULT_MODEL, add_device_argument, at_least, parsed_by, type_name
 from longfold.cli.output import CommandError
 
 HELP = "Time Longfold beside its peers, and check each result."
@@ -72,6 +72,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_plot_argument(parser, "decode: draw the time against --tokens, by default from 2048 to 131072")
     parser.add_argument(
         "--dtype",
+        type=type_name,
         choices=ERROR_BOUNDS,
         help="delta-rule: of q, k, v (default: f32, or bf16 on a GPU); generate: of the weights (default: f32)",
     )

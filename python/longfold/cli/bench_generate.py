@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import longfold as lf
 from longfold.cli.documents import python_reference
 from longfold.cli.models import Checkpoint
-from longfold.cli.options import DEFAULT_MODEL, WEIGHT_TYPES
+from longfold.cli.options import DEFAULT_MODEL
 from longfold.cli.output import CommandError, print_table, progress, report
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> None:
         raise CommandError("--work generate checks its results against Transformers', so it cannot take --no-peers")
     formats = args.formats or FORMATS
     device = lf.Cache(len(formats), kv_heads=1, head_dim=64, keys=formats, device=args.device).device()
-    checkpoint = Checkpoint(args.model or DEFAULT_MODEL, may_be_hybrid=True)
+    checkpoint = Checkpoint(args.model or DEFAULT_MODEL)
 
     import torch
 
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
 
     lengths = _prompt_lengths(args.tokens, checkpoint, NEW_TOKENS)
     dtype = args.dtype or "f32"
-    model = checkpoint.load(WEIGHT_TYPES[dtype])
+    model = checkpoint.load(dtype)
     text = checkpoint.start_of_text() + checkpoint.encode(python_reference())
 
     runs = []

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from longfold._evaluation.capture import Capture, score_capture
@@ -13,7 +14,7 @@ from longfold._sizes import format_bytes
 from longfold.cli.documents import python_reference
 from longfold.cli.models import Checkpoint, ModelUnavailableError
 from longfold.cli.options import DEFAULT_MODEL, add_device_argument, check_device
-from longfold.cli.output import note, print_json, print_table, progress
+from longfold.cli.output import CommandError, note, print_json, print_table, progress
 from longfold.cli.runner import ArgumentParser, add_command, run_command
 from longfold.cli.scoreboard import DEFAULT_FORMATS, parse_formats, print_scores, score_caches
 
@@ -33,7 +34,7 @@ _SCORED_SHARE = 0.25  # One sensitive token can outweigh a hundred others, so fe
 _ANSWER_TOKENS = 64
 _ANSWER_FORMAT = LayerFormats(Formats("int4", "int4"))
 _QUESTION = 'What is the "while" statement used for?'
-_DTYPE = "float32"
+_DTYPE = "f32"  # In 16 bits, the model's own rounding would hide what the best formats cost.
 _COLUMNS = {
     "cache_bytes": "Bytes",
     "decode_tokens_per_second": "Decode tokens/s",
@@ -44,6 +45,9 @@ _COLUMNS = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_device_argument(parser)
+    parser.add_argument(
+        "--capture", type=Path, metavar="FILE", help="recorded activations, to compare the formats on without a model"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -57,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
         else:
             _run_on_model(checkpoint, model, args)
             return 0
+    if args.capture is None:
+        raise CommandError("no model can be had, and there is no --capture to use instead")
     _run_on_capture(args)
     return 0
 
@@ -99,7 +105,7 @@ def _run_on_model(checkpoint: Checkpoint, model: "PreTrainedModel", args: argpar
 
 
 def _run_on_capture(args: argparse.Namespace) -> None:
-    capture = Capture.load()
+    capture = Capture.load(args.capture)
     layers, tokens, _, _ = capture.k.shape
     note("No model can be had, so the formats are compared on recorded queries, keys and values instead.")
     scores = {str(each): score_capture(capture, each.base, args.device) for each in parse_formats(DEFAULT_FORMATS)}

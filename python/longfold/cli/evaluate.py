@@ -9,12 +9,13 @@ from longfold._evaluation.needles import MAX_NEEDLES, Haystack
 from longfold._evaluation.settings import PEERS, LayerFormats, Outliers, Peer, Trial
 from longfold._formats import Tiers
 from longfold._sizes import format_bytes
-from longfold.cli.documents import python_reference, read_document
+from longfold.cli.documents import name_of, python_reference, read_document
 from longfold.cli.files import add_plot_argument, check_plot
 from longfold.cli.models import Checkpoint
 from longfold.cli.options import add_budget_argument, add_model_arguments, at_least, check_device, parsed_by
 from longfold.cli.output import CommandError, print_json, progress
 from longfold.cli.scoreboard import DEFAULT_FORMATS, Row, describe, parse_formats, print_scores, score_caches
+from longfold.cli.verdict import IN_CHUNKS, print_verdict, smallest_safe
 
 HELP = "Measure what each format costs a model: bytes, speed, perplexity, KL divergence, top-1 agreement and retrieval."
 
@@ -51,7 +52,11 @@ class _Text:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "files", type=Path, nargs="*", metavar="FILE", help="plain text files (default: Python's language reference)"
+        "files",
+        type=Path,
+        nargs="*",
+        metavar="FILE",
+        help="text, PDF or DOCX files, or - for a pipe (default: Python's language reference)",
     )
     parser.add_argument("--built-in", action="store_true", help="take Python's language reference beside the files")
     parser.add_argument(
@@ -108,7 +113,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     documents: dict[Path | None, str] = {None: python_reference()} if args.built_in or not args.files else {}
-    documents |= {file: read_document(file, args.encoding) for file in args.files}
+    documents |= {file: read_document(file, args.encoding) for file in dict.fromkeys(args.files)}
     if args.plot:
         check_plot(args.plot)
     check_device(args.device)
@@ -125,7 +130,7 @@ def run(args: argparse.Namespace) -> int:
     from longfold._evaluation.outliers import planted
     from longfold._evaluation.reading import Reading, plan_formats
 
-    model = checkpoint.load(args.dtype)
+    model = checkpoint.load(args.dtype, args.device)
     for outliers in args.outliers:
         with planted(model, outliers):  # It refuses a model that they would change, before any text is read.
             pass
@@ -146,14 +151,16 @@ def run(args: argparse.Namespace) -> int:
             )
 
     rows = score_caches(comparisons(), _trials(args, formats), args.peer, args.device)
+    safest = smallest_safe(rows, list(map(str, args.formats)))
 
-    setting = {"model": args.model, "dtype": args.dtype, "texts": [text.name for text in texts]}
+    setting = {"model": args.model, **checkpoint.placement_of(model), "texts": [text.name for text in texts]}
     setting |= {"tokens": len(longest), "scored_tokens": scored, "cold_share": min(text.cold_share for text in texts)}
     setting |= {"needles": needles * len(texts), "device": args.device, **vars(tiers)}
     if args.json:
-        print_json({**setting, "results": rows})
+        print_json({**setting, "results": rows, "smallest_safe_format": safest and safest["cache"]})
     else:
         print_scores(rows, setting, _COLUMNS)
+        print_verdict(safest, rows[0])
     if args.plot:
         _plot(args, rows[1:], describe(setting))
     return 0
@@ -162,7 +169,7 @@ def run(args: argparse.Namespace) -> int:
 def _divide(
     file: Path | None, token_ids: list[int], scored: int, needles: int, tiers: Tiers, checkpoint: Checkpoint
 ) -> _Text:
-    name, prompt_tokens = str(file or "the built-in text"), len(token_ids) - scored - 1
+    name, prompt_tokens = name_of(file) if file else "the built-in text", len(token_ids) - scored - 1
     cold_share = tiers.least_cold_share(range(prompt_tokens, len(token_ids) - 1)) if prompt_tokens > 0 else 0
     if cold_share <= 0.5:
         raise CommandError(
@@ -178,7 +185,7 @@ def _trials(args: argparse.Namespace, formats: dict[str, LayerFormats]) -> dict[
     for name, each in formats.items():
         trials[name] = Trial(each)
         if args.prefill_chunk_size:
-            trials[f"{name} in chunks"] = Trial(each, prefill_chunk_size=args.prefill_chunk_size)
+            trials[name + IN_CHUNKS] = Trial(each, prefill_chunk_size=args.prefill_chunk_size)
         trials |= {f"{name} {outliers}": Trial(each, outliers=outliers) for outliers in args.outliers}
     return trials
 
@@ -191,11 +198,11 @@ def _check_caches(args: argparse.Namespace, checkpoint: Checkpoint) -> None:
     from transformers import DynamicCache
 
     config = checkpoint.config
-    head_dim = vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads
     for formats in args.formats:
         formats.per_layer(config.num_hidden_layers)
     for peer in args.peer:
         if not peer.missing_package():
+            head_dim = vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads
             peer.check_model(head_dim, has_windows=any(DynamicCache(config=config).is_sliding))
 
 

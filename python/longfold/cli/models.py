@@ -1,18 +1,22 @@
 """Find a model, turn text into its tokens, and load its weights last of all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from longfold.cli.options import WEIGHT_TYPES, type_name
 from longfold.cli.output import CommandError, progress, stderr
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
-# Stands for the user's message while the chat template is rendered.
+# Stands for each message while the chat template is rendered.
 _MESSAGE = "\0"
+_LONGEST_CONTEXT = 1 << 20  # For a model that names none.
+
+Turn = tuple[str, list[int]]  # A question, and the tokens of its answer.
 
 
 class ModelUnavailableError(CommandError):
@@ -22,7 +26,7 @@ class ModelUnavailableError(CommandError):
 class Checkpoint:
     """A model by its name. Opening it reads its configuration and tokenizer, not its weights."""
 
-    def __init__(self, name: str, *, may_be_hybrid: bool = False) -> None:
+    def __init__(self, name: str) -> None:
         for package in ("torch", "transformers"):
             if find_spec(package) is None:
                 raise ModelUnavailableError(f"running a model needs {package}: pip install 'longfold[transformers]'")
@@ -36,28 +40,38 @@ class Checkpoint:
             transformers.logging.disable_progress_bar()
             with self._fetching() as options:
                 self.config = transformers.AutoConfig.from_pretrained(name, **options)
-            if not may_be_hybrid and any(transformers.DynamicCache(config=self.config).is_linear):
-                raise CommandError(f"{name} has linear-attention layers, which only `longfold ask` serves")
+            self._saved_dtype: Any = self.config.dtype or self.config.get_text_config().dtype
             self.config = self.config.get_text_config()
             with self._fetching() as options:
                 self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name, **options)
         if not self._encode("a"):  # Without its files, Transformers makes a tokenizer that has no vocabulary.
             raise ModelUnavailableError(f"cannot load {name}: it has no tokenizer files")
-        self.context_length: int = self.config.max_position_embeddings
+        self.context_length: int = getattr(self.config, "max_position_embeddings", None) or _LONGEST_CONTEXT
 
-    def load(self, dtype: str) -> "PreTrainedModel":
+    def load(self, dtype: str, device: str = "cpu") -> "PreTrainedModel":
+        """Takes the values of `--dtype` and `--device`."""
         import transformers
 
+        from longfold.cli import placement
+
+        target = placement.model_device(device)
+        weight_type = placement.fast_dtype(self._saved_dtype, target) if dtype == "auto" else WEIGHT_TYPES[dtype]
         if stderr.is_terminal:  # Its bars know the sizes of the downloads.
             transformers.logging.enable_progress_bar()
         with self._fetching() as options:
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-                self.name, config=self.config, dtype=dtype, output_loading_info=True, **options
+                self.name, config=self.config, dtype=weight_type, output_loading_info=True, **options
             )
         model: PreTrainedModel = loaded[0]
         if missing := loaded[1]["missing_keys"]:  # Transformers fills them with random numbers.
             raise ModelUnavailableError(f"cannot load {self.name}: it has no weights for {min(missing)}")
+        placement.place(model, target, may_stay=device == "auto")
         return model
+
+    @staticmethod
+    def placement_of(model: "PreTrainedModel") -> dict[str, str]:
+        """As `--json` prints it."""
+        return {"dtype": type_name(str(model.dtype)), "model_device": str(model.device)}
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`. Of a text far longer than the context, only a start that is still too long."""
@@ -73,15 +87,27 @@ class Checkpoint:
         first = self.tokenizer("a").input_ids[:1]
         return first if first == [self.tokenizer.bos_token_id] and first != self._encode("a") else []
 
-    def frame_question(self, question: str) -> tuple[list[int], list[int]]:
-        """The tokens that go before and after a document, to ask about it."""
-        if not self.tokenizer.chat_template:
-            return self.start_of_text(), self._encode(f"\n\nQuestion: {question}\nAnswer:")
+    def frame_question(self, question: str, earlier: Sequence[Turn] = ()) -> tuple[list[int], list[int]]:
+        """The tokens that go before and after a document, to ask about it after some earlier turns."""
+        questions, answers = [*(each for each, _ in earlier), question], [answer for _, answer in earlier]
+        if self.tokenizer.chat_template:
+            questions[0] = f"\n\nAnswer from the text above. {questions[0]}"
+            before, *gaps = self._around_messages(len(questions) + len(answers))
+        else:
+            questions = [f"\n\nQuestion: {each}\nAnswer:" for each in questions]
+            before, gaps = self.start_of_text(), [[]] * (len(questions) + len(answers))
+        messages = [each for pair in zip(map(self._encode, questions), [*answers, []], strict=True) for each in pair]
+        return before, [token for message, gap in zip(messages, gaps, strict=False) for token in message + gap]
+
+    def _around_messages(self, count: int) -> list[list[int]]:
+        """The tokens that the chat template puts before, between and after so many messages."""
+        messages = [{"role": ("user", "assistant")[index % 2], "content": _MESSAGE} for index in range(count)]
         chat = self.tokenizer.apply_chat_template(
-            [{"role": "user", "content": _MESSAGE}], tokenize=False, add_generation_prompt=True, enable_thinking=False
+            messages, tokenize=False, add_generation_prompt=True, enable_thinking=False
         )
-        before, after = (self.tokenizer.encode(part, add_special_tokens=False) for part in chat.split(_MESSAGE, 1))
-        return before, self._encode(f"\n\nAnswer from the text above. {question}") + after
+        if chat.count(_MESSAGE) != count:
+            raise CommandError(f"the chat template of {self.name} does not keep each message of a conversation once")
+        return [self.tokenizer.encode(part, add_special_tokens=False) for part in chat.split(_MESSAGE)]
 
     def _encode(self, text: str) -> list[int]:
         """A text that spells a special token, such as the end of a turn, stays text."""

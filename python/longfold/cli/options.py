@@ -35,18 +35,23 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return convert
 
 
+def type_name(text: str) -> str:
+    """Longfold's name for a type, which may be given by PyTorch's."""
+    return {long: short for short, long in WEIGHT_TYPES.items()}.get(text.removeprefix("torch."), text)
+
+
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    """The arguments of a command that runs a model over a text file."""
-    parser.add_argument("--encoding", help="of FILE (default: UTF-8, UTF-16, UTF-32 or cp1252, told from its bytes)")
+    """The arguments of a command that runs a model over documents."""
+    parser.add_argument("--encoding", help="of the text files (default: told from their bytes)")
     parser.add_argument("--model", default=DEFAULT_MODEL, help="a Hugging Face name or a folder (default: %(default)s)")
     parser.add_argument(
         "--dtype",
-        type=lambda name: WEIGHT_TYPES.get(name, name),
-        choices=list(WEIGHT_TYPES.values()),
-        default="float32",
-        help="of the model's weights; also as f32, bf16 and f16 (default: %(default)s)",
+        type=type_name,
+        choices=["auto", *WEIGHT_TYPES],
+        default="auto",
+        help="of the model's weights (default: the checkpoint's own where that is fast, and otherwise f32)",
     )
-    add_device_argument(parser)
+    add_device_argument(parser, "of the cache, and for cuda of the model too")
     parser.add_argument(
         "--hot-tokens",
         type=at_least(0),
@@ -67,9 +72,9 @@ def add_budget_argument(parser: argparse._ActionsContainer, meaning: str) -> Non
     parser.add_argument("--memory-budget", type=parsed_by(parse_bytes), metavar="SIZE", help=f"{meaning}, as in 200MB")
 
 
-def add_device_argument(parser: argparse.ArgumentParser) -> None:
+def add_device_argument(parser: argparse.ArgumentParser, meaning: str = "of the cache") -> None:
     parser.add_argument(
-        "--device", default="auto", help="auto, or a device from `longfold devices` (default: %(default)s)"
+        "--device", default="auto", help=f"{meaning}: auto, or a device from `longfold devices` (default: %(default)s)"
     )
 
 

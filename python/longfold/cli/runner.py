@@ -60,11 +60,16 @@ def run_command(args: argparse.Namespace) -> int:
         print_error(str(error))
         if error.errno == errno.ENOSPC:
             _discard_output()
-    except MemoryError as error:
+    except _memory_errors() as error:
         print_error(f"out of memory: {error}")
     except (CommandError, ValueError, lf.DeviceError) as error:
         print_error(str(error))
     return _EXIT_FAILURE
+
+
+def _memory_errors() -> tuple[type[Exception], ...]:
+    """PyTorch has its own for a GPU."""
+    return MemoryError, getattr(sys.modules.get("torch"), "OutOfMemoryError", MemoryError)
 
 
 def _discard_output() -> None:

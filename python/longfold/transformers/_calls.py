@@ -25,5 +25,5 @@ def read_prompt(
     for start in range(0, len(token_ids), chunk_size):
         chunk = token_ids[start : start + chunk_size]
         with torch.inference_mode():
-            model.base_model(torch.tensor([chunk]), **cache_arguments(model, cache))
+            model.base_model(torch.tensor([chunk], device=model.device), **cache_arguments(model, cache))
         advance(len(chunk))
