@@ -27,7 +27,8 @@ struct Case {
   std::int64_t queries = 1;
   int batch = 1;
   bool appends = false;    ///< The call also appends the queries' tokens, which the cache does not hold yet.
-  int large_channels = 0;  ///< Of the keys. Every page has a gain for each.
+  int large_channels = 0;  ///< Of the keys, other ones on each page. Each gets a gain.
+  int pages_apart = 1;     ///< From one page with such channels to the next.
 
   std::int64_t stored() const { return appends ? tokens - queries : tokens; }
   std::int64_t f16_bytes() const { return 4 * tokens * batch * kv_heads * dim; }
@@ -44,7 +45,9 @@ Tensor random_keys(const Case& shape) {
   keys = keys.to_host(DType::kF32);
   auto* elements = reinterpret_cast<float*>(keys.data());
   for (std::int64_t first = 0; first < keys.size(); first += shape.dim) {
-    for (int j = 0; j < shape.large_channels; ++j) elements[first + j] *= 6;
+    const std::int64_t page = first / shape.dim / shape.kv_heads / core::kPageTokens;
+    if (page % shape.pages_apart != 0) continue;
+    for (int j = 0; j < shape.large_channels; ++j) elements[first + (page + j) % shape.dim] *= 8;
   }
   return keys.to_host(DType::kF16);
 }
@@ -214,6 +217,8 @@ std::vector<Entry> attention_entries(const Settings& settings) {
   add("prefill", {.tokens = prompt, .queries = prompt}, attending);
   add("encode", {tokens}, encoding);
   add("gains/decode", {.tokens = tokens, .large_channels = 4}, attending);
+  add("gains/decode_many", {.tokens = tokens, .large_channels = 48}, attending);
+  add("gains/decode_rare", {.tokens = tokens, .large_channels = 48, .pages_apart = 50}, attending);
   add("gains/prefill", {.tokens = prompt, .queries = prompt, .large_channels = 4}, attending);
   add("gains/encode", {.tokens = tokens, .large_channels = 4}, encoding);
   return entries;

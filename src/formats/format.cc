@@ -98,6 +98,12 @@ SideFormat SideFormat::make(Side side, Format format, int dim, DType dtype, std:
           std::nullopt, has_basis ? std::make_shared<const Rotary>(dim) : nullptr};
 }
 
+const GainTable& SideFormat::gain_table() const {
+  int bits = 0;
+  for (const Stage& stage : stages()) bits += stage.grid.bits;
+  return bits < 3 ? kCoarseGains : kFineGains;
+}
+
 float SideFormat::range() const {
   if (dtype == DType::kF16) return 65504;
   // A basis is learned from squared distances in f32, and the scale of a stage of signs is larger than its vector.

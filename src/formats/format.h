@@ -26,10 +26,6 @@ constexpr int kMaxStages = 2;
 constexpr int kMaxBasisRows = 256;  ///< A byte names one.
 constexpr float kLargestBf16 = 0x1.FEp127F;
 
-/// A key further from its page's mean than this, in mean squared distances, is left out of the mean that is stored:
-/// one huge key would otherwise shift all the others by more than their own size.
-constexpr float kOutlierDistance = 4;
-
 /// How the scale s of a vector y and its grid point c is chosen.
 enum class Fit : std::uint8_t {
   kKeepNorm,      ///< |s c| = |y|
@@ -100,7 +96,9 @@ struct SideFormat {
   /// `gains_offset` on, its gains.
   std::size_t tail_bytes() const { return gains_offset() + gains_bytes(); }
   std::size_t gains_offset() const { return basis ? kPageTokens : (is_centred() ? 2 * dim : 0); }
-  std::size_t gains_bytes() const { return has_gains() ? gain_slots(dim) * sizeof(Gain) : 0; }
+  /// Zeros pad the codes of the gains to a multiple of 16 bytes.
+  std::size_t gains_bytes() const { return has_gains() ? (gain_table().code_bytes(dim) + 15) / 16 * 16 : 0; }
+  const GainTable& gain_table() const;
   std::span<const Stage> stages() const { return quantizer ? quantizer->stages() : std::span<const Stage>(); }
   SideFormat exact() const { return {side, dim, dtype}; }
   /// The largest magnitude that an element may have.

@@ -1,55 +1,78 @@
-// The gains of a page of keys, which keep a few large channels from filling the grid.
+// The gains of a page of keys, which keep the size of one channel from mattering to the others.
 //
-// A rotation spreads the rounding noise of a vector evenly, in proportion to its norm. One large channel would thus
-// drown all the others. So each head of a page lists its largest channels with a gain for each, and holds its keys
-// divided by these. They come from the page's own tokens alone, so it does not matter who shares it.
+// A rotation spreads the rounding noise of a vector evenly, in proportion to its norm. A large channel would thus drown
+// all the others, and a small one would drown. So each head of a page has a power of two for each channel, and holds
+// its keys divided by these. They come from the page's own tokens alone, so it does not matter who shares it.
 #pragma once
 
-#include <cmath>
 #include <cstddef>
-#include <cstdint>
 #include <span>
+#include <vector>
 
 namespace longfold::core {
 
-constexpr int kMaxGainSlots = 16;
-/// A gain brings a channel's variance down to this many times the median channel's. Queries tend to be large where keys
-/// are, and a gain makes their product noisier, so it does not go all the way.
-constexpr float kGainLevel = 2;
-/// A channel gets a gain if its variance is over this many times that level. Ordinary keys stay below.
-constexpr float kGainThreshold = 6;
+/// A key further from its page's mean than this, in mean squared distances, is an outlier. The others are near keys.
+/// The mean that is stored is theirs: one huge key would otherwise shift them by more than their own size.
+constexpr float kOutlierDistance = 4;
 /// A page's mean is rounded to bf16, which leaves up to this share of its square for the codes to hold.
 constexpr float kMeanRounding = 0x1p-16F;
+/// A page with an element of this size has no gain below one, lest a key overflow.
+constexpr float kHugeElement = 0x1p64F;
 
-/// The length of a head's list. It is a multiple of 16 bytes.
-constexpr int gain_slots(int dim) { return dim < 128 ? kMaxGainSlots / 2 : kMaxGainSlots; }
+// A channel's ratio is its variance over the median channel's. These limits leave about 98% of the pages of models
+// without QK norms or key biases with no gains at all, and such pages are the fastest to read.
 
-/// An entry of the list. Those in use come first, from the largest channel down, and the others are zero.
-struct Gain {
-  static constexpr int kChannelBits = 10;
-  static constexpr int kMaxSteps = 63;
+/// A page's level is its mean ratio, with none counted as more than this.
+constexpr float kMostCountedRatio = 8;
+/// A channel stands out if its ratio is over this many levels,
+constexpr float kLargeRatio = 14;
+/// or below this.
+constexpr float kSmallRatio = 1.0F / 32;
+/// After its gain, a channel's ratio over all keys is below this. A larger gain would serve outliers better, but it
+/// would multiply the noise of that channel in all the near keys too.
+constexpr float kOutlierRatio = 128;
 
-  static constexpr Gain of(int channel, int steps) {
-    return {static_cast<std::uint16_t>(channel | steps << kChannelBits)};
+/// What the code of a gain means. Codes are packed from the lowest bit of the first byte up, and zeros mean no gains.
+struct GainTable {
+  int bits;
+  int step;    ///< A gain is 2^(step * index),
+  int lowest;  ///< for an index from this one up. Its code is its low bits.
+  /// If the channels that do not stand out are spread wider than this, all channels get gains. The spread is the mean
+  /// ratio times the mean inverse ratio: what the scores' noise grows by if queries are large where keys are small.
+  float widest_spread;
+
+  constexpr int mask() const { return (1 << bits) - 1; }
+  constexpr int highest() const { return lowest + mask(); }
+  constexpr int code_bytes(int dim) const { return dim * bits / 8; }
+  /// The base-2 logarithm of the gain whose code is in the low bits of `code`.
+  constexpr int exponent(unsigned code) const { return step * (((static_cast<int>(code) - lowest) & mask()) + lowest); }
+  constexpr int exponent_at(const std::byte* codes, int channel) const {
+    return exponent(static_cast<unsigned>(codes[channel * bits / 8]) >> channel * bits % 8);
   }
-
-  constexpr bool is_used() const { return bits != 0; }
-  constexpr int channel() const { return bits & ((1 << kChannelBits) - 1); }
-  /// Each doubles the variance.
-  constexpr int steps() const { return bits >> kChannelBits; }
-  double factor() const { return std::exp2(steps() / 2.0); }
-
-  std::uint16_t bits = 0;
 };
 
-/// Fills `gains`, of `gain_slots`, from the variance of each channel plus `kMeanRounding` times its squared mean.
-///
-/// The level is `kGainLevel` times the median variance, or that of the largest channel which finds no slot if that is
-/// more. A channel above `kGainThreshold` times the level takes the number of steps that brings it nearest to the
-/// level.
-void choose_gains(std::span<const double> variances, std::span<Gain> gains);
+/// From 1/64 to 512, for formats of three bits or more.
+constexpr GainTable kFineGains{.bits = 4, .step = 1, .lowest = -6, .widest_spread = 5};
+/// 1/8, 1, 8 and 64, for the others, whose pages four bits would grow by over 1%.
+constexpr GainTable kCoarseGains{.bits = 2, .step = 3, .lowest = -1, .widest_spread = 10};
 
-/// Whether an encoder could have made this list for keys of `dim`.
-bool are_valid(std::span<const Gain> gains, int dim);
+/// What the gains of one head of a page depend on. Each variance includes `kMeanRounding` times the squared mean. Only
+/// ratios within one vector count, so each may have a unit of its own.
+struct KeySpread {
+  std::span<const double> variances;       ///< [dim], of all the keys about their mean.
+  std::span<const double> near_variances;  ///< [dim], of the near keys about theirs.
+  bool is_huge;                            ///< Whether an element reaches `kHugeElement`.
+};
+
+/// Overwrites `codes`, which may be padded. docs/formats.md has the rule in words.
+void choose_gains(const GainTable& table, const KeySpread& spread, std::span<std::byte> codes);
+
+/// The same from the keys themselves, [tokens][dim]. Returns the mean of the near keys, before any gains. Unless
+/// `is_centred`, all means count as zero.
+std::vector<double> choose_gains(const GainTable& table, std::span<const std::vector<double>> keys, bool is_centred,
+                                 std::span<std::byte> codes);
+
+/// Multiplies each channel by its gain to the power of `power`, which is 1 or -1.
+void apply_gains(const GainTable& table, const std::byte* codes, int power, std::span<double> key);
 
 }  // namespace longfold::core

@@ -82,17 +82,7 @@ void PlainLayout::decode(const std::byte* row, const std::byte* mean, std::span<
 
 void PlainLayout::decode_token(const std::byte* head, int token, std::span<double> vector) const {
   decode(head + token * row_bytes_, format_.is_centred() ? head + tail_offset() : nullptr, vector);
-  for (const Gain gain : gains(head)) vector[std::min(gain.channel(), format_.dim - 1)] *= gain.factor();
-}
-
-std::vector<Gain> PlainLayout::gains(const std::byte* head) const {
-  std::vector<Gain> used;
-  for (std::size_t at = format_.gains_offset(); at < format_.tail_bytes(); at += sizeof(Gain)) {
-    const Gain gain{read_as<std::uint16_t>(head + tail_offset() + at)};
-    if (!gain.is_used()) break;
-    used.push_back(gain);
-  }
-  return used;
+  if (format_.has_gains()) apply_gains(format_.gain_table(), head + tail_offset() + format_.gains_offset(), 1, vector);
 }
 
 void PlainLayout::add_basis_row(const std::byte* head, int token, const std::byte* basis, std::int64_t position,

@@ -28,8 +28,6 @@ class PlainLayout {
   float scale(const std::byte* row, int stage) const;
   /// The vector that a row stands for, before any gains. `mean` is the page's, or null where there is none.
   void decode(const std::byte* row, const std::byte* mean, std::span<double> vector) const;
-  /// The gains that a head uses.
-  std::vector<Gain> gains(const std::byte* head) const;
   /// With its gains, and without any row of a basis.
   void decode_token(const std::byte* head, int token, std::span<double> vector) const;
   /// Adds the token's row of one head of a basis, if the format has one.

@@ -15,29 +15,30 @@ using enum Format;
 constexpr int kHeads = 2;
 constexpr int kDim = 128;
 
-/// The elements of a tensor of 16 bits in a file.
-std::vector<std::uint16_t> stored_elements(const std::string& file, const std::string& name) {
+template <typename Element>
+std::vector<Element> stored_elements(const std::string& file, const std::string& name) {
   std::uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, file.data(), sizeof header_bytes);
   const std::string entry = '"' + name + R"(":{"data_offsets":[)";
   const std::size_t at = file.find(entry) + entry.size();
   const std::int64_t begin = std::stoll(file.substr(at, 20));
   const std::int64_t bytes = std::stoll(file.substr(file.find(',', at) + 1, 20)) - begin;
-  std::vector<std::uint16_t> elements(bytes / 2);
+  std::vector<Element> elements(bytes / sizeof(Element));
   std::memcpy(elements.data(), &file[sizeof header_bytes + header_bytes + begin], bytes);
   return elements;
 }
 
 Array stored_centres(const std::string& file, const std::string& name) {
-  const std::vector<std::uint16_t> elements = stored_elements(file, name);
+  const auto elements = stored_elements<std::uint16_t>(file, name);
   return Array(Tensor::view(elements.data(), DType::kBF16, {std::ssize(elements) / kDim, 1, kDim}));
 }
 
 /// How many heads of pages have a gain for each channel.
 std::map<int, int> stored_gains(const std::string& file) {
   std::map<int, int> counts;
-  for (const std::uint16_t bits : stored_elements(file, "layers.0.cold.keys.gains")) {
-    if (bits != 0) ++counts[core::Gain{bits}.channel()];
+  const auto codes = stored_elements<std::byte>(file, "layers.0.cold.keys.gains");
+  for (int i = 0; i < std::ssize(codes) * 8 / core::kFineGains.bits; ++i) {
+    if (core::kFineGains.exponent_at(codes.data(), i) != 0) ++counts[i % kDim];
   }
   return counts;
 }

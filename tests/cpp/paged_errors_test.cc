@@ -143,7 +143,7 @@ TEST_P(PagedErrors, AnExactFormatTakesNoExactPool) {
 TEST_P(PagedErrors, SizesAreThoseOfTheFormats) {
   // 64 keys and 64 values of 64 numbers. Codes add a scale for each vector, and the keys' mean.
   EXPECT_EQ(engine_.kernels.exact_head_bytes(), 2 * 64 * 64 * 2);
-  EXPECT_EQ(engine_.kernels.head_bytes(), 2 * 64 * (64 / 2 + 2) + 64 * 2 + 16);  // The mean, and gains.
+  EXPECT_EQ(engine_.kernels.head_bytes(), 2 * 64 * (64 / 2 + 2) + 64 * 2 + 64 / 2);  // The mean, and gains.
 }
 
 TEST_P(PagedErrors, AWorkspaceServesEverySmallerCall) {

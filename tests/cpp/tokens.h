@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <ostream>
 
@@ -45,14 +46,19 @@ struct Tokens {
 
 inline void PrintTo(const Tokens& tokens, std::ostream* stream) { *stream << tokens.count() << " tokens"; }
 
-/// Makes from none to 18 channels of each head of each page large, other ones each time, so that pages get other gains.
+/// Gives each head of each page other gains, but for every fourth page, which has those of the one before. From none to
+/// 18 channels are large or small, or else every channel has a size of its own.
 inline Array with_large_channels(Array k, std::int64_t first_position = 0) {
+  constexpr std::array kFactors{16.0F, 8.0F, 8.0F, 1 / 16.0F};
   for (std::int64_t token = 0; token < k.tokens; ++token) {
     const auto page = static_cast<int>((first_position + token) / 64);
+    const int kind = page - (page + 1) / 4;
     for (int head = 0; head < k.heads; ++head) {
-      const int count = std::min((5 * page + 3 * head) % 19, k.dim / 4);
-      for (int i = 0; i < count; ++i) k.at(token, head, (7 * i + 11 * page + head) % k.dim) *= i % 3 == 0 ? 16 : 8;
-      for (int j = 0; j < k.dim; ++j) k.at(token, head, j) /= 4;
+      const int count = std::min((5 * kind + 3 * head) % 19, k.dim / 4);
+      const bool is_all = (kind + head) % 5 == 2;
+      for (int i = 0; i < count && !is_all; ++i)
+        k.at(token, head, (7 * i + 11 * kind + head) % k.dim) *= kFactors[i % 4];
+      for (int j = 0; j < k.dim; ++j) k.at(token, head, j) *= std::ldexp(1.0F, is_all ? (j * 3 + kind) % 7 - 5 : -2);
     }
   }
   return k;

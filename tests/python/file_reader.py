@@ -50,10 +50,13 @@ def decode_rows(rows, stages, means=0):
     return rotated @ rotation(stage["flips"])
 
 
-def gains_of(entries, dim):
-    """[pages, heads, dim], from [pages, heads, slots]."""
-    steps = (entries[..., None] % 1024 == np.arange(dim)) * (entries[..., None] // 1024)
-    return 2.0 ** (steps.sum(axis=2) / 2)
+def gains_of(packed, stages):
+    """[pages, heads, dim], from [pages, heads, bytes]."""
+    bits, step, highest = (4, 1, 9) if sum(stage["bits"] for stage in stages) >= 3 else (2, 3, 2)
+    codes = np.unpackbits(packed, axis=-1, bitorder="little").reshape(*packed.shape[:2], -1, bits) @ 2 ** np.arange(
+        bits
+    )
+    return 2.0 ** (step * np.where(codes > highest, codes - 2**bits, codes))
 
 
 def turn_basis_rows(rows, rope, positions):
@@ -76,9 +79,8 @@ def decode_side(description, tensors, layer, side):
         means = tensors.get(f"{stem}.cold.{side}.means")
         means = 0 if means is None else means.astype(float).repeat(tensors[f"{stem}.cold.page_tokens"], axis=0)
         tiers["cold"] = decode_rows(tiers["cold"], stages, means)
-        if (entries := tensors.get(f"{stem}.cold.{side}.gains")) is not None:
-            gains = gains_of(entries, len(stages[0]["flips"]))
-            tiers["cold"] *= gains.repeat(tensors[f"{stem}.cold.page_tokens"], axis=0)
+        if (packed := tensors.get(f"{stem}.cold.{side}.gains")) is not None:
+            tiers["cold"] *= gains_of(packed, stages).repeat(tensors[f"{stem}.cold.page_tokens"], axis=0)
         if options[side].startswith("basis-"):
             basis = tensors[f"{stem}.basis.{side}"].astype(float)
             rows = basis[np.arange(len(basis)), tensors[f"{stem}.cold.{side}.basis_rows"]]

@@ -17,7 +17,7 @@ import longfold as lf
 from longfold._evaluation.capture import Capture
 from longfold._evaluation.comparison import Comparison, kl_divergence
 from longfold._evaluation.needles import Haystack
-from longfold._evaluation.outliers import planted
+from longfold._evaluation.outliers import channel_factors, planted
 from longfold._evaluation.peer import PeerCache
 from longfold._evaluation.plot import Point, draw
 from longfold._evaluation.reading import Reading
@@ -134,6 +134,14 @@ def test_a_prompt_in_chunks_and_planted_outliers_score_as_they_do_in_the_model()
         assert scores[-1] == pytest.approx(list(map(kl_divergence, expected, found)), rel=0.02)
     assert not any(other == pytest.approx(scores[0], rel=0.1) for other in scores[1:])
     assert all(map(torch.equal, model.parameters(), weights))
+
+
+@pytest.mark.parametrize(
+    ("text", "factors"), [("3x8", {1, 8}), ("1:3/4", {1, 0.25}), ("randomx4", {0.25, 0.5, 1, 2, 4})]
+)
+def test_outliers_scale_both_channels_of_a_pair_alike(text, factors):
+    first, second = channel_factors(Outliers.parse(text), 64).view(2, -1).tolist()
+    assert (first, set(first), str(Outliers.parse(text))) == (second, factors, text)
 
 
 @pytest.mark.parametrize(

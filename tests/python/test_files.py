@@ -26,8 +26,8 @@ FORMATS_OF_VERSION_1 = [
 ]
 # The same holds for this one, from `with_gains("reference").save`.
 VERSION_2 = VERSION_1.with_name("version_2.safetensors")
-FORMATS_OF_VERSION_2 = ["int8", "int4", "tq3-qjl", "basis-tq4", "f16"]
-LARGE_CHANNELS = np.where(np.arange(24) == 3, 64, np.where(np.arange(24) == 17, 12, 1)).astype(np.float32)
+FORMATS_OF_VERSION_2 = ["int8", "int4", "tq3-qjl", "basis-tq4", "f16", "tq2"]
+CHANNEL_SIZES = np.float32([{3: 64, 10: 1 / 16, 17: 12}.get(channel, 1) for channel in range(24)])
 LENGTH = 170
 
 
@@ -59,7 +59,7 @@ def with_gains(device):
     for first, end in ((0, 131), (100, LENGTH)):
         sequence.truncate(first)
         for layer in range(len(formats)):
-            sequence.append(layer, LARGE_CHANNELS * tokens_of(layer, 24)[first:end], tokens_of(layer, 8)[first:end])
+            sequence.append(layer, CHANNEL_SIZES * tokens_of(layer, 24)[first:end], tokens_of(layer, 8)[first:end])
     return sequence
 
 
@@ -114,7 +114,7 @@ def test_version_1_takes_pages_with_gains_and_is_saved_as_version_2(tmp_path, de
     sequence, layers = lf.load(VERSION_1, device=device), range(1, len(FORMATS_OF_VERSION_1))
     before = {layer: sequence.read(layer) for layer in layers}
     for layer in layers:
-        sequence.append(layer, LARGE_CHANNELS * tokens_of(layer, 24), tokens_of(layer, 8))
+        sequence.append(layer, CHANNEL_SIZES * tokens_of(layer, 24), tokens_of(layer, 8))
         assert np.array_equal(sequence.read(layer)[0][:164], before[layer][0][:164])
     sequence.save(tmp_path / "file")
     loaded = lf.load(tmp_path / "file", device=device)
@@ -137,14 +137,14 @@ def test_version_2_opens_whole(device, tmp_path):
     sequence = lf.load(VERSION_2, device=device)
     assert_read_as_specified(VERSION_2, sequence)
     for layer in range(len(FORMATS_OF_VERSION_2)):
-        assert relative_error(sequence.read(layer)[0] / LARGE_CHANNELS, tokens_of(layer, 24)[:LENGTH]) < 0.4
+        assert relative_error(sequence.read(layer)[0] / CHANNEL_SIZES, tokens_of(layer, 24)[:LENGTH]) < 0.4
     sequence.save(tmp_path / "file")
     assert checksums_of(read_file(tmp_path / "file")[1]) == read_file(VERSION_2)[0]["checksums"]
 
 
 def test_a_reader_written_from_the_docs_applies_the_gains(tmp_path):
     with_gains("cpu").save(tmp_path / "file")
-    assert read_file(tmp_path / "file")[1]["layers.1.cold.keys.gains"][..., :2].all()
+    assert read_file(tmp_path / "file")[1]["layers.1.cold.keys.gains"].any(axis=-1).all()
     assert_read_as_specified(tmp_path / "file", lf.load(tmp_path / "file", device="cpu"))
 
 
@@ -183,24 +183,26 @@ def test_true_checksums_do_not_excuse_a_contradiction(tmp_path, change, message)
     assert refusal.value.cause == "damaged"
 
 
-@pytest.mark.parametrize(
-    "entries",
-    [[24 | 5 << 10], [3], [0, 3 | 5 << 10], [3 | 5 << 10, 3 | 4 << 10], [3 | 4 << 10, 17 | 5 << 10]],
-    ids=["beyond the head", "no steps", "after the end", "twice", "out of order"],
-)
-@pytest.mark.parametrize("layer", [1, 3])
-def test_true_checksums_do_not_excuse_impossible_gains(tmp_path, entries, layer):
+@pytest.mark.parametrize("device", ["cpu", "reference", "webgpu"])
+def test_every_code_of_a_gain_means_what_the_docs_say(tmp_path, device):
     def change(_, tensors):
-        tensors[f"layers.{layer}.cold.keys.gains"][-1, 0] = np.pad(entries, (0, 8 - len(entries)))
+        for name in (name for name in tensors if name.endswith(".gains")):
+            tensors[name].flat = np.arange(tensors[name].size) * 37 % 256
 
-    with pytest.raises(lf.FileError, match="gains that no page could have"):
-        lf.load(rewritten(tmp_path, change, VERSION_2, "2"), device="cpu")
+    path = rewritten(tmp_path, change, VERSION_2, "2")
+    sequence = lf.load(path, device=device)
+    for layer in (1, 5):
+        keys, values = (decode_side(*read_file(path), layer, side)[:, 0] for side in ("keys", "values"))
+        np.testing.assert_allclose(sequence.read(layer)[0][:, 0], keys, rtol=1e-6)
+        query = tokens_of(layer, 24)[:1] / np.float32(keys.std())
+        weights = np.exp(keys @ query[0, 0] / np.sqrt(24))
+        assert relative_error(sequence.attend(layer, query)[0, 0], weights @ values / weights.sum()) < 2e-3
 
 
 def test_a_gain_that_has_become_another_fails_its_checksum(tmp_path):
     gains, whole = read_file(VERSION_2)[1]["layers.1.cold.keys.gains"], VERSION_2.read_bytes()
     before = gains.tobytes()
-    gains[0, 0, 0] += 1 << 10
+    gains[0, 0, 0] ^= 1
     (tmp_path / "file").write_bytes(whole.replace(before, gains.tobytes()))
     with pytest.raises(lf.FileError, match=r"gains. fails its checksum"):
         lf.load(tmp_path / "file", device="cpu")

@@ -58,7 +58,7 @@ def test_int4_keeps_its_kl_divergence_whatever_the_scale_of_key_channels():
     comparison.score_transformers(lambda _: None)
     plain, *scaled = (
         comparison.score_longfold(Trial(LayerFormats.parse("int4"), outliers=each), "cpu", lambda _: None).divergences
-        for each in (None, Outliers((20,), 64), Outliers((5, 20), 8))
+        for each in (None, *map(Outliers.parse, ("2:5:11:20:27x64", "5:20x8", "randomx64")))
     )
     assert plain.mean() == pytest.approx(1.7e-3, rel=0.4)
     assert np.median(plain) == pytest.approx(3.5e-4, rel=0.4)

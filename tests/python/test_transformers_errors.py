@@ -24,14 +24,15 @@ def _without_gradients():
 
 
 def fragile_model():
-    """In layer 1, one token's keys are huge in more channels than have gains, all of which the queries ignore."""
+    """In layer 1, one token's keys are huge in too many channels to stand out, all of which the queries ignore."""
     model = tiny_model(head_dim=64, initializer_range=0.05)
     attention, ids = model.model.layers[1].self_attn, []
-    attention.q_proj.weight.data[::4] = 0
+    is_huge = torch.arange(attention.q_proj.out_features) % 4 != 0
+    attention.q_proj.weight.data[is_huge] = 0
     model.model.embed_tokens.register_forward_pre_hook(lambda _, inputs: ids.append(inputs[0]))
 
     def spoil(module, inputs, keys):
-        keys[..., ::4] += 2000 * (ids[-1] == RUINOUS)[..., None]
+        keys += 2000 * (ids[-1] == RUINOUS)[..., None] * is_huge[: keys.shape[-1]].to(keys.device)
 
     attention.k_proj.register_forward_hook(spoil)
     return model

@@ -1,9 +1,10 @@
-"""Gives a model large key channels, such as QK-norm weights and key biases cause, and leaves its function as it is.
+"""Gives a model large or small key channels, such as QK-norm weights and key biases cause, and leaves its function as it is.
 
 Both channels of a RoPE pair are multiplied in every key, and divided in every query. The factor is a power of two, so
 not even a rounding changes. Only a quantizer can tell.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,10 @@ from longfold._evaluation.settings import Outliers
 
 
 def channel_factors(outliers: Outliers, head_dim: int) -> torch.Tensor:
+    if not outliers.pairs:
+        most = round(math.log2(outliers.factor))
+        powers = torch.randint(-most, most + 1, (head_dim // 2,), generator=torch.Generator().manual_seed(0))
+        return powers.float().exp2().repeat(2)
     if max(outliers.pairs) >= head_dim // 2:
         raise ValueError(
             f"{outliers} names a RoPE pair that heads of {head_dim} lack: they have 0 to {head_dim // 2 - 1}"

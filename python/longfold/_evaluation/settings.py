@@ -44,22 +44,26 @@ class LayerFormats:
 
 @dataclass(frozen=True)
 class Outliers:
-    """RoPE pairs that are larger by `factor` in every key, and as much smaller in every query."""
+    """RoPE pairs that are multiplied by `factor` in every key, and divided by it in every query.
+
+    With no `pairs`, each pair draws a power of two of its own, between `factor` and its inverse.
+    """
 
     pairs: tuple[int, ...]
-    factor: int
+    factor: float
 
     @classmethod
     def parse(cls, text: str) -> "Outliers":
-        """Read PAIR:PAIRxFACTOR, with any number of pairs."""
-        if not (match := re.fullmatch(r"([0-9]+(?::[0-9]+)*)x([0-9]+)", text.strip())):
-            raise ValueError(f"expected RoPE pairs and a factor, as in 20x64 or 5:20x8, not {text!r}")
-        if (factor := int(match[2])) not in _OUTLIER_FACTORS:
+        """Read PAIR:PAIRxFACTOR or PAIR:PAIR/DIVISOR, with any number of pairs, or randomxFACTOR."""
+        if not (match := re.fullmatch(r"(?:([0-9]+(?::[0-9]+)*)([x/])|randomx)([0-9]+)", text.strip())):
+            raise ValueError(f"expected RoPE pairs and a factor, as in 20x64, 5:20/8 or randomx64, not {text!r}")
+        if (factor := int(match[3])) not in _OUTLIER_FACTORS:
             raise ValueError(f"the factor of outliers must be a power of two from 2 to 1,024, not {factor}")
-        return cls(tuple(map(int, match[1].split(":"))), factor)
+        return cls(tuple(map(int, match[1].split(":"))) if match[1] else (), 1 / factor if match[2] == "/" else factor)
 
     def __str__(self) -> str:
-        return f"{':'.join(map(str, self.pairs))}x{self.factor}"
+        pairs = ":".join(map(str, self.pairs)) or "random"
+        return f"{pairs}x{self.factor:g}" if self.factor > 1 else f"{pairs}/{1 / self.factor:g}"
 
 
 @dataclass(frozen=True)

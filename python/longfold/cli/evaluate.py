@@ -104,7 +104,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=parsed_by(lambda text: [Outliers.parse(each) for each in text.split(",")]),
         default=[],
         metavar="LIST",
-        help="also score each format with RoPE pairs scaled up in keys and down in queries, as in 20x64,5:20x8",
+        help="also score each format with RoPE pairs scaled in keys and inversely in queries: 20x64,5:20/8,randomx64",
     )
     add_budget_argument(parser, "also score the formats that are chosen to hold the longest text in SIZE")
     add_plot_argument(parser, "draw KL divergence against bytes a token")

@@ -28,7 +28,7 @@ constexpr std::size_t kMaxLayerAxes = 4;
 /// How Longfold's own headers begin. It tells a ruined file of ours from a foreign one; a sound one need not have it.
 constexpr std::string_view kOpening = R"({"__metadata__":{"format":"longfold")";
 
-constexpr std::array<std::string_view, 8> kElementNames{"F32", "F16", "BF16", "I8", "BOOL", "U8", "I64", "U16"};
+constexpr std::array<std::string_view, 7> kElementNames{"F32", "F16", "BF16", "I8", "BOOL", "U8", "I64"};
 
 std::int64_t size_of(Element element) {
   constexpr std::array kSizes{4, 2, 2, 1, 1, 1, 8, 2};

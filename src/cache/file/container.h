@@ -19,7 +19,7 @@ namespace longfold::file {
 constexpr std::string_view kExtraPrefix = "extras.";
 
 /// It begins as `DType` does.
-enum class Element : std::uint8_t { kF32, kF16, kBF16, kI8, kBool, kU8, kI64, kU16 };
+enum class Element : std::uint8_t { kF32, kF16, kBF16, kI8, kBool, kU8, kI64 };
 
 constexpr Element element_of(DType dtype) { return static_cast<Element>(dtype); }
 

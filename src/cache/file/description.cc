@@ -152,7 +152,8 @@ TensorTypes layer_tensors(const core::CacheState& cache, DType dtype, const std:
         types[cold + tail_suffix(format)] = {Element::kBF16, {extent.cold_pages, heads, format.dim}};
       }
       if (format.has_gains()) {
-        types[cold + kGainsSuffix] = {Element::kU16, {extent.cold_pages, heads, core::gain_slots(format.dim)}};
+        types[cold + kGainsSuffix] = {Element::kU8,
+                                      {extent.cold_pages, heads, format.gain_table().code_bytes(format.dim)}};
       }
       if (!format.basis) continue;
       const std::int64_t rows = extent.basis_rows.at(static_cast<std::size_t>(side));

@@ -139,10 +139,7 @@ class LayerLoader {
     PageRows pages(pool, side, spans);
     reader_.read_next(name, pages.rows);
     if (!pages.tails.empty()) reader_.read_next(name + tail_suffix(format), pages.tails);
-    if (format.has_gains() && has_gains(reader_)) {
-      reader_.read_next(name + kGainsSuffix, std::as_writable_bytes(std::span(pages.all_gains)));
-      reader_.expect(pages.has_valid_gains(), name, " has gains that no page could have");
-    }
+    if (format.has_gains() && has_gains(reader_)) reader_.read_next(name + kGainsSuffix, pages.all_gains);
     if (format.is_quantized()) {
       reader_.expect(codes_are_finite(pages), name, " holds a number that is out of range");
     } else {

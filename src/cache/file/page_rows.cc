@@ -14,11 +14,12 @@ PageRows::PageRows(const core::PagePool& pool, core::Side side, std::span<const 
       format_(pool.format().side(side)),
       layout_(format_),
       heads_(pool.heads()),
+      gain_bytes_(format_.has_gains() ? format_.gain_table().code_bytes(format_.dim) : 0),
       spans_(spans) {
   const std::size_t tokens = spans.empty() ? 0 : spans.back().end() - spans.front().position;
   rows.resize(tokens * heads_ * layout_.row_bytes());
   tails.resize(heads_ * (format_.basis ? tokens : spans.size() * format_.gains_offset()));
-  all_gains.resize(spans.size() * heads_ * format_.gains_bytes() / sizeof(core::Gain));
+  all_gains.resize(spans.size() * heads_ * gain_bytes_);
 }
 
 template <typename Copy>
@@ -31,9 +32,7 @@ void PageRows::for_each_piece(std::size_t page, std::size_t head, std::byte* pla
     if (format_.basis) copy(basis_row(position, head), tail + slot, 1);
   }
   if (format_.is_centred()) copy(mean(page, head), tail, format_.gains_offset());
-  if (format_.has_gains()) {
-    copy(std::as_writable_bytes(gains(page, head)).data(), tail + format_.gains_offset(), format_.gains_bytes());
-  }
+  if (format_.has_gains()) copy(gains(page, head).data(), tail + format_.gains_offset(), gain_bytes_);
 }
 
 std::optional<std::int64_t> PageRows::find_non_finite() const {
@@ -52,14 +51,6 @@ std::optional<std::int64_t> PageRows::find_non_finite() const {
     }
   }
   return std::nullopt;
-}
-
-bool PageRows::has_valid_gains() const {
-  const std::size_t slots = core::gain_slots(format_.dim);
-  for (std::span rest(all_gains); !rest.empty(); rest = rest.subspan(slots)) {
-    if (!core::are_valid(rest.first(slots), format_.dim)) return false;
-  }
-  return true;
 }
 
 void PageRows::download() {

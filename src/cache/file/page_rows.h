@@ -23,8 +23,6 @@ class PageRows {
 
   /// The position of the first token that holds NaN or inf.
   std::optional<std::int64_t> find_non_finite() const;
-  /// Whether an encoder could have made them.
-  bool has_valid_gains() const;
 
   const core::SideFormat& format() const { return format_; }
   std::size_t heads() const { return heads_; }
@@ -37,15 +35,14 @@ class PageRows {
   std::byte* mean(std::size_t page, std::size_t head) {
     return &tails[(page * heads_ + head) * format_.gains_offset()];
   }
-  /// Empty for a side that has none.
-  std::span<core::Gain> gains(std::size_t page, std::size_t head) {
-    const std::size_t slots = format_.gains_bytes() / sizeof(core::Gain);
-    return std::span(all_gains).subspan((page * heads_ + head) * slots, slots);
+  /// Their codes, without padding. Empty for a side that has none.
+  std::span<std::byte> gains(std::size_t page, std::size_t head) {
+    return std::span(all_gains).subspan((page * heads_ + head) * gain_bytes_, gain_bytes_);
   }
 
-  std::vector<std::byte> rows;        ///< [tokens, heads, row]
-  std::vector<std::byte> tails;       ///< Means as [pages, heads, dim], or rows of a basis as [tokens, heads].
-  std::vector<core::Gain> all_gains;  ///< [pages, heads, slots]
+  std::vector<std::byte> rows;       ///< [tokens, heads, row]
+  std::vector<std::byte> tails;      ///< Means as [pages, heads, dim], or rows of a basis as [tokens, heads].
+  std::vector<std::byte> all_gains;  ///< [pages, heads, bytes]
 
  private:
   std::size_t index_of(std::int64_t position, std::size_t head) const {
@@ -59,6 +56,7 @@ class PageRows {
   const core::SideFormat& format_;
   core::PlainLayout layout_;
   std::size_t heads_;
+  std::size_t gain_bytes_;
   std::span<const core::Span> spans_;
 };
 

@@ -26,8 +26,8 @@ void add(Vector& sum, const Vector& x, double factor) {
 struct Member {
   std::byte* row;
   std::int64_t position;
-  std::span<const core::Gain> gains{};  ///< Between the row and `difference`.
-  Vector difference{};                  ///< From its centre. With a basis, before RoPE and in the order of pairs.
+  std::span<const std::byte> gains{};  ///< Between the row and `difference`.
+  Vector difference{};                 ///< From its centre. With a basis, before RoPE and in the order of pairs.
   bool is_outlier = false;
 };
 
@@ -73,27 +73,6 @@ Vector weighted_mean_of(const Group& group) {
   return mean;
 }
 
-/// `power` is 1 to apply them, and -1 to take them out.
-void scale(Vector& x, std::span<const core::Gain> gains, int power) {
-  for (const core::Gain gain : gains) x[gain.channel()] *= std::pow(gain.factor(), power);
-}
-
-/// Chooses the gains of a page from its keys or residuals, as an encoder does. Returns whether they have changed.
-bool replace_gains(const core::SideFormat& format, const std::vector<Vector>& keys, std::span<core::Gain> gains) {
-  const double share = 1 / static_cast<double>(keys.size());
-  Vector mean(format.dim);
-  for (const Vector& key : keys) add(mean, key, format.is_centred() ? share : 0);
-  Vector variances(format.dim);
-  for (const Vector& key : keys) {
-    for (int j = 0; j < format.dim; ++j) {
-      variances[j] += share * ((key[j] - mean[j]) * (key[j] - mean[j]) + core::kMeanRounding * mean[j] * mean[j]);
-    }
-  }
-  const std::vector old(gains.begin(), gains.end());
-  core::choose_gains(variances, gains);
-  return !std::ranges::equal(old, gains, {}, &core::Gain::bits, &core::Gain::bits);
-}
-
 class Recentring {
  public:
   explicit Recentring(const core::SideFormat& format) : format_(format), layout_(format) {}
@@ -106,7 +85,7 @@ class Recentring {
       layout_.decode(pages.row(span.position + slot, head), pages.mean(page, head), keys[slot]);
       scale(keys[slot], pages.gains(page, head), 1);
     }
-    replace_gains(format_, keys, pages.gains(page, head));
+    replace_gains(keys, pages.gains(page, head));
     Group group;
     for (int slot = 0; slot < span.count; ++slot) {
       scale(keys[slot], pages.gains(page, head), -1);  // The mean is of keys without their gains.
@@ -129,7 +108,7 @@ class Recentring {
       if (moved[slot] == nullptr) others.push_back(member_at(pages, page, head, position));
       residuals.push_back(turned((moved[slot] == nullptr ? others.back() : *moved[slot]).difference, position));
     }
-    if (!replace_gains(format_, residuals, pages.gains(page, head))) return;
+    if (!replace_gains(residuals, pages.gains(page, head))) return;
     for (Member& other : others) groups.emplace_back().push_back(std::move(other));
   }
 
@@ -176,6 +155,18 @@ class Recentring {
     std::span<const Member> members;
     Vector lost;
   };
+
+  /// `power` is 1 to apply the gains, if there are any, and -1 to take them out.
+  void scale(Vector& x, std::span<const std::byte> gains, int power) const {
+    if (!gains.empty()) core::apply_gains(format_.gain_table(), gains.data(), power, x);
+  }
+
+  /// Chooses the gains of a page from its keys or residuals, as an encoder does. Returns whether they have changed.
+  bool replace_gains(const std::vector<Vector>& keys, std::span<std::byte> gains) const {
+    const std::vector old(gains.begin(), gains.end());
+    core::choose_gains(format_.gain_table(), keys, format_.is_centred(), gains);
+    return !std::ranges::equal(old, gains);
+  }
 
   Vector decode(const Member& member) const {
     Vector vector(format_.dim);

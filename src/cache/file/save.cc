@@ -39,15 +39,13 @@ PageRows download(int layer, const core::PagePool& pool, core::Side side, std::s
   const std::optional<std::int64_t> bad = pages.find_non_finite();
   core::require(!bad, "save: token ", bad.value_or(0), " of layer ", layer,
                 " came with NaN, inf or a value beyond its format's range; truncate the sequence before it");
-  if (!pages.has_valid_gains())
-    throw DeviceError(core::text("save: the gains of a page of layer ", layer, " are damaged"));
   return pages;
 }
 
 void write_pages(Writer& writer, const std::string& name, const PageRows& pages) {
   if (!pages.rows.empty()) writer.write(name, pages.rows);
   if (!pages.tails.empty()) writer.write(name + tail_suffix(pages.format()), pages.tails);
-  if (!pages.all_gains.empty()) writer.write(name + kGainsSuffix, std::as_bytes(std::span(pages.all_gains)));
+  if (!pages.all_gains.empty()) writer.write(name + kGainsSuffix, pages.all_gains);
 }
 
 void write_side(Writer& writer, int layer, std::string_view tier, const core::PagePool& pool, core::Side side,

@@ -31,7 +31,6 @@ struct Workspace {
   RowScratch rows;
   Scratch<float> rotated_queries;
   Scratch<float> second_stage;  ///< Its sums of values.
-  Scratch<float> strip;
   Scratch<std::int32_t> query_pairs;
   Scratch<float> tile;
   Scratch<float> basis_scores;
@@ -65,9 +64,8 @@ class TaskRunner : TaskRows {
 
  private:
   void enter_rotated_space(const core::PageFormat& format) {
-    strip_ = workspace_.strip.get(std::max(key_stride_, value_stride_) * kLanes);
     if (format.keys.is_quantized()) {
-      code_queries_.emplace(format.keys, queries_from(0), task_.rows, strip_, workspace_.rotated_queries,
+      code_queries_.emplace(format.keys, queries_from(0), task_.rows, workspace_.rotated_queries,
                             workspace_.query_pairs);
     }
     if (format.values.stages().size() < 2) return;
@@ -77,8 +75,7 @@ class TaskRunner : TaskRows {
 
   void leave_rotated_space(const core::SideFormat& values) {
     for (int stage = static_cast<int>(values.stages().size()) - 1; stage >= 0; --stage) {
-      rotate_rows(values.stages()[stage].rotation, Direction::kUndo, sums_of(stage, 0), task_.rows, value_stride_,
-                  strip_);
+      rotate_rows(values.stages()[stage].rotation, Direction::kUndo, sums_of(stage, 0), task_.rows, value_stride_);
       if (stage == 0) break;
       for (int i = 0; i < task_.rows * value_stride_; ++i) state_.sums[i] += second_stage_[i];
     }
@@ -110,7 +107,7 @@ class TaskRunner : TaskRows {
       const core::Span& next = &span == &spans.back() ? span : *(&span + 1);
       keys.open(span, next, task_.kv_head);
       if (basis_scores_ && keys.format.basis) basis_scores_->open(keys.basis_rows(), span.position);
-      if (code_queries_) open_gains(*code_queries_, keys);
+      if (code_queries_ && !keys.stages.empty()) code_queries_->open(keys.gains());
       for_each_block(span, [&]<int kRows>(int first, Slots slots) HWY_ATTR { weigh<kRows>(first, span, slots, keys); });
       if (latent) {
         sum_latent(span, latent->open(span, task_.kv_head));
@@ -129,49 +126,13 @@ class TaskRunner : TaskRows {
     });
   }
 
-  HWY_INLINE void open_gains(CodeQueries& queries, SideTile& keys) {
-    gains_.reset();
-    if (keys.stages.empty() || !core::read_as<core::Gain>(keys.gains()).is_used()) return;
-    const PageGains& gains = gains_.emplace(keys.format, keys.gains());
-    if (!shares_columns()) return;
-    queries.take_columns(gains);
-    for (int i = 0; i < gains.count; i += kBlockRows) {
-      std::fill_n(channels_ + i * kPageTokens, kBlockRows * kPageTokens, 0.0F);
-      score_codes<kBlockRows>(queries, queries.spare_row() + i, keys, channels_ + i * kPageTokens);
-    }
-  }
-
-  bool shares_columns() const { return task_.rows > 4 * kBlockRows; }
-
-  template <int kRows>
-  HWY_INLINE void score_with_gains(int first, CodeQueries& queries, const PageGains& gains, SideTile& keys) {
-    float* scores = scores_of(first);
-    if (!shares_columns()) {
-      queries.take_gains<kRows>(first, gains);
-      return score_codes<kRows>(queries, queries.spare_row(), keys, scores);
-    }
-    score_codes<kRows>(queries, first, keys, scores);
-    CodeQueries::Weights<kRows> weights;
-    queries.weigh(first, gains, weights);
-    Lookahead none{reinterpret_cast<std::uintptr_t>(channels_)};
-    multiply_floats<kRows>({weights[0], core::kMaxGainSlots}, Panels<float>{channels_, kPageTokens}, gains.count, 0,
-                           kPageTokens, none, [scores](int r, int slot, Floats term) HWY_ATTR {
-                             float* score = scores + r * kPageTokens + slot;
-                             store(hn::Add(load(score), term), score);
-                           });
-  }
-
   template <int kRows>
   HWY_NOINLINE void weigh(int first, const core::Span& span, Slots slots, SideTile& keys) {
     if (keys.stages.empty() || !code_queries_) {
       keys.with_panels([&](auto panels) HWY_ATTR { score_exact<kRows>(first, slots, panels, keys.ahead); });
     } else {
       if (keys.format.basis && basis_scores_) basis_scores_->score<kRows>(first, keys.ahead, scores_of(first));
-      if (gains_) {
-        score_with_gains<kRows>(first, *code_queries_, *gains_, keys);
-      } else {
-        score_codes<kRows>(*code_queries_, first, keys, scores_of(first));
-      }
+      score_codes<kRows>(*code_queries_, first, keys, scores_of(first));
     }
     softmax_.to_weights(first, kRows, span, scores_of(first), keep_ + first);
   }
@@ -281,13 +242,10 @@ class TaskRunner : TaskRows {
   }
 
   HWY_ALIGN std::int32_t products_[kBlockRows][kProductStride];
-  HWY_ALIGN float channels_[core::kMaxGainSlots * kPageTokens];  ///< [gain][token] of the open page, before the gains.
   Workspace& workspace_;
   float* second_stage_ = nullptr;
-  float* strip_ = nullptr;
 
   std::optional<CodeQueries> code_queries_;
-  std::optional<PageGains> gains_;  ///< Of the open page.
   std::optional<BasisScores> basis_scores_;
   std::optional<BasisSums> basis_sums_;
 };

@@ -7,12 +7,11 @@
 #endif
 
 #include <algorithm>
-#include <array>
 #include <limits>
-#include <numbers>
 
 #include "backends/cpu/attention/attend_task.h"
 #include "backends/cpu/attention/code_products-inl.h"
+#include "backends/cpu/attention/page_gains.h"
 #include "backends/cpu/attention/rotation-inl.h"
 #include "backends/cpu/runtime/scratch.h"
 
@@ -26,113 +25,102 @@ struct StageQueries {
   Rounding* roundings;
 };
 
-/// The gains of one head of a page, as what each adds to its channel: the channel times g - 1.
-struct PageGains {
-  PageGains(const core::SideFormat& keys, const std::byte* list) {
-    constexpr std::array kRoots{1.0F, std::numbers::sqrt2_v<float>};
-    for (const int slots = core::gain_slots(keys.dim); count < slots; ++count) {
-      const auto gain = core::read_as<core::Gain>(list + count * sizeof(core::Gain));
-      if (!gain.is_used()) break;
-      channels[count] = std::min(gain.channel(), keys.dim - 1);
-      excesses[count] = static_cast<float>(1U << gain.steps() / 2) * kRoots[gain.steps() % 2] - 1;
-    }
-  }
-
-  int count = 0;
-  int channels[core::kMaxGainSlots];
-  float excesses[core::kMaxGainSlots];
-};
-
-/// Rotating is linear, so a page's gains need no new rotation: R G q = R q + the sum of (g - 1) q_c R e_c over the
-/// channels c that have one. A few rows take that sum themselves. For many, each column R e_c is one more query, whose
-/// scores they share.
+/// Holds the task's rows twice: as they are, and with the gains of the last page that had any.
 class CodeQueries {
  public:
-  CodeQueries(const core::SideFormat& keys, Rows<float> queries, int rows, float* strip, Scratch<float>& floats,
+  CodeQueries(const core::SideFormat& keys, Rows<float> queries, int rows, Scratch<float>& floats,
               Scratch<std::int32_t>& words)
       : format_(keys),
+        gains_(keys),
         queries_(queries),
         rows_(rows),
-        stage_floats_((rows + core::kMaxGainSlots) * queries.stride),
+        stage_floats_(2 * rows * queries.stride),
         rotated_(floats.get(core::kMaxStages * stage_floats_)),
         pairs_(words.get(core::kMaxStages * stage_floats_)) {
-    for (int stage = 0; stage < std::ssize(keys.stages()); ++stage) {
-      float* rotated = at(stage, 0).rotated;
-      std::copy_n(stage == 0 ? queries.data : rotated_, rows * queries.stride, rotated);
-      rotate_rows(keys.stages()[stage].rotation, Direction::kApply, rotated, rows, queries.stride, strip);
-      for (int row = 0; row < rows; ++row) round<1>(at(stage, row));
-    }
+    std::copy_n(queries.data, rows * queries.stride, rotated_);
+    rotate(0, rows);
   }
 
-  /// `take_gains` and `take_columns` fill the rows from this one on.
-  int spare_row() const { return rows_; }
-
-  /// The block from `first`, with these gains.
-  template <int kRows>
-  HWY_NOINLINE void take_gains(int first, const PageGains& gains) {
-    const int dim = format_.dim;
-    Weights<kRows> weights;
-    weigh(first, gains, weights);
-    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
-      constexpr int kVectors = kSumRegisters / kBlockRows;
-      const float* from = at(stage, first).rotated;
-      float* to = at(stage, rows_).rotated;
-      const float* table = columns(stage);
-      int j = 0;
-      for (; j + kVectors * kLanes <= dim; j += kVectors * kLanes) {
-        add_columns<kRows, kVectors>(gains, weights, table + j, kLanes, from + j, to + j);
-      }
-      for (; j < dim; j += kLanes) add_columns<kRows, 1>(gains, weights, table + j, dim - j, from + j, to + j);
-      round<kRows>(at(stage, rows_));
-    }
+  /// Makes `at` serve a page whose gains have these codes.
+  HWY_INLINE void open(const std::byte* codes) {
+    first_row_ = gains_.has_any(codes) ? rows_ : 0;
+    if (first_row_ != 0) take_gains(codes);
   }
 
-  /// The column of each gain, up to a whole block.
-  HWY_NOINLINE void take_columns(const PageGains& gains) {
-    const int dim = format_.dim;
-    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
-      for (int i = 0; i < core::round_up(gains.count, kBlockRows); ++i) {
-        const float* column = columns(stage) + gains.channels[std::min(i, gains.count - 1)] * dim;
-        for (int j = 0; j < dim; j += kLanes) store(load_first(column + j, dim - j), at(stage, rows_ + i).rotated + j);
-      }
-      for (int i = 0; i < gains.count; i += kBlockRows) round<kBlockRows>(at(stage, rows_ + i));
-    }
-  }
+  StageQueries at(int stage, int row) { return held(stage, first_row_ + row); }
 
-  template <int kRows>
-  using Weights = float[kRows][core::kMaxGainSlots];
-
-  /// (g - 1) q_c, for the block from `first`.
-  template <int kRows>
-  HWY_INLINE void weigh(int first, const PageGains& gains, Weights<kRows>& weights) const {
-    const float* queries = queries_.data + first * queries_.stride;
-    for (int i = 0; i < gains.count; ++i) {
-      for (int r = 0; r < kRows; ++r)
-        weights[r][i] = gains.excesses[i] * queries[r * queries_.stride + gains.channels[i]];
-    }
-  }
-
-  StageQueries at(int stage, int row) {
+ private:
+  StageQueries held(int stage, int row) {
     const int offset = stage * stage_floats_ + row * queries_.stride;
     return {rotated_ + offset, pairs_ + offset, roundings_[stage] + row};
   }
 
- private:
-  const float* columns(int stage) {
+  /// Takes rows from the first stage's place, where they lie unrotated, through all stages.
+  HWY_NOINLINE void rotate(int first, int count) {
+    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
+      float* rotated = held(stage, first).rotated;
+      if (stage > 0) std::copy_n(held(stage - 1, first).rotated, count * queries_.stride, rotated);
+      rotate_rows(format_.stages()[stage].rotation, Direction::kApply, rotated, count, queries_.stride);
+      int row = 0;
+      for (; row + kBlockRows <= count; row += kBlockRows) round<kBlockRows>(held(stage, first + row));
+      for (; row < count; ++row) round<1>(held(stage, first + row));
+    }
+  }
+
+  HWY_NOINLINE void take_gains(const std::byte* codes) {
+    if (!gains_.take(codes)) return;
+    if (gains_.is_listed()) {
+      int row = 0;
+      for (; row + kBlockRows <= rows_; row += kBlockRows) add_listed_gains<kBlockRows>(row);
+      for (; row < rows_; ++row) add_listed_gains<1>(row);
+      return;
+    }
+    for (int first = 0; first < rows_; first += kBlockRows) {
+      const int count = std::min(rows_ - first, kBlockRows);
+      for (int row = first; row < first + count; ++row) {
+        const float* from = queries_.data + row * queries_.stride;
+        float* to = held(0, rows_ + row).rotated;
+        for (int j = 0; j < format_.dim; j += kLanes) store(hn::Mul(load(from + j), load(&gains_.factors[j])), to + j);
+      }
+      rotate(rows_ + first, count);
+    }
+  }
+
+  template <int kRows>
+  HWY_INLINE void add_listed_gains(int first) {
+    const int dim = format_.dim;
+    const int stride = queries_.stride;
     if (columns_ == nullptr) columns_ = format_.quantizer->columns().data();
-    return columns_ + stage * format_.dim * format_.dim;
+    float weights[kRows][kMostListedGains];
+    for (int i = 0; i < gains_.count; ++i) {
+      for (int r = 0; r < kRows; ++r) {
+        weights[r][i] = gains_.excesses[i] * queries_.data[(first + r) * stride + gains_.channels[i]];
+      }
+    }
+    for (int stage = 0; stage < std::ssize(format_.stages()); ++stage) {
+      constexpr int kVectors = kSumRegisters / kBlockRows;
+      const float* from = held(stage, first).rotated;
+      float* to = held(stage, rows_ + first).rotated;
+      const float* table = columns_ + stage * dim * dim;
+      int j = 0;
+      for (; j + kVectors * kLanes <= dim; j += kVectors * kLanes) {
+        add_columns<kRows, kVectors>(weights, table + j, kLanes, from + j, to + j);
+      }
+      for (; j < dim; j += kLanes) add_columns<kRows, 1>(weights, table + j, dim - j, from + j, to + j);
+      round<kRows>(held(stage, rows_ + first));
+    }
   }
 
   /// Of a single vector, only the first `lanes` are in the columns.
   template <int kRows, int kVectors>
-  HWY_INLINE void add_columns(const PageGains& gains, const Weights<kRows>& weights, const float* table, int lanes,
+  HWY_INLINE void add_columns(const float (&weights)[kRows][kMostListedGains], const float* table, int lanes,
                               const float* from, float* to) const {
     const std::ptrdiff_t stride = queries_.stride;
     Floats sums[kRows * kVectors];
 #pragma GCC unroll 16
     for (int i = 0; i < kRows * kVectors; ++i) sums[i] = load(from + i / kVectors * stride + i % kVectors * kLanes);
-    for (int term = 0; term < gains.count; ++term) {
-      const float* column = table + gains.channels[term] * format_.dim;
+    for (int term = 0; term < gains_.count; ++term) {
+      const float* column = table + gains_.channels[term] * format_.dim;
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
         const Floats part = kVectors == 1 ? load_first(column, lanes) : load(column + v * kLanes);
@@ -179,12 +167,14 @@ class CodeQueries {
   }
 
   const core::SideFormat& format_;
+  PageGains gains_;
   Rows<float> queries_;
   int rows_;
-  int stage_floats_;  ///< After the task's rows, a stage has the spare ones.
+  int first_row_ = 0;  ///< Of those that serve the open page.
+  int stage_floats_;
   float* rotated_;
   std::int32_t* pairs_;
-  Rounding roundings_[core::kMaxStages][AttendTask::kMaxRows + core::kMaxGainSlots];
+  Rounding roundings_[core::kMaxStages][2 * AttendTask::kMaxRows];
   const float* columns_ = nullptr;
 };
 

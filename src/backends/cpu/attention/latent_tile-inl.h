@@ -10,7 +10,9 @@
 #include <array>
 #include <cstdint>
 
-#include "backends/cpu/attention/code_queries-inl.h"
+#include "backends/cpu/attention/page_gains.h"
+#include "backends/cpu/attention/products-inl.h"
+#include "backends/cpu/attention/rotation-inl.h"
 #include "backends/cpu/backend.h"
 #include "formats/quad_layout.h"
 
@@ -22,7 +24,7 @@ class LatentTile {
  public:
   /// `scratch` has room for a `SideTile` of the keys.
   LatentTile(const core::SideFormat& keys, float* scratch)
-      : format_(keys), layout_(keys, kPacking), rows_{scratch, core::round_up(keys.dim, kPanelColumns)} {
+      : format_(keys), layout_(keys, kPacking), gains_(keys), rows_{scratch, core::round_up(keys.dim, kPanelColumns)} {
     if (!keys.is_quantized()) return;
     const core::Grid& grid = keys.stages()[0].grid;
     for (int code = 0; code < 1 << grid.bits; ++code) {
@@ -31,7 +33,7 @@ class LatentTile {
   }
 
   /// [token][dim]
-  Panels<float> open(const core::Span& span, int kv_head) const {
+  Panels<float> open(const core::Span& span, int kv_head) {
     std::byte* head = span.keys.host() + kv_head * head_stride(format_);
     for (int token = 0; token < core::kPageTokens; ++token) std::fill(row(token) + format_.dim, row(token + 1), 0.0F);
     if (!format_.is_quantized()) {
@@ -40,7 +42,12 @@ class LatentTile {
     }
     look_up(head);
     scale_and_centre(head, span.count);
-    apply_gains({format_, head + layout_.tail_offset + format_.gains_offset()}, span.count);
+    gains_.take(head + layout_.tail_offset + format_.gains_offset());
+    if (gains_.is_listed()) {
+      apply_listed_gains(span.count);
+    } else {
+      apply_all_gains(span.count);
+    }
     return rows_;
   }
 
@@ -88,16 +95,26 @@ class LatentTile {
     }
   }
 
+  HWY_NOINLINE void apply_all_gains(int tokens) const {
+    const core::Rotation& rotation = format_.stages()[0].rotation;
+    rotate_rows(rotation, Direction::kUndo, row(0), tokens, rows_.row_stride);
+    for (int token = 0; token < tokens; ++token) {
+      float* at = row(token);
+      for (int j = 0; j < format_.dim; j += kLanes) store(hn::Mul(load(at + j), load(&gains_.factors[j])), at + j);
+    }
+    rotate_rows(rotation, Direction::kApply, row(0), tokens, rows_.row_stride);
+  }
+
   /// The rotated unit vectors of the channels are orthogonal, so each gain scales a row's part along its own.
-  HWY_NOINLINE void apply_gains(const PageGains& gains, int tokens) const {
+  HWY_NOINLINE void apply_listed_gains(int tokens) const {
     const int dim = format_.dim;
-    for (int i = 0; i < gains.count; ++i) {
-      const float* column = format_.quantizer->columns().data() + gains.channels[i] * dim;
+    for (int i = 0; i < gains_.count; ++i) {
+      const float* column = format_.quantizer->columns().data() + gains_.channels[i] * dim;
       for (int token = 0; token < tokens; ++token) {
         float* at = row(token);
         Floats part = hn::Zero(kFloats);
         for (int j = 0; j < dim; j += kLanes) part = hn::MulAdd(load_first(column + j, dim - j), load(at + j), part);
-        part = hn::Mul(hn::SumOfLanes(kFloats, part), splat(gains.excesses[i]));
+        part = hn::Mul(hn::SumOfLanes(kFloats, part), splat(gains_.excesses[i]));
         for (int j = 0; j < dim; j += kLanes) {
           store(hn::MulAdd(load_first(column + j, dim - j), part, load(at + j)), at + j);
         }
@@ -107,6 +124,7 @@ class LatentTile {
 
   const core::SideFormat& format_;
   core::QuadLayout layout_;
+  PageGains gains_;
   Panels<float> rows_;
   std::array<float, 256> levels_{};  ///< By code, less the grid's centre.
 };

@@ -7,7 +7,6 @@
 #endif
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstring>
 #include <numeric>
@@ -57,6 +56,7 @@ class PageStrips {
     }
     for (int s = 1; s < kStrips; ++s) peaks[0] = hn::Max(peaks[0], peaks[s]);
     const float peak = hn::ReduceMax(kFloats, peaks[0]);
+    is_huge_ = peak >= core::kHugeElement;
     if (peak > 0x1p100F) {
       unit_ = 0x1p24F;
       for (float* x = strips_; x < strip(kStrips); x += kLanes) store(hn::Mul(load(x), splat(1 / unit_)), x);
@@ -64,71 +64,41 @@ class PageStrips {
     before_squaring_ = std::ldexp(1.0F, std::min(48 - std::ilogb(peak / unit_), 0));
   }
 
-  /// Stores the gains of the keys, and divides them by those.
-  void take_gains(bool is_centred, std::byte* list) const {
-    Floats weights[kStrips];
-    weigh_good_keys(weights);
+  /// Finds the near keys, stores the gains, and divides all keys by those.
+  void take_gains(const core::SideFormat& format, std::byte* codes) {
     HWY_ALIGN float means[core::kMaxDim];
     HWY_ALIGN float variances[core::kMaxDim];
-    if (is_centred) {
-      find_means(weights, means);
-    } else {
-      std::fill_n(means, core::round_up(dim_, kLanes), 0.0F);
-    }
-    const Floats factor = splat(before_squaring_);
-    for (int j = 0; j < dim_; j += kLanes) store(hn::Mul(load(means + j), factor), means + j);
-    sum_over_tokens(variances, [&](int s, int j, Floats sum) HWY_ATTR {
-      const Floats difference = hn::MulSub(coordinate(s, j), factor, splat(means[j]));
-      return hn::MulAdd(hn::Mul(difference, weights[s]), difference, sum);
-    });
-    for (int j = 0; j < dim_; j += kLanes) {
-      store(hn::MulAdd(hn::Mul(load(means + j), splat(core::kMeanRounding)), load(means + j), load(variances + j)),
-            variances + j);
+    std::copy_n(goodness_, core::kPageTokens, nearness_);
+    find_moments(format.is_centred(), means, variances);
+    const bool has_outliers = leave_out_outliers(means);
+    const core::GainTable& table = format.gain_table();
+    if (!has_outliers && is_surely_ordinary(variances, table)) {
+      std::memset(codes, 0, format.gains_bytes());
+      return;
     }
 
-    std::array<core::Gain, core::kMaxGainSlots> storage{};
-    const std::span gains(storage.data(), core::gain_slots(dim_));
-    if (has_large_channel(variances)) {
-      double wide[core::kMaxDim];
-      core::choose_gains({wide, std::copy_n(variances, dim_, wide)}, gains);
-    }
-    std::memcpy(list, gains.data(), gains.size_bytes());
-    for (const core::Gain gain : gains) {
-      if (!gain.is_used()) break;
-      const Floats inverse = splat(static_cast<float>(1 / gain.factor()));
-      for (int s = 0; s < kStrips; ++s) {
-        store(hn::Mul(coordinate(s, gain.channel()), inverse), strip(s) + gain.channel() * kLanes);
-      }
+    double of_all[core::kMaxDim];
+    double of_near[core::kMaxDim];
+    const std::span<const double> all(of_all, std::copy_n(variances, dim_, of_all));
+    if (has_outliers) find_moments(format.is_centred(), means, variances);
+    core::choose_gains(table, {all, {of_near, std::copy_n(variances, dim_, of_near)}, is_huge_},
+                       {codes, format.gains_bytes()});
+    for (int j = 0; j < dim_; ++j) {
+      const int exponent = table.exponent_at(codes, j);
+      if (exponent == 0) continue;
+      const Floats inverse = splat(std::ldexp(1.0F, -exponent));
+      for (int s = 0; s < kStrips; ++s) store(hn::Mul(coordinate(s, j), inverse), strip(s) + j * kLanes);
     }
   }
 
-  /// Stores the mean of the keys that are not outliers, and takes it from them all.
+  /// After `take_gains`. Stores the mean of the near keys, and takes it from all keys.
   void centre(hwy::bfloat16_t* stored) const {
     Floats weights[kStrips];
-    weigh_good_keys(weights);
+    weigh_near_keys(weights);
     HWY_ALIGN float means[core::kMaxDim];
     find_means(weights, means);
-    Floats distances[kStrips];
-    std::fill_n(distances, kStrips, hn::Zero(kFloats));
-    for (int j = 0; j < dim_; ++j) {
-      const Floats mean = splat(means[j] * before_squaring_);
-      for (int s = 0; s < kStrips; ++s) {
-        const Floats difference = hn::MulSub(coordinate(s, j), splat(before_squaring_), mean);
-        distances[s] = hn::MulAdd(difference, difference, distances[s]);
-      }
-    }
-    float limit = 0;
-    for (int s = 0; s < kStrips; ++s)
-      limit += hn::ReduceSum(kFloats, hn::Mul(distances[s], weights[s])) * core::kOutlierDistance;
-    float kept = 0;
-    for (int s = 0; s < kStrips; ++s) {
-      weights[s] = hn::IfThenZeroElse(hn::Gt(distances[s], splat(limit)), load(goodness_ + s * kLanes));
-      kept += hn::ReduceSum(kFloats, weights[s]);
-    }
-    find_means(weights, means);
     for (int j = 0; j < dim_; j += kLanes) {
-      const int count = std::min(dim_ - j, kLanes);
-      store(store_rounded(hn::Div(load(means + j), splat(std::max(kept, 1.0F))), stored + j, count), means + j);
+      store(store_rounded(load(means + j), stored + j, std::min(dim_ - j, kLanes)), means + j);
     }
     for (int j = 0; j < dim_; ++j) {
       for (int s = 0; s < kStrips; ++s) store(hn::Sub(coordinate(s, j), splat(means[j])), strip(s) + j * kLanes);
@@ -143,9 +113,9 @@ class PageStrips {
   }
 
  private:
-  void weigh_good_keys(Floats* weights) const {
-    const float good = std::max(std::reduce(goodness_, goodness_ + core::kPageTokens), 1.0F);
-    for (int s = 0; s < kStrips; ++s) weights[s] = hn::Div(load(goodness_ + s * kLanes), splat(good));
+  void weigh_near_keys(Floats* weights) const {
+    const float count = std::max(std::reduce(nearness_, nearness_ + core::kPageTokens), 1.0F);
+    for (int s = 0; s < kStrips; ++s) weights[s] = hn::Div(load(nearness_ + s * kLanes), splat(count));
   }
 
   /// Sets a sum for each channel, to which add(strip, channel, sum) adds a strip. The last one repeats up to a vector.
@@ -167,20 +137,84 @@ class PageStrips {
                     [&](int s, int j, Floats sum) HWY_ATTR { return hn::MulAdd(coordinate(s, j), weights[s], sum); });
   }
 
-  /// Spares ordinary keys the ranking: none has a gain unless it is that far above the median.
-  bool has_large_channel(const float* variances) const {
-    Floats largest = hn::Zero(kFloats);
-    for (int j = 0; j < dim_; j += kLanes) largest = hn::Max(largest, load(variances + j));
-    const float least = hn::ReduceMax(kFloats, largest) / (core::kGainLevel * core::kGainThreshold);
-    return std::count_if(variances, variances + dim_, [least](float variance) { return variance >= least; }) <=
-           dim_ / 2;
+  /// Of the near keys times `before_squaring_`.
+  void find_moments(bool is_centred, float* means, float* variances) const {
+    Floats weights[kStrips];
+    weigh_near_keys(weights);
+    if (is_centred) {
+      find_means(weights, means);
+    } else {
+      std::fill_n(means, core::round_up(dim_, kLanes), 0.0F);
+    }
+    const Floats factor = splat(before_squaring_);
+    for (int j = 0; j < dim_; j += kLanes) store(hn::Mul(load(means + j), factor), means + j);
+    sum_over_tokens(variances, [&](int s, int j, Floats sum) HWY_ATTR {
+      const Floats difference = hn::MulSub(coordinate(s, j), factor, splat(means[j]));
+      return hn::MulAdd(hn::Mul(difference, weights[s]), difference, sum);
+    });
+    for (int j = 0; j < dim_; j += kLanes) {
+      store(hn::MulAdd(hn::Mul(load(means + j), splat(core::kMeanRounding)), load(means + j), load(variances + j)),
+            variances + j);
+    }
+  }
+
+  /// Returns whether there are any. `means` are those of `find_moments`.
+  bool leave_out_outliers(const float* means) {
+    Floats distances[kStrips];
+    std::fill_n(distances, kStrips, hn::Zero(kFloats));
+    for (int j = 0; j < dim_; ++j) {
+      for (int s = 0; s < kStrips; ++s) {
+        const Floats difference = hn::MulSub(coordinate(s, j), splat(before_squaring_), splat(means[j]));
+        distances[s] = hn::MulAdd(difference, difference, distances[s]);
+      }
+    }
+    Floats weights[kStrips];
+    weigh_near_keys(weights);
+    float limit = 0;
+    for (int s = 0; s < kStrips; ++s) {
+      limit += hn::ReduceSum(kFloats, hn::Mul(distances[s], weights[s])) * core::kOutlierDistance;
+    }
+    for (int s = 0; s < kStrips; ++s) {
+      float* nearness = nearness_ + s * kLanes;
+      store(hn::IfThenZeroElse(hn::Gt(distances[s], splat(limit)), load(nearness)), nearness);
+    }
+    return !std::ranges::equal(nearness_, goodness_);
+  }
+
+  /// Spares most pages the search for their median, by two bounds for it: the harmonic mean from below, and from above
+  /// the variance at which the least would stand out. It fails for a variance of zero.
+  bool is_surely_ordinary(const float* variances, const core::GainTable& table) const {
+    const auto mean_of = [&](const auto& term) HWY_ATTR {
+      Floats sum = hn::Zero(kFloats);
+      for (int j = 0; j < dim_; j += kLanes) {
+        sum = hn::Add(sum, hn::IfThenElseZero(hn::FirstN(kFloats, dim_ - j), term(load(variances + j))));
+      }
+      return hn::ReduceSum(kFloats, sum) / static_cast<float>(dim_);
+    };
+    const auto share_above = [&](float bound) HWY_ATTR {
+      return mean_of([bound](Floats x) HWY_ATTR { return hn::IfThenElseZero(hn::Gt(x, splat(bound)), splat(1)); });
+    };
+    Floats least = load(variances);
+    Floats most = least;
+    for (int j = 0; j < dim_; j += kLanes) {
+      least = hn::Min(least, load(variances + j));
+      most = hn::Max(most, load(variances + j));
+    }
+    const float harmonic = 1 / mean_of([](Floats x) HWY_ATTR { return hn::Div(splat(1), x); });
+    const float level =
+        mean_of([&](Floats x) HWY_ATTR { return hn::Min(x, splat(core::kMostCountedRatio * harmonic)); });
+    return hn::ReduceMax(kFloats, most) < core::kLargeRatio * level &&
+           mean_of([](Floats x) HWY_ATTR { return x; }) < table.widest_spread * harmonic &&
+           share_above(harmonic) > 0.5F && share_above(hn::ReduceMin(kFloats, least) / core::kSmallRatio) < 0.5F;
   }
 
   int dim_;
   float* strips_;
-  float unit_ = 1;                                    ///< What a one in the strips stands for.
-  float before_squaring_ = 1;                         ///< A factor that keeps the sums of squares of a page finite.
+  float unit_ = 1;             ///< What a one in the strips stands for.
+  float before_squaring_ = 1;  ///< A factor that keeps the sums of squares of a page finite.
+  bool is_huge_ = false;
   HWY_ALIGN float goodness_[core::kPageTokens] = {};  ///< Of the keys: zero for NaN, and otherwise one.
+  HWY_ALIGN float nearness_[core::kPageTokens] = {};  ///< The same, but zero for outliers too, once they are found.
 };
 
 }  // namespace longfold::cpu::HWY_NAMESPACE

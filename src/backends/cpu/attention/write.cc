@@ -136,10 +136,10 @@ class PageEncoder : public PageStrips {
     const bool has_bad_keys = format_.side == core::Side::kKeys && clear_bad_keys();
     if (format_.dtype != DType::kF16) make_room();
     std::byte* tail = page_ + layout_.tail_offset;
-    if (format_.has_gains()) take_gains(format_.is_centred(), tail + format_.gains_offset());
+    if (format_.has_gains()) take_gains(format_, tail + format_.gains_offset());
     for (int index = 0; index < std::ssize(format_.stages()); ++index) {
       const core::Stage& stage = format_.stages()[index];
-      for (int s = 0; s < kStrips; ++s) rotate_strip(stage.rotation, Direction::kApply, strip(s));
+      for (int s = 0; s < kStrips; ++s) rotate_strip(stage.rotation, strip(s));
       if (index == 0 && format_.is_centred()) centre(reinterpret_cast<hwy::bfloat16_t*>(tail));
       if (stage.grid.uniform) {
         quantize<0>(index);

@@ -14,46 +14,17 @@ using Vector = std::vector<double>;
 
 double dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
 
-Vector mean_of(const std::vector<Vector>& vectors) {
-  Vector mean(vectors.front().size());
-  for (const Vector& x : vectors) {
-    for (std::size_t j = 0; j < x.size(); ++j) mean[j] += x[j] / static_cast<double>(vectors.size());
-  }
-  return mean;
-}
-
 bool is_bad(const Vector& key) { return std::isnan(key[0]); }
 
-Vector mean_without_outliers(std::vector<Vector> keys) {
-  if (std::ranges::all_of(keys, is_bad)) return Vector(keys[0].size());
-  std::erase_if(keys, is_bad);
-  const Vector mean = mean_of(keys);
-  const auto distance = [&](Vector key) {
-    std::ranges::transform(key, mean, key.begin(), std::minus());
-    return dot(key, key);
-  };
-  double typical = 0;
-  for (const Vector& key : keys) typical += distance(key) / static_cast<double>(keys.size());
-  std::erase_if(keys, [&](const Vector& key) { return distance(key) > core::kOutlierDistance * typical; });
-  return mean_of(keys);
-}
-
-/// Chooses the gains of a page, and divides its keys by them.
-std::vector<core::Gain> take_gains(const core::SideFormat& format, std::vector<Vector>& keys) {
-  std::vector<core::Gain> gains(core::gain_slots(format.dim));
+/// Stores the gains of a page, and divides its keys by them. Returns the mean of the near keys, so divided.
+Vector take_gains(const core::SideFormat& format, std::vector<Vector>& keys, std::byte* codes) {
   std::vector<Vector> good = keys;
   std::erase_if(good, is_bad);
-  if (good.empty()) return gains;
-  const Vector mean = format.is_centred() ? mean_of(good) : Vector(format.dim);
-  for (Vector& key : good) {
-    std::ranges::transform(key, mean, key.begin(),
-                           [](double x, double m) { return (x - m) * (x - m) + core::kMeanRounding * m * m; });
-  }
-  core::choose_gains(mean_of(good), gains);
-  for (Vector& key : keys) {
-    for (const core::Gain gain : gains) key[gain.channel()] /= gain.factor();
-  }
-  return gains;
+  if (good.empty()) good.emplace_back(format.dim);
+  Vector mean = core::choose_gains(format.gain_table(), good, format.is_centred(), {codes, format.gains_bytes()});
+  for (Vector& key : keys) core::apply_gains(format.gain_table(), codes, -1, key);
+  core::apply_gains(format.gain_table(), codes, -1, mean);
+  return mean;
 }
 
 struct GridPoint {
@@ -91,15 +62,13 @@ double scale_of(core::Fit fit, const Vector& y, const Vector& c) {
 
 void encode(const core::SideFormat& format, std::vector<Vector> tokens, std::byte* head) {
   const core::PlainLayout layout(format);
-  if (format.has_gains()) {
-    std::memcpy(head + layout.tail_offset() + format.gains_offset(), take_gains(format, tokens).data(),
-                format.gains_bytes());
-  }
+  Vector mean;
+  if (format.has_gains()) mean = take_gains(format, tokens, head + layout.tail_offset() + format.gains_offset());
   for (int index = 0; index < std::ssize(format.stages()); ++index) {
     const core::Stage& stage = format.stages()[index];
     for (Vector& y : tokens) stage.rotation.apply(y);
     if (index == 0 && format.is_centred()) {
-      const Vector mean = mean_without_outliers(tokens);
+      stage.rotation.apply(mean);
       for (int j = 0; j < format.dim; ++j) {
         const std::uint16_t stored =
             core::to_bf16(static_cast<float>(std::clamp<double>(mean[j], -core::kLargestBf16, core::kLargestBf16)));

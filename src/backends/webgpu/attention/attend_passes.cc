@@ -136,7 +136,7 @@ void AttendPasses::attend(const AttendLists& lists, const PageSet& set, std::siz
                       kNone};
   WGPUBuffer mask = first.mask ? mask_.buffer : queries_;
   Dispatch dispatch{pipeline,
-                    {queries_, format.keys.is_quantized() ? columns_of(context_, format.keys) : mask},
+                    {queries_, mask},
                     {word(call_.kv_heads), items},
                     {handles_of(set.keys), handles_of(set.values)},
                     lists.tables};

@@ -9,8 +9,9 @@ namespace longfold::webgpu {
 namespace {
 
 constexpr int kExchangeItems = 512;
-/// The most workgroup memory of ops/attend.wgsl beside its queries and levels: the exchange, reductions and the rest.
-constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 768;
+/// The most workgroup memory of ops/attend.wgsl beside its queries, levels and flips: the exchange, reductions and the
+/// rest.
+constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 448;
 
 int level_pairs(const core::SideFormat& side) { return has_table(side) ? 1 << 2 * side.stages()[0].grid.bits : 0; }
 
@@ -57,7 +58,7 @@ void add_codec(Shader& shader, const core::SideFormat& side, bool is_aligned) {
         .include("lib/digits.wgsl")
         .include("lib/quad_products.wgsl")
         .define_quantizer(prefix, side, 16);
-    if (is_keys) shader.include("codecs/key_gains.wgsl").define_gains(prefix, side, 16);
+    if (is_keys) shader.include("codecs/key_gains.wgsl").include("lib/rotation.wgsl").define_gains(prefix, side, 16);
     return;
   }
   const std::string_view paged = is_keys ? "codecs/keys_exact.wgsl" : "codecs/values_exact.wgsl";
@@ -85,6 +86,7 @@ Shader compose_attend(const AttendVariant& variant, const Capabilities& device) 
       .include(has_basis ? "codecs/basis.wgsl" : "codecs/no_basis.wgsl")
       .include(variant.output ? "results/to_output.wgsl" : "results/to_partials.wgsl")
       .define("PARTIALS_BINDING", 2 + reads)
+      .define("EXCHANGE_ITEMS", std::max(kExchangeItems, keys.is_quantized() ? keys.dim : 0))
       .define("PAGES", pages)
       .define("ROW_BLOCKS", row_blocks)
       .define("TEAMS", teams)
@@ -114,8 +116,8 @@ const Pipeline& prepare_pipeline(Context& context, int dim, std::size_t stages, 
 
 bool can_stage(const Capabilities& device, int key_dim, const core::PageFormat& cold, int query_stride, Tiling tiling) {
   const int items = query_stride - first_staged_item(cold.keys);
-  const int bytes =
-      kFixedBytes + 4 * (level_pairs(cold.keys) + level_pairs(cold.values)) + 16 * items * tiling.row_blocks;
+  const int bytes = kFixedBytes + key_dim + 4 * (level_pairs(cold.keys) + level_pairs(cold.values)) +
+                    16 * items * tiling.row_blocks;
   return padded(key_dim) * tiling.row_blocks <= kExchangeItems && std::cmp_less_equal(bytes, device.workgroup_bytes);
 }
 

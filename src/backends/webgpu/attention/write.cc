@@ -75,15 +75,18 @@ Shader compose(const core::SideFormat& format, DType source_dtype, bool source_i
   if (!format.is_quantized()) return shader;
   shader.include("encoder/search.wgsl")
       .include("lib/rotation.wgsl")
-      .include("lib/gain.wgsl")
       .define_quantizer("", format, 4)
       .define("QUADS", quads_at_once(format.dim));
   if (format.side == core::Side::kValues) return shader.include("encoder/no_survey.wgsl");
   return shader.include("encoder/key_survey.wgsl")
+      .include("encoder/choose_gains.wgsl")
       .define_gains("", format, 4)
-      .define("GAIN_LEVEL", core::kGainLevel)
-      .define("GAIN_THRESHOLD", core::kGainThreshold)
-      .define("MAX_GAIN_STEPS", core::Gain::kMaxSteps)
+      .define("WIDEST_SPREAD", format.gain_table().widest_spread)
+      .define("MOST_COUNTED_RATIO", core::kMostCountedRatio)
+      .define("LARGE_RATIO", core::kLargeRatio)
+      .define("SMALL_RATIO", core::kSmallRatio)
+      .define("OUTLIER_RATIO", core::kOutlierRatio)
+      .define("HUGE_ELEMENT", core::kHugeElement)
       .define("MEAN_ROUNDING", core::kMeanRounding)
       .define("OUTLIER_DISTANCE", core::kOutlierDistance);
 }

@@ -28,18 +28,6 @@ std::vector<WGPUBuffer> handles_of(const SlabList& list) {
   return handles;
 }
 
-WGPUBuffer columns_of(Context& context, const core::SideFormat& keys) {
-  if (const auto found = context.columns.find(keys.quantizer); found != context.columns.end())
-    return found->second.get();
-  std::erase_if(context.columns, [&](const auto& entry) {
-    const bool is_dead = entry.first.expired();
-    if (is_dead) context.stream.forget(entry.second.get());
-    return is_dead;
-  });
-  Handle<WGPUBuffer> buffer = context.stream.constant_buffer(std::as_bytes(keys.quantizer->columns()));
-  return context.columns.emplace(keys.quantizer, std::move(buffer)).first->second.get();
-}
-
 std::size_t head_bytes(const core::SideFormat& format) {
   return format.is_quantized() ? core::QuadLayout(format).head_bytes
                                : size_of(format.dtype) * core::kPageTokens * format.dim;

@@ -1,7 +1,6 @@
 // An open GPU with all that its kernels keep between calls, and the kernels' host side.
 #pragma once
 
-#include <map>
 #include <memory>
 #include <mutex>
 
@@ -41,7 +40,6 @@ struct Context : std::enable_shared_from_this<Context> {
   Scratch basis_workspace;
   Scratch paged_jobs;
   std::array<Scratch, 2> carried_states;
-  std::map<std::weak_ptr<const core::Quantizer>, Handle<WGPUBuffer>, std::owner_less<>> columns;
   /// These two fill bindings that a dispatch does not need.
   Scratch unused_input;
   Scratch unused_result;
@@ -64,9 +62,6 @@ class GpuBuffer final : public core::Buffer {
 inline WGPUBuffer handle_of(const core::Buffer* buffer) { return static_cast<const GpuBuffer*>(buffer)->handle(); }
 
 std::vector<WGPUBuffer> handles_of(const SlabList& list);
-
-/// `Quantizer::columns` of quantized keys, which are uploaded on first use.
-WGPUBuffer columns_of(Context& context, const core::SideFormat& keys);
 
 /// A quantized head is in `core::QuadLayout`; an exact one in the order of `exact_index` in lib/exact_page.wgsl.
 std::size_t head_bytes(const core::SideFormat& format);

@@ -72,10 +72,11 @@ Shader& Shader::define_quantizer(const std::string& prefix, const core::SideForm
 }
 
 Shader& Shader::define_gains(const std::string& prefix, const core::SideFormat& keys, std::size_t unit_bytes) {
-  return include("lib/gain.wgsl")
-      .define(prefix + "GAINS", (core::QuadLayout(keys).tail_offset + keys.gains_offset()) / unit_bytes)
-      .define("GAIN_SLOTS", core::gain_slots(keys.dim))
-      .define("GAIN_CHANNEL_BITS", core::Gain::kChannelBits);
+  const core::GainTable& table = keys.gain_table();
+  return define(prefix + "GAINS", (core::QuadLayout(keys).tail_offset + keys.gains_offset()) / unit_bytes)
+      .define("GAIN_BITS", table.bits)
+      .define("GAIN_STEP", table.step)
+      .define("GAINS_BELOW_ONE", -table.lowest);
 }
 
 std::string Shader::source() const {

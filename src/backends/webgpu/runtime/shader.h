@@ -33,7 +33,7 @@ class Shader {
   /// The constants of a quantized side's layout and grids, with offsets in units of `unit_bytes`. Those that differ
   /// between stages are pairs.
   Shader& define_quantizer(const std::string& prefix, const core::SideFormat& format, std::size_t unit_bytes);
-  /// The same for the list of gains of quantized keys.
+  /// The same for the gains of quantized keys.
   Shader& define_gains(const std::string& prefix, const core::SideFormat& keys, std::size_t unit_bytes);
 
   std::string_view operation() const { return operation_; }

@@ -1,148 +1,211 @@
-// Scores against pages with gains G. Their query is R G q = R q + the sum over gains of (g - 1) * q[c] * R e_c, where c
-// is the gain's channel. The 16 threads of a page make its digits 128 dimensions at a time, in `exchange`.
+// Scores against pages with gains G, whose query is R G q. It is rotated afresh in `exchange`, for as many pages and
+// blocks at a time as fit there. The 16 threads of each then keep its digits until all are done.
 //
-// That takes barriers, so a whole step goes this way or not. A workgroup finds out which steps do before its first.
+// That takes barriers, so a whole step goes this way or not. A workgroup finds out which steps may before its first.
 
-// [stage][channel][dimension]: `Quantizer::columns`.
-@group(0) @binding(3) var<storage, read> columns: array<vec4f>;
-
+const GAIN_PIECES = (KEY_DIM * GAIN_BITS + 127u) / 128u;
+const QUERIES_AT_ONCE = EXCHANGE_ITEMS / KEY_DIM;
+// `exchange` holds the digits of so many slices for every page and block, and a thread makes two of them.
 const CHUNK_SLICES = 32u;
+const CHUNKS = (QUERY_SLICES + CHUNK_SLICES - 1u) / CHUNK_SLICES;
+
+alias GainCodes = array<vec4u, GAIN_PIECES>;
 
 var<workgroup> found_gains: atomic<u32>;
-// The same, for `workgroupUniformLoad`.
-var<workgroup> all_found_gains: u32;
+var<workgroup> uniform_word: u32;
+// For each 16 threads: whether they need a query with gains, and the step and the sum of its digits.
+var<workgroup> needs_gains: array<u32, THREADS / 16u>;
+var<workgroup> gained_steps: array<mat2x4f, THREADS / 16u>;
 
-fn first_gains(span: u32, head: u32) -> u32 {
-    let page = key_page(tables[span], head);
-    return key_piece(page.slab, page.at + KEY_GAINS).x;
+fn gain_codes(page: Page) -> GainCodes {
+    var codes = GainCodes();
+    for (var i = 0u; i < GAIN_PIECES; i++) {
+        codes[i] = key_piece(page.slab, page.at + KEY_GAINS + i);
+    }
+    return codes;
 }
 
-// Looks at one page for each thread, which is on its way while the queries are rotated.
-fn begin_search_for_gains(thread: u32, spans: u32, count: u32, head: u32) -> u32 {
+fn has_gains(all_codes: GainCodes) -> bool {
+    var codes = all_codes;
+    var bits = vec4u();
+    for (var i = 0u; i < GAIN_PIECES; i++) {
+        bits |= codes[i];
+    }
+    return any(bits != vec4u());
+}
+
+// Each thread looks at the page of one span, whose codes are on their way while the queries are rotated.
+fn begin_search_for_gains(thread: u32, span: vec4u, count: u32, head: u32) -> GainCodes {
     if thread == 0u {
         atomicStore(&found_gains, 0u);
     }
     if thread >= count {
-        return 0u;
+        return GainCodes();
     }
-    return first_gains(spans + thread, head);
+    return gain_codes(key_page(span, head));
 }
 
-// After a barrier. Bit i is set if any page has gains in the steps i, i + 32 and so on.
-fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: u32, own_gains: u32) -> u32 {
+// After a barrier, and with one. Bit i is set if any page has gains in the steps i, i + 32 and so on.
+fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: u32, own: GainCodes) -> u32 {
     let shift = firstTrailingBit(pages);
-    var steps = u32(own_gains != 0u) << ((thread >> shift) % 32u);
+    var steps = u32(has_gains(own)) << ((thread >> shift) % 32u);
     for (var i = thread + THREADS; i < count; i += THREADS) {
-        steps |= u32(first_gains(spans + i, head) != 0u) << ((i >> shift) % 32u);
+        steps |= u32(has_gains(gain_codes(key_page(tables[spans + i], head)))) << ((i >> shift) % 32u);
     }
     if steps != 0u {
         atomicOr(&found_gains, steps);
     }
     workgroupBarrier();
     if thread == 0u {
-        all_found_gains = atomicLoad(&found_gains);
+        uniform_word = atomicLoad(&found_gains);
     }
-    return workgroupUniformLoad(&all_found_gains);
+    return workgroupUniformLoad(&uniform_word);
 }
 
-// One entry of a page's list: (g - 1) * q[c], and where a stage has its column, or NONE if it is unused.
-struct Correction {
-    weight: vec4f,
-    column: u32,
-}
-
-fn read_correction(page: Page, query: u32, slot: u32) -> Correction {
-    let words = key_piece(page.slab, page.at + KEY_GAINS + slot % GAIN_SLOTS / 8u);
-    let entry = (pick(words, slot / 2u % 4u) >> (16u * (slot % 2u))) & 0xffffu;
-    // A pool of the caller's may hold anything.
-    let channel = min(entry % (1u << GAIN_CHANNEL_BITS), KEY_DIM - 1u);
-    return Correction((gain_of(i32(entry >> GAIN_CHANNEL_BITS)) - 1.0) * query_channel(query, channel),
-                      select(channel * (KEY_DIM / 4u), NONE, entry == 0u));
-}
-
-// Four dimensions of R q. The record has floats for the first stage, whose mean needs them, and only digits for the second.
-fn rotated_slice(query: u32, stage: u32, slice: u32) -> mat4x4f {
-    if stage == 1u {
-        return scale_rows(from_digits(query_digits(query, stage, slice)),
-                          bitcast<vec4f>(query_item(query, query_step_at(stage))));
+// Returns `Step.gained`. Only the first part of a page `has_tokens`.
+fn find_queries_with_gains(thread: u32, page: Page, has_tokens: bool) -> u32 {
+    if thread % 16u == 0u {
+        needs_gains[thread / 16u] = u32(has_tokens && has_gains(gain_codes(page)));
     }
-    return mat4x4(bitcast<vec4f>(query_item(query, rotated_query_at(4u * slice))),
-                  bitcast<vec4f>(query_item(query, rotated_query_at(4u * slice + 1u))),
-                  bitcast<vec4f>(query_item(query, rotated_query_at(4u * slice + 2u))),
-                  bitcast<vec4f>(query_item(query, rotated_query_at(4u * slice + 3u))));
+    workgroupBarrier();
+    if thread == 0u {
+        var bits = 0u;
+        for (var i = 0u; i < THREADS / 16u; i++) {
+            bits |= needs_gains[i] << i;
+        }
+        uniform_word = bits;
+    }
+    return workgroupUniformLoad(&uniform_word);
 }
 
-// Dimensions 8 * piece to 8 * piece + 7 of R G q, or zeros past the last. Thread i of the page brings entry i.
-fn gained_query(thread: u32, query: u32, stage: u32, piece: u32, own: Correction) -> array<mat4x4f, 2> {
-    workgroupBarrier();
-    exchange[thread] = bitcast<vec4u>(own.weight);
-    exchange[thread + THREADS] = vec4(own.column);
-    workgroupBarrier();
-    var first = mat4x4f();
-    var second = mat4x4f();
-    if piece < KEY_DIM / 8u {
-        first = rotated_slice(query, stage, 2u * piece);
-        second = rotated_slice(query, stage, 2u * piece + 1u);
-        for (var slot = 0u; slot < GAIN_SLOTS; slot++) {
-            let owner = (thread & ~15u) + slot;
-            let column = exchange[owner + THREADS].x;
-            if column == NONE {
-                break;
+// As `core::GainTable::exponent_at`.
+fn gain_at(page: Page, j: u32) -> f32 {
+    let bit = j * GAIN_BITS;
+    let code = pick(key_piece(page.slab, page.at + KEY_GAINS + bit / 128u), bit / 32u % 4u) >> (bit % 32u);
+    let exponent = GAIN_STEP * ((code + GAINS_BELOW_ONE) % (1u << GAIN_BITS) - GAINS_BELOW_ONE);
+    return bitcast<f32>((127u + exponent) << 23u);
+}
+
+// The place in `work` of the query for the threads from 16 * i, where the first `done` with gains are over. It is NONE
+// if they have none or it is not their turn.
+fn place_of(step: Step, i: u32, done: u32) -> u32 {
+    let turn = countOneBits(step.gained % (1u << i)) - done;
+    return select(NONE, turn * KEY_DIM, ((step.gained >> i) & 1u) != 0u && turn < QUERIES_AT_ONCE);
+}
+
+// Each block puts G q into `work`, for those of its pages whose turn it is.
+fn write_gained_queries(thread: u32, step: Step, query: u32, done: u32) {
+    for (var j = thread % BLOCK_THREADS; j < KEY_DIM; j += BLOCK_THREADS) {
+        let channel = query_channel(query, j);
+        for (var page = 0u; page < PAGES; page++) {
+            let at = place_of(step, thread / BLOCK_THREADS * PAGES + page, done);
+            if at != NONE {
+                set_work(at + j, channel * gain_at(key_page(tables[step.spans + page], step.head), j));
             }
-            let at = stage * (KEY_DIM * KEY_DIM / 4u) + column + 2u * piece;
-            add_outer_product(&first, exchange[owner], columns[at]);
-            add_outer_product(&second, exchange[owner], columns[at + 1u]);
         }
     }
-    return array(first, second);
 }
 
-// Thread i of the page leaves the digits of slices 2 * i and 2 * i + 1 in `exchange`. Returns their step and their sum.
-fn share_digits(workgroup: Workgroup, thread: u32, slices: array<mat4x4f, 2>) -> mat2x4f {
-    let step = step_for(max_of_16(workgroup, thread, max(largest_term(slices[0]), largest_term(slices[1]))));
-    let first = to_digits(scale_rows(slices[0], 1.0 / step));
-    let second = to_digits(scale_rows(slices[1], 1.0 / step));
-    workgroupBarrier();
-    exchange[thread] = first.high;
-    exchange[thread + THREADS] = first.low;
-    exchange[thread + 2u * THREADS] = second.high;
-    exchange[thread + 3u * THREADS] = second.low;
-    workgroupBarrier();
-    return mat2x4(step, sum_of_16(workgroup, thread, sum_of(first) + sum_of(second)));
+fn work_slice(at: u32, slice: u32) -> mat4x4f {
+    if slice >= KEY_DIM / 4u {
+        return mat4x4f();
+    }
+    let first = at + 4u * slice;
+    return mat4x4(work(first), work(first + 1u), work(first + 2u), work(first + 3u));
 }
 
-fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query: u32, part: Part, stage: u32,
-                           own: Correction, mean_share: ptr<function, vec4f>) -> mat4x4f {
+// Those of slices 2 * quad and 2 * quad + 1 of each chunk.
+alias OwnDigits = array<Digits, 2u * CHUNKS>;
+
+fn own_slice(quad: u32, i: u32) -> u32 {
+    return i / 2u * CHUNK_SLICES + 2u * quad + i % 2u;
+}
+
+// Unless `at` is NONE, the thread's query lies rotated in `work` from there on, and it takes its digits and mean share.
+fn take_gained_query(workgroup: Workgroup, thread: u32, page: Page, stage: u32, at: u32,
+                     digits: ptr<function, OwnDigits>, mean_share: ptr<function, vec4f>) {
+    let quad = thread % 16u;
+    let is_ready = at != NONE;
+    var largest = vec4f();
+    var share = vec4f();
+    for (var i = 0u; i < 2u * CHUNKS && is_ready; i++) {
+        let slice = own_slice(quad, i);
+        let terms = work_slice(at, slice);
+        largest = max(largest, largest_term(terms));
+        if KEY_CENTRED && stage == 0u && slice < KEY_DIM / 4u {
+            let mean = key_piece(page.slab, page.at + KEY_TAIL + slice / 2u);
+            share += terms * unpack_four(BF16, select(mean.xy, mean.zw, i % 2u == 1u));
+        }
+    }
+    let step = step_for(max_of_16(workgroup, thread, largest));
+    var sum = vec4f();
+    for (var i = 0u; i < 2u * CHUNKS; i++) {
+        if is_ready {
+            (*digits)[i] = to_digits(scale_rows(work_slice(at, own_slice(quad, i)), 1.0 / step));
+            sum += sum_of((*digits)[i]);
+        }
+    }
+    sum = sum_of_16(workgroup, thread, sum);
+    if is_ready && quad == 0u {
+        gained_steps[thread / 16u] = mat2x4(step, sum);
+    }
+    if is_ready && stage == 0u {
+        *mean_share = share;
+    }
+}
+
+// The digits of R G q for the pages with gains, and those of R q for the others.
+fn own_digits(workgroup: Workgroup, thread: u32, step: Step, page: Page, query: u32, part: Part, stage: u32,
+              mean_share: ptr<function, vec4f>) -> OwnDigits {
+    let quad = thread % 16u;
+    let first_part = thread / 16u - part.index * params.pages;
+    let count = countOneBits(step.gained);
+    var digits = OwnDigits();
+    for (var done = 0u; done < count; done += QUERIES_AT_ONCE) {
+        workgroupBarrier();
+        write_gained_queries(thread, step, query, done);
+        for (var each = 0u; each <= stage; each++) {
+            rotate(thread, min(count - done, QUERIES_AT_ONCE), each);
+        }
+        take_gained_query(workgroup, thread, page, stage, place_of(step, first_part, done), &digits, mean_share);
+    }
+    if ((step.gained >> first_part) & 1u) != 0u {
+        return digits;
+    }
+    for (var i = 0u; i < 2u * CHUNKS; i++) {
+        digits[i] = query_digits(query, stage, min(own_slice(quad, i), QUERY_SLICES - 1u));
+    }
+    if quad == 0u {
+        gained_steps[thread / 16u] = query_step_and_sum(query, stage);
+    }
+    return digits;
+}
+
+fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, step: Step, page: Page, query: u32, part: Part, stage: u32,
+                           mean_share: ptr<function, vec4f>) -> mat4x4f {
     let quad = thread % 16u;
     let grid = key_grid(stage);
     let column = Page(page.slab, page.at + quad, page.tokens);
     let slices = group_slices(grid.bits);
     let scale_words = key_piece(page.slab, page.at + KEY_SCALES[stage] + quad / 2u);
-    var scores = mat4x4f();
-    for (var first_slice = 0u; first_slice < QUERY_SLICES; first_slice += CHUNK_SLICES) {
-        let begin = first_slice / slices + part.index;
-        let end = min(first_slice + CHUNK_SLICES, QUERY_SLICES) / slices;
-        let piece = first_slice / 2u + quad;
-        // These are on their way while the query is made.
-        var next = key_group(column, stage, min(begin, end - 1u));
-        var mean = vec4u();
-        if KEY_CENTRED && stage == 0u && piece < KEY_DIM / 8u {
-            mean = key_piece(page.slab, page.at + KEY_TAIL + piece);
-        }
-
-        let gained = gained_query(thread, query, stage, piece, own);
-        if KEY_CENTRED && stage == 0u {
-            *mean_share += gained[0] * unpack_four(BF16, mean.xy) + gained[1] * unpack_four(BF16, mean.zw);
-        }
-        let step_and_sum = share_digits(workgroup, thread, gained);
-
-        var products = Products();
-        for (var g = begin; g < end; g += part.count) {
+    var digits = own_digits(workgroup, thread, step, page, query, part, stage, mean_share);
+    var products = Products();
+    for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+        let first_group = chunk * CHUNK_SLICES / slices;
+        let end = min(first_group + CHUNK_SLICES / slices, QUERY_SLICES / slices);
+        var next = key_group(column, stage, min(first_group + part.index, end - 1u));
+        workgroupBarrier();
+        exchange[thread] = digits[2u * chunk].high;
+        exchange[thread + THREADS] = digits[2u * chunk].low;
+        exchange[thread + 2u * THREADS] = digits[2u * chunk + 1u].high;
+        exchange[thread + 3u * THREADS] = digits[2u * chunk + 1u].low;
+        workgroupBarrier();
+        for (var g = first_group + part.index; g < end; g += part.count) {
             var group = next;
             if g + part.count < end {
                 next = key_group(column, stage, g + part.count);
             }
-            let owner = thread - quad + (slices * g - first_slice) / 2u;
+            let owner = thread - quad + (g - first_group) * slices / 2u;
             if after_loads(g) {
                 for (var slice = 0u; slice < slices; slice++) {
                     let at = owner + slice / 2u + slice % 2u * 2u * THREADS;
@@ -150,18 +213,16 @@ fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query:
                 }
             }
         }
-        scores += unscaled_scores(products, grid, part, step_and_sum[0], step_and_sum[1]);
     }
-    return scale_columns(scores, unpack_scales(scale_words, quad));
+    return scale_columns(unscaled_scores(products, grid, part, gained_steps[thread / 16u]), unpack_scales(scale_words, quad));
 }
 
-// As `key_scores` and `key_mean_share`, for a page with or without gains. The whole workgroup must call it.
-fn scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query: u32, part: Part,
+// As `key_scores`, for the whole workgroup to call. For a page with gains it replaces the `key_mean_share`.
+fn scores_with_gains(workgroup: Workgroup, thread: u32, step: Step, page: Page, query: u32, part: Part,
                      mean_share: ptr<function, vec4f>) -> mat4x4f {
-    let own = read_correction(page, query, thread % 16u);
-    var scores = stage_scores_with_gains(workgroup, thread, page, query, part, 0u, own, mean_share);
+    var scores = stage_scores_with_gains(workgroup, thread, step, page, query, part, 0u, mean_share);
     if KEY_STAGES == 2u {
-        scores += stage_scores_with_gains(workgroup, thread, page, query, part, 1u, own, mean_share);
+        scores += stage_scores_with_gains(workgroup, thread, step, page, query, part, 1u, mean_share);
     }
     return scores;
 }

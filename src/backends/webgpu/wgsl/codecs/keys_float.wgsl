@@ -1,20 +1,25 @@
 // Scores against keys that are not quantized. `key_tokens` comes from keys_exact.wgsl or dense.wgsl.
 
-fn load_key_levels(thread: u32) {}
+fn load_key_tables(thread: u32) {}
 
 fn key_mean_share(page: Page, quad: u32, query: u32) -> vec4f {
     return vec4f();
 }
 
-fn begin_search_for_gains(thread: u32, spans: u32, count: u32, head: u32) -> u32 {
+fn begin_search_for_gains(thread: u32, span: vec4u, count: u32, head: u32) -> u32 {
     return 0u;
 }
 
-fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: u32, own_gains: u32) -> u32 {
+fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: u32, own: u32) -> u32 {
+    workgroupBarrier();
     return 0u;
 }
 
-fn scores_with_gains(workgroup: Workgroup, thread: u32, page: Page, query: u32, part: Part,
+fn find_queries_with_gains(thread: u32, page: Page, has_tokens: bool) -> u32 {
+    return 0u;
+}
+
+fn scores_with_gains(workgroup: Workgroup, thread: u32, step: Step, page: Page, query: u32, part: Part,
                      mean_share: ptr<function, vec4f>) -> mat4x4f {
     return mat4x4f();
 }

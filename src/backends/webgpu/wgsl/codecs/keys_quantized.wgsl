@@ -4,7 +4,8 @@ fn key_grid(stage: u32) -> Grid {
     return Grid(KEY_BITS[stage], KEY_UNIFORM[stage], 0u);
 }
 
-fn load_key_levels(thread: u32) {
+fn load_key_tables(thread: u32) {
+    load_flips(thread);
     load_level_pairs(thread, key_grid(0u), KEY_LEVELS);
 }
 
@@ -51,10 +52,16 @@ fn query_digits(query: u32, stage: u32, slice: u32) -> Digits {
     return Digits(query_item(query, at), query_item(query, at + 1u));
 }
 
-// `step` and `sum` are those of the query's digits.
-fn unscaled_scores(products: Products, grid: Grid, part: Part, step: vec4f, sum: vec4f) -> mat4x4f {
+// Of the query's digits.
+fn query_step_and_sum(query: u32, stage: u32) -> mat2x4f {
+    let at = query_step_at(stage);
+    return mat2x4(bitcast<vec4f>(query_item(query, at)), bitcast<vec4f>(query_item(query, at + 1u)));
+}
+
+fn unscaled_scores(products: Products, grid: Grid, part: Part, step_and_sum: mat2x4f) -> mat4x4f {
     let centre = select(0.0, signed_centre(grid), part.index == 0u);
-    return add_to_columns(scale_rows(to_floats(products, KEY_DIM), step), -centre * step * sum);
+    let step = step_and_sum[0];
+    return add_to_columns(scale_rows(to_floats(products, KEY_DIM), step), -centre * step * step_and_sum[1]);
 }
 
 fn key_stage_scores(page: Page, quad: u32, query: u32, part: Part, stage: u32) -> mat4x4f {
@@ -86,9 +93,7 @@ fn key_stage_scores(page: Page, quad: u32, query: u32, part: Part, stage: u32) -
             }
         }
     }
-    let step = bitcast<vec4f>(query_item(query, query_step_at(stage)));
-    let sum = bitcast<vec4f>(query_item(query, query_step_at(stage) + 1u));
-    return scale_columns(unscaled_scores(products, grid, part, step, sum), unpack_scales(scale_words, quad));
+    return scale_columns(unscaled_scores(products, grid, part, query_step_and_sum(query, stage)), unpack_scales(scale_words, quad));
 }
 
 fn key_scores(page: Page, quad: u32, query: u32, part: Part) -> mat4x4f {

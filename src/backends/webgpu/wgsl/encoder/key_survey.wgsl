@@ -1,5 +1,6 @@
 // What the encoder learns from a whole page of keys first: its bad tokens, its gains and its mean. Meanwhile `work(j)`
-// holds channel j's mean and variance, of keys times `unit`, a power of two that keeps their squares within f32.
+// holds channel j's mean and variance over the near keys, and its variance over all. These are of keys times `unit`, a
+// power of two that keeps their squares within f32.
 
 // In a pass over tokens, LANES threads share each quad. In one over channels, TEAMS threads share each pair.
 const LANES = THREADS / PAGE_QUADS;
@@ -7,11 +8,8 @@ const TEAM_THREADS = min(PAIRS, THREADS);
 const TEAMS = min(THREADS / TEAM_THREADS, PAGE_QUADS);
 
 struct Tallies {
-    // As bits, of the source's type and of f32.
+    // As bits of the source's type.
     largest_element: atomic<u32>,
-    largest_variance: atomic<u32>,
-    // Channels whose variance is not far below the largest.
-    ordinary: atomic<u32>,
     outliers: array<atomic<u32>, 2>,
 }
 
@@ -37,9 +35,9 @@ fn find_unit(thread: u32, largest: vec4u, bad_tokens: vec2u) -> f32 {
     return bitcast<f32>(((254u + 52u) - max(bitcast<u32>(top) >> 23u, 127u - 60u)) << 23u);
 }
 
-// Fills `work` from the tokens that are not `left_out`, if that `is_needed`. Sums are of differences from the first of
-// them, so that a large mean takes no digits from the variance.
-fn find_moments(thread: u32, job: Job, unit: f32, left_out: vec2u, is_needed: bool) {
+// Fills `work` from the tokens that are not `left_out`, if that `is_needed`. The first are all the good ones.
+// Sums are of differences from the first token, so that a large mean takes no digits from the variance.
+fn find_moments(thread: u32, job: Job, unit: f32, left_out: vec2u, is_first: bool, is_needed: bool) {
     let count = count_others(left_out);
     let team = thread / TEAM_THREADS;
     for (var first = 0u; first < PAIRS; first += THREADS) {
@@ -72,68 +70,21 @@ fn find_moments(thread: u32, job: Job, unit: f32, left_out: vec2u, is_needed: bo
             let shift = select(vec2f(), sums.xy, CENTRED);
             let mean = origin + shift;
             let variance = max(sums.zw - shift * shift, vec2f()) + MEAN_ROUNDING * mean * mean;
-            set_work(2u * pair, vec4(mean.x, variance.x, 0.0, 0.0));
-            set_work(2u * pair + 1u, vec4(mean.y, variance.y, 0.0, 0.0));
+            let of_all = select(vec2(work(2u * pair).z, work(2u * pair + 1u).z), variance, is_first);
+            set_work(2u * pair, vec4(mean.x, variance.x, of_all.x, 0.0));
+            set_work(2u * pair + 1u, vec4(mean.y, variance.y, of_all.y, 0.0));
         }
     }
     workgroupBarrier();
 }
 
-// `scratch` has the channels by rank. Also notes the steps in `channels`.
-fn gain_entry(rank: u32) -> u32 {
-    let most = min(GAIN_SLOTS, DIM / 2u);
-    let level = max(GAIN_LEVEL * work(u32(scratch[DIM / 2u])).y, work(u32(scratch[most])).y);
-    let channel = u32(scratch[rank]);
-    let variance = work(channel).y;
-    if rank >= most || level == 0.0 || variance <= GAIN_THRESHOLD * level {
-        return 0u;
-    }
-    let steps = u32(round(log2(variance / max(level, variance * exp2(-f32(MAX_GAIN_STEPS))))));
-    channels[channel] = steps;
-    return channel | (steps << GAIN_CHANNEL_BITS);
-}
-
-// As `core::choose_gains`. Channels are ranked only if the median's variance is far enough below the largest.
-fn choose_gains(thread: u32, job: Job) {
-    for (var j = thread; j < DIM; j += THREADS) {
-        channels[j] = 0u;
-        atomicMax(&tallies.largest_variance, bitcast<u32>(work(j).y));
-    }
-    workgroupBarrier();
-    for (var j = thread; j < DIM; j += THREADS) {
-        if work(j).y * (GAIN_LEVEL * GAIN_THRESHOLD) >= bitcast<f32>(atomicLoad(&tallies.largest_variance)) {
-            atomicAdd(&tallies.ordinary, 1u);
-        }
-    }
-    workgroupBarrier();
-    let is_uneven = atomicLoad(&tallies.ordinary) <= DIM / 2u;
-    for (var j = thread; is_uneven && j < DIM; j += THREADS) {
-        // As bits, they have an order whatever they are.
-        let own = bitcast<u32>(work(j).y);
-        var rank = 0u;
-        for (var other = 0u; other < DIM; other++) {
-            rank += u32(bitcast<u32>(work(other).y) + u32(other < j) > own);
-        }
-        scratch[rank] = f32(j);
-    }
-    workgroupBarrier();
-    if thread < GAIN_SLOTS / 2u {
-        var word = 0u;
-        for (var i = 0u; is_uneven && i < 2u; i++) {
-            word |= gain_entry(2u * thread + i) << (16u * i);
-        }
-        set_page_word(job.page_slab, job.page + GAINS + thread, word);
-    }
-    workgroupBarrier();
-}
-
-// By their distances from the mean, after the gains.
+// By their distances from the mean.
 fn find_outliers(thread: u32, job: Job, unit: f32, bad_tokens: vec2u) -> vec2u {
     var squares = vec4f();
     for (var pair = thread % LANES; pair < PAIRS; pair += LANES) {
         let x = source_quad(job, thread / LANES, pair).elements;
-        let a = (unit * x[0] - work(2u * pair).x) * inverse_gain(2u * pair);
-        let b = (unit * x[1] - work(2u * pair + 1u).x) * inverse_gain(2u * pair + 1u);
+        let a = unit * x[0] - work(2u * pair).x;
+        let b = unit * x[1] - work(2u * pair + 1u).x;
         squares += a * a + b * b;
     }
     share_four(thread, 0u, select(squares, vec4f(), members_of(bad_tokens, thread / LANES)));
@@ -179,8 +130,7 @@ fn write_mean(thread: u32, job: Job, unit: f32) {
 fn survey_keys(thread: u32, job: Job) {
     if thread == 0u {
         atomicStore(&tallies.largest_element, 0u);
-        atomicStore(&tallies.largest_variance, 0u);
-        atomicStore(&tallies.ordinary, 0u);
+        clear_gain_tallies();
         atomicStore(&tallies.outliers[0], 0u);
         atomicStore(&tallies.outliers[1], 0u);
     }
@@ -192,17 +142,14 @@ fn survey_keys(thread: u32, job: Job) {
     let bad_tokens = share_bad_tokens(thread, job) | missing_tokens(job);
     let unit = find_unit(thread, largest, bad_tokens);
 
-    // The second time, the mean leaves out the outliers, if there are any.
     var outliers = vec2u();
-    for (var time = 0u; time < select(1u, 2u, CENTRED); time++) {
-        find_moments(thread, job, unit, bad_tokens | outliers, time == 0u || any(outliers != vec2u()));
+    for (var time = 0u; time < 2u; time++) {
+        find_moments(thread, job, unit, bad_tokens | outliers, time == 0u, time == 0u || any(outliers != vec2u()));
         if time == 0u {
-            choose_gains(thread, job);
-            if CENTRED {
-                outliers = find_outliers(thread, job, unit, bad_tokens);
-            }
+            outliers = find_outliers(thread, job, unit, bad_tokens);
         }
     }
+    choose_gains(thread, job, unit <= 0x1p52f / HUGE_ELEMENT);
     if CENTRED {
         write_mean(thread, job, unit);
     }

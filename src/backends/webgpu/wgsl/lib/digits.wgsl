@@ -38,16 +38,7 @@ fn dot_rows(rows: vec4u, column: u32) -> vec4i {
                 dot4I8Packed(rows.w, column));
 }
 
-fn weighted_terms(digits: Digits, weights: u32) -> vec4f {
-    return vec4f(256 * dot_rows(digits.high, weights) + dot_rows(digits.low, weights));
-}
-
-fn from_digits(digits: Digits) -> mat4x4f {
-    return mat4x4(weighted_terms(digits, 1u), weighted_terms(digits, 0x100u), weighted_terms(digits, 0x10000u),
-                  weighted_terms(digits, 0x1000000u));
-}
-
 // Of 256 * high + low over the four terms.
 fn sum_of(digits: Digits) -> vec4f {
-    return weighted_terms(digits, 0x01010101u);
+    return vec4f(256 * dot_rows(digits.high, 0x01010101u) + dot_rows(digits.low, 0x01010101u));
 }

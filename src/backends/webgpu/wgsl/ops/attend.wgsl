@@ -58,8 +58,14 @@ const SUMS_PER_THREAD = COLUMNS_PER_THREAD * VALUE_SUMS;
 
 // The weights of a step, from the threads that own tokens to those that own dimensions. Before the first step it holds
 // the queries while they are rotated, and after the last the teams' sums. Keys with gains borrow it for their scores.
-var<workgroup> exchange: array<vec4u, 4u * THREADS>;
+var<workgroup> exchange: array<vec4u, EXCHANGE_ITEMS>;
+const_assert EXCHANGE_ITEMS >= 4u * THREADS;
 var<workgroup> page_results: array<vec4f, THREADS / 16u>;
+
+// For lib/rotation.wgsl.
+const DIM = KEY_DIM;
+alias WorkItem = vec4f;
+alias WorkBits = vec4u;
 
 struct Item {
     tile: u32,
@@ -73,6 +79,13 @@ struct Page {
     slab: u32,
     at: u32,
     tokens: u32,
+}
+
+// The pages of one step. Bit i of `gained` is set if the threads from 16 * i need a query with gains.
+struct Step {
+    spans: u32,
+    head: u32,
+    gained: u32,
 }
 
 // Where a step has fewer than PAGES pages, several threads own the same tokens. Each takes a part of the
@@ -224,11 +237,13 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
     let source_rows = details.y + row_queries * params.source_strides.x + row_heads * params.source_strides.y;
     let mask_rows = details.z + row_queries * params.mask_strides.x + row_heads * params.mask_strides.y;
 
-    let own_gains = begin_search_for_gains(thread, params.spans + assigned.x, span_count, head);
-    load_key_levels(thread);
+    // In this order, no load waits for another that it does not need.
+    let own_span = tables[params.spans + assigned.x + min(thread, span_count - 1u)];
+    load_key_tables(thread);
     load_value_levels(thread);
-    let query = load_query(workgroup, thread, item, source_rows);
-    workgroupBarrier();
+    let query = load_query(thread, item, source_rows);
+    let own_gains = begin_search_for_gains(thread, own_span, span_count, head);
+    rotate_query(workgroup, thread, query);
     var steps_with_gains = find_steps_with_gains(thread, params.spans + assigned.x, span_count, head, pages, own_gains);
 
     var softmax = Softmax();
@@ -241,16 +256,18 @@ fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
         var tokens = select(0u, keys.tokens, first + page_index < span_count);
         let scales = value_scales(value_page(span, head), quad);
         var mean_share = vec4f();
-        var scores = mat4x4f();
+        if KEY_CENTRED {
+            mean_share = key_mean_share(keys, quad, query);
+        }
+        var gained = 0u;
         if (steps_with_gains & 1u) != 0u {
-            scores = scores_with_gains(workgroup, thread, keys, query, part, &mean_share);
-        } else {
-            if KEY_CENTRED {
-                mean_share = key_mean_share(keys, quad, query);
-            }
-            if 4u * quad < tokens {
-                scores = key_scores(keys, quad, query, part);
-            }
+            gained = find_queries_with_gains(thread, keys, tokens > 0u && part.index == 0u);
+        }
+        var scores = mat4x4f();
+        if gained != 0u {
+            scores = scores_with_gains(workgroup, thread, Step(spans, head, gained), keys, query, part, &mean_share);
+        } else if 4u * quad < tokens {
+            scores = key_scores(keys, quad, query, part);
         }
         steps_with_gains = (steps_with_gains >> 1u) | (steps_with_gains << 31u);
         if KEY_BASIS && 4u * quad < tokens {

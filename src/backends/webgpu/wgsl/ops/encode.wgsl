@@ -15,7 +15,8 @@ const LARGEST_BF16 = 0x1.fep127f;
 alias WorkItem = vec4f;
 alias WorkBits = vec4f;
 var<workgroup> exchange: array<WorkBits, QUADS * DIM>;
-// For keys. The low half of word j is the steps of channel j's gain, and the high half element j of the rotated mean.
+// For keys. The low half of word j is the exponent field of channel j's inverse gain, and the high half element j of
+// the rotated mean.
 var<workgroup> channels: array<u32, DIM>;
 // Eight rows of a number for each thread. One more keeps a column in different memory banks.
 const SCRATCH_ROW = THREADS + 1u;
@@ -30,7 +31,7 @@ fn share_four(thread: u32, first_row: u32, numbers: vec4f) {
 }
 
 fn inverse_gain(j: u32) -> f32 {
-    return gain_of(-i32(channels[j] & 0xffffu));
+    return bitcast<f32>(channels[j] << 23u);
 }
 
 fn rounded(pair: vec2u) -> vec2f {

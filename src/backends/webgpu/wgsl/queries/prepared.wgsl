@@ -10,6 +10,10 @@ fn query_channel(query: u32, j: u32) -> vec4f {
 }
 
 // Returns what `query_item` takes.
-fn load_query(workgroup: Workgroup, thread: u32, item: Item, source_rows: vec4u) -> u32 {
+fn load_query(thread: u32, item: Item, source_rows: vec4u) -> u32 {
     return ((item.tile * ROW_BLOCKS + thread / BLOCK_THREADS) * params.kv_heads + item.head) * params.query_stride;
+}
+
+fn rotate_query(workgroup: Workgroup, thread: u32, query: u32) {
+    workgroupBarrier();
 }

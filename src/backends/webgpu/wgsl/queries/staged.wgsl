@@ -1,10 +1,6 @@
 // `attend` reads the caller's queries, and makes the records itself, in workgroup memory. For a few rows, repeating that
 // in every workgroup takes less time than a dispatch would.
 
-const DIM = KEY_DIM;
-alias WorkItem = vec4f;
-alias WorkBits = vec4u;
-
 // Items STAGED_FIRST and up of each block's record: what these keys need of it. Where that leaves out the queries
 // themselves, item QUERY_OFFSET has their places in the source.
 var<workgroup> staged_queries: array<vec4u, ROW_BLOCKS * STAGED_ITEMS>;
@@ -38,12 +34,9 @@ fn query_channel(query: u32, j: u32) -> vec4f {
 }
 
 // Returns what `query_item` takes.
-fn load_query(workgroup: Workgroup, thread: u32, item: Item, source_rows: vec4u) -> u32 {
+fn load_query(thread: u32, item: Item, source_rows: vec4u) -> u32 {
     let block = thread / BLOCK_THREADS;
     let query = block * STAGED_ITEMS;
-    if QUERY_STAGES > 0u {
-        load_flips(thread);
-    }
     for (var j = thread % BLOCK_THREADS; j < DIM; j += BLOCK_THREADS) {
         let elements = source_item(source_rows, j);
         if STAGED_FIRST == 0u {
@@ -56,8 +49,12 @@ fn load_query(workgroup: Workgroup, thread: u32, item: Item, source_rows: vec4u)
     if thread % BLOCK_THREADS == 0u {
         set_query_item(query, QUERY_OFFSET, select(source_rows, vec4u(), STAGED_FIRST == 0u));
     }
+    return query;
+}
+
+// For quantized keys it has a barrier.
+fn rotate_query(workgroup: Workgroup, thread: u32, query: u32) {
     if QUERY_STAGES > 0u {
         rotate_and_digitise(workgroup, thread, query);
     }
-    return query;
 }
