@@ -79,7 +79,7 @@ void require_latent_served(const Layer& layer) {
   require(layer.options.values == layer.options.keys && !keys.basis && keys.stages().size() < 2,
           "Cache: with value_dim 0, keys and values need the same format, without a basis or qjl, not ",
           name_of(layer.options.keys), " and ", name_of(layer.options.values));
-  require(layer.device.backend()->uses_host_memory(), "Cache: value_dim 0 is served on the CPU, not on ",
+  require(layer.device.info().backend != "webgpu", "Cache: value_dim 0 is served on the CPU and on CUDA, not on ",
           layer.device.info().id);
 }
 

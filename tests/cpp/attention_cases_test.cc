@@ -18,8 +18,8 @@ struct Case {
   int kv_heads = 2;
   int group = 4;
   int dim = 128;
-  std::optional<int> value_dim{};
-  DType dtype = DType::kF32;  ///< Of the arguments.
+  std::optional<int> value_dim{};  ///< Zero for latents, which are their own values.
+  DType dtype = DType::kF32;       ///< Of the arguments.
   DType exact_dtype = DType::kF16;
   int hot_tokens = 128;
   int exact_prefix = 4;
@@ -117,6 +117,28 @@ std::vector<Case> cases_with_gains() {
   return list;
 }
 
+/// WebGPU has no latents.
+std::vector<Case> latent_cases() {
+  using enum Format;
+  std::vector<Case> list{
+      {.name = "decode", .tokens = 700, .kv_heads = 1, .group = 16, .dim = 576},
+      {.name = "exact", .keys = kF16, .kv_heads = 1, .group = 20, .dim = 576},
+      {.name = "with_gains", .tokens = 900, .kv_heads = 1, .dim = 288, .large_channels = true},
+      {.name = "with_gains_f32", .tokens = 900, .exact_dtype = DType::kF32, .large_channels = true},
+      {.name = "tq3_after_a_cut", .keys = kTq3, .queries = 3, .cut = 101},
+      {.name = "int8_prefill", .keys = kInt8, .queries = 70, .dim = 40, .large_channels = true},
+      {.name = "wide_prefill", .queries = 70, .kv_heads = 1, .group = 3, .dim = 576, .large_channels = true},
+      {.name = "step_that_ages", .tokens = 320, .kv_heads = 1, .group = 16, .dim = 576, .steps = true},
+      {.name = "step_prefill", .queries = 200, .kv_heads = 1, .dim = 64, .window = 250, .steps = true},
+  };
+  for (Case& c : list) {
+    c.name = "latent_" + c.name;
+    c.value_dim = 0;
+    c.on_gpus = false;
+  }
+  return list;
+}
+
 std::vector<Case> cases() {
   using enum Format;
   std::vector<Case> list;
@@ -201,6 +223,7 @@ std::vector<Case> cases() {
                    .options = {{.scale = 0.2F, .softcap = 3.0F, .sink_logits = sinks.sink_logits}}},
               });
   std::ranges::move(basis_cases(capped, sinks), std::back_inserter(list));
+  std::ranges::move(latent_cases(), std::back_inserter(list));
   std::ranges::move(cases_with_gains(), std::back_inserter(list));
   return list;
 }
@@ -223,17 +246,20 @@ void check(const Case& c, const Device& device) {
   };
   const Array turned = with_rope(tokens_for(c.keys, c.dim, 2), c.rope);
   const Array k = (c.large_channels ? with_large_channels(turned) : turned).rounded(c.dtype);
-  const Array v = tokens_for(values, c.value_dim.value_or(c.dim), 3).rounded(c.dtype);
+  const Array v = c.value_dim == 0 ? k : tokens_for(values, c.value_dim.value_or(c.dim), 3).rounded(c.dtype);
+  const auto as_values = [&](const Array& x) {
+    return c.value_dim == 0 ? Tensor::empty(c.dtype, {x.tokens, c.kv_heads, 0}) : x.tensor(c.dtype);
+  };
 
   Sequence sequence = cache.sequence();
   const int appended = c.steps ? c.tokens - c.queries : c.tokens;
   if (c.cut > 0) {
-    sequence.append(0, k.tensor(c.dtype), v.tensor(c.dtype), ids);
+    sequence.append(0, k.tensor(c.dtype), as_values(v), ids);
     sequence.truncate(c.cut);
   }
   for (int first = c.cut, count = 0; first < appended; first += count) {
     count = std::min(c.chunk == 0 ? appended : c.chunk, appended - first);
-    sequence.append(0, k.slice(first, count).tensor(c.dtype), v.slice(first, count).tensor(c.dtype),
+    sequence.append(0, k.slice(first, count).tensor(c.dtype), as_values(v.slice(first, count)),
                     std::span(ids).subspan(first, count));
   }
   const KeysAndValues stored = sequence.read(0);
@@ -244,9 +270,9 @@ void check(const Case& c, const Device& device) {
 
   AttendOptions options = c.options;
   options.return_lse = true;
-  const Attention got =
-      c.steps ? sequence.step(0, q.tensor(c.dtype), last_k.tensor(c.dtype), last_v.tensor(c.dtype), options)
-              : sequence.attend(0, q.tensor(c.dtype), options);
+  const Attention got = c.steps
+                            ? sequence.step(0, q.tensor(c.dtype), last_k.tensor(c.dtype), as_values(last_v), options)
+                            : sequence.attend(0, q.tensor(c.dtype), options);
   const Positions positions{options.query_position.value_or(c.tokens - c.queries), c.tokens - seen_k.tokens,
                             c.window.value_or(INT32_MAX)};
   const Expected want = attention_in_float64(q, seen_k, seen_v, positions, options);
@@ -295,10 +321,10 @@ void check_paged(const Case& c, const Device& device) {
   engine.expect_no_stray_write();
 }
 
-/// The paged operations have no basis and no short page, and their queries are causal and the newest.
+/// The paged operations have no basis, latent or short page, and their queries are causal and the newest.
 bool applies_to_pages(const Case& c) {
-  return !has_basis(c.keys) && !has_basis(c.values.value_or(c.keys)) && c.cut == 0 && c.options.causal &&
-         !c.options.query_position;
+  return !has_basis(c.keys) && !has_basis(c.values.value_or(c.keys)) && c.value_dim != 0 && c.cut == 0 &&
+         c.options.causal && !c.options.query_position;
 }
 
 class AttentionCase : public ::testing::TestWithParam<std::tuple<std::string, Case>> {};
@@ -338,6 +364,28 @@ std::vector<Case> cuda_cases() {
       }
     }
   }
+  for (const int dim : {32, 72, 80, 88, 96, 104, 192, 512}) {
+    for (const int group : {3, 8, 20}) {
+      list.push_back({.name = "int4_of_" + std::to_string(dim) + "_for_" + std::to_string(group),
+                      .tokens = 600,
+                      .kv_heads = 1,
+                      .group = group,
+                      .dim = dim,
+                      .large_channels = group != 8});
+    }
+  }
+  list.push_back({.name = "small_blocks_of_80", .tokens = 330, .kv_heads = 65, .group = 2, .dim = 80});
+  list.push_back({.name = "small_blocks_with_gains", .kv_heads = 65, .group = 1, .dim = 64, .large_channels = true});
+  list.push_back({.name = "coarse_gains_for_8", .keys = kTq2, .tokens = 900, .group = 8, .large_channels = true});
+  list.push_back({.name = "keys_of_192_values_of_128", .values = kTq3, .dim = 192, .value_dim = 128});
+  list.push_back({.name = "wide_rows", .keys = kF16, .group = 8, .dim = 512, .window = 150, .chunk = 90});
+  list.push_back({.name = "wide_prefill", .queries = 50, .kv_heads = 1, .dim = 512, .steps = true});
+  list.push_back({.name = "wide_options",
+                  .keys = kTq4,
+                  .queries = 3,
+                  .dim = 328,
+                  .window = 300,
+                  .options = {{.softcap = 3.0F, .sink_logits = {9, 0, -3, 5, -INFINITY, 7, 1, 2}}}});
   list.push_back({.name = "padded_rows", .keys = kF16, .dim = 80, .value_dim = 40});
   list.push_back({.name = "padded_rows_prefill", .keys = kF16, .queries = 70, .dim = 192, .value_dim = 128});
   list.push_back({.name = "split_prefill", .tokens = 5000, .queries = 40, .kv_heads = 1, .chunk = 64});

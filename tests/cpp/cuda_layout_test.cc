@@ -13,7 +13,7 @@ namespace {
 TEST(CudaLayout, GivesBackEveryBitOfAPlainPage) {
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): every run takes the same bytes.
   for (const Format format : formats()) {
-    for (const int dim : {8, 24, 64, 128, 256, 576}) {
+    for (const int dim : {8, 24, 64, 80, 128, 192, 256, 576}) {
       for (const core::Side side : {core::Side::kKeys, core::Side::kValues}) {
         const auto layout = core::SideFormat::make(side, format, dim, DType::kF16, 0, core::Fit::kKeepNorm);
         std::vector<std::byte> plain(core::PlainLayout(layout).head_bytes());

@@ -241,7 +241,7 @@ Expected PagedEngine::attend(const PagedTables& tables, const Array& q, const Pa
       {q.heads, std::ssize(rows), std::ssize(tables.block_table[0]), q.tokens, query.prefill_tokens}));
   std::vector<std::byte> junk(kGuardBytes + bytes + kGuardBytes);
   for (std::size_t i = 0; i < junk.size(); ++i) junk[i] = i % 64 < 24 ? kJunk : static_cast<std::byte>(i * 167 >> 3);
-  const Tensor workspace = byte_tensor(junk).to(device);
+  Tensor workspace = byte_tensor(junk).to(device);
 
   // Each result has one row more, which must stay as it is.
   constexpr float kUnwritten = 7;
@@ -266,6 +266,17 @@ Expected PagedEngine::attend(const PagedTables& tables, const Array& q, const Pa
                    Array(q.tokens, q.heads, value_dim).tensor(setup.dtype).to(device),
                    workspace.as_strided({bytes}, {1}, kGuardBytes),
                    {.window = query.window, .max_queries = query.max_queries, .reuse_plan = layer > 0});
+  }
+  const Tensor first_workspace = workspace;
+  if (query.earlier_layers >
+      1) {  // The plan goes on in a copy, as under torch.compile, and the original is overwritten.
+    workspace = workspace.to_host().to(device);
+    PagedTables others = tables;
+    for (std::vector<std::int32_t>& row : others.block_table) std::ranges::fill(row, 0);
+    std::ranges::fill(others.lengths, 1);
+    kernels.attend(batch(others), q.tensor(setup.dtype).to(device),
+                   Array(q.tokens, q.heads, value_dim).tensor(setup.dtype).to(device),
+                   first_workspace.as_strided({bytes}, {1}, kGuardBytes), {.max_queries = query.max_queries});
   }
   options.reuse_plan = query.earlier_layers.has_value();
   kernels.attend(batch(tables), q.tensor(setup.dtype).to(device),

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from array_kinds import normal, relative_error
+from cuda_support import NEEDS_CUDA
 from float64_attention import attention
 
 import longfold as lf
@@ -19,7 +20,7 @@ def latents(tokens, dim):
     return x
 
 
-@pytest.mark.parametrize("device", ["cpu", "reference"])
+@pytest.mark.parametrize("device", ["cpu", "reference", pytest.param("cuda", marks=NEEDS_CUDA)])
 @pytest.mark.parametrize("dim", [40, 576])
 @pytest.mark.parametrize("name", ["f16", "bf16", "int8", "int4", "tq4", "tq3", "tq2"])
 def test_attention_is_over_the_stored_keys(name, dim, device):
@@ -58,7 +59,7 @@ def test_what_it_does_not_serve_is_refused():
     for name, options in [("int4", {"values": "int8"}), ("basis-tq4", {}), ("tq4-qjl", {})]:
         with pytest.raises(ValueError, match="the same format, without a basis or qjl"):
             latent_cache(name, 64, **options)
-    with pytest.raises(ValueError, match="served on the CPU"):
+    with pytest.raises(ValueError, match="served on the CPU and on CUDA"):
         latent_cache("int4", 64, "webgpu")
     with pytest.raises(ValueError, match=r"the cache takes \[3, 2, 0\]"):
         latent_cache("int4", 64).sequence().append(0, latents(3, 64), latents(3, 64))

@@ -196,7 +196,7 @@ def _layer_devices(seen: Observation, named: list[lf.Device | str]) -> tuple[lf.
     devices = list(named)
     for layer, own in enumerate(seen.devices):
         heads = seen.geometry.heads[layer]
-        if heads and heads.is_latent and named[layer] == "auto":  # Only the CPU holds a latent once.
+        if heads and heads.is_latent and named[layer] == "auto":  # WebGPU would hold a latent twice.
             devices[layer] = "cpu"
         if own is None or own.type != "cuda":
             continue

@@ -80,9 +80,9 @@ class Recipe:
         """Those whose pages hold a latent once, as both key and value. Any other holds its values a second time."""
 
         def is_served(layer: int) -> bool:
-            formats, is_on_host = self.formats[layer], device_id(self.devices[layer]) in ("cpu", "reference")
+            formats, is_on_webgpu = self.formats[layer], device_id(self.devices[layer]).startswith("webgpu")
             is_plain = formats.keys == formats.values and not formats.has_basis and "qjl" not in formats.keys
-            return is_plain and is_on_host and self.group is None
+            return is_plain and not is_on_webgpu and self.group is None
 
         return frozenset(x for x, heads in enumerate(self.geometry.heads) if heads and heads.is_latent and is_served(x))
 

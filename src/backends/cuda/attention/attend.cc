@@ -26,7 +26,7 @@ class Dispatcher {
         params_(describe_scores(call, attend, attend.heads(), attend.key_dim(), attend.value_dim())) {}
 
   void run() {
-    std::array<std::vector<Work>, 3> routes;
+    std::array<std::vector<Work>, kRoutes> routes;
     unsigned restored_lists = 0;
     for (const core::AttendItem& item : attend_.items) {
       Work work = describe(item);
@@ -35,20 +35,24 @@ class Dispatcher {
       const Routing routing =
           routing_of(params_, lists, is_aligned(work.item.dense[0]) && is_aligned(work.item.dense[1]));
       const Route route = routing.route(work.item.rows);
-      if (route == Route::kDecode) params_.most_rows = std::max(params_.most_rows, work.item.rows);
+      if (route == Route::kDecode || route == Route::kSliced) {
+        params_.most_rows = std::max(params_.most_rows, work.item.rows);
+      }
       if (route == Route::kPrefill) restored_lists |= routing.restored_lists;
       routes.at(static_cast<std::size_t>(route)).push_back(std::move(work));
     }
-    auto& [general, decode, prefill] = routes;
+    auto& [general, decode, sliced, prefill] = routes;
 
     if (!general.empty()) launch_attention(call_, params_, general, general_kernel(params_));
-    if (decode.empty() && prefill.empty()) return;
+    if (decode.empty() && sliced.empty() && prefill.empty()) return;
     if (params_.is_dense) params_.suspicion = const_cast<int*>(call_.table<int>(std::array{0}));  // It is scratch.
     params_.most_items = static_cast<int>(decode.size());
     if (!decode.empty()) launch_attention(call_, params_, decode, decode_kernel(params_));
+    if (!sliced.empty()) launch_attention(call_, params_, sliced, sliced_kernel(params_));
     params_.restored_lists = restored_lists;
     run_prefill(prefill);
     if (!params_.is_dense) return;
+    std::ranges::move(sliced, std::back_inserter(decode));
     std::ranges::move(prefill, std::back_inserter(decode));
     launch_repair(call_, params_, decode);
   }
@@ -63,7 +67,6 @@ class Dispatcher {
     describe_list(params_, list, format, span.values.offset - span.keys.offset);
     if (format.keys.basis) params_.codecs[0].basis = turning_of(call_, *format.keys.basis);
     if (format.values.basis) params_.codecs[1].basis = turning_of(call_, *format.values.basis);
-    send_columns(call_, params_, format);
     return list;
   }
 

@@ -13,7 +13,6 @@
 
 #include "backends/cuda/attention/decode_floats.cuh"
 #include "backends/cuda/attention/decode_int4.cuh"
-#include "backends/cuda/attention/rotation.cuh"
 #include "backends/cuda/attention/step_item.cuh"
 
 namespace longfold::cuda {
@@ -23,11 +22,14 @@ constexpr int kWidestWithRegistersToSpare = 128;  ///< For integers, codes of ei
 constexpr int kFewRows = 4;
 constexpr int blocks_per_multiprocessor(int rows) { return rows == kFewRows ? 3 : 1; }
 
+using integers::kOddDim;
+
 enum class Way { kIntegers, kTable, kTableAndBasis };
 
-template <int kDimensions, Way kWayOfCodes, int kRowsAndWarps = kDecodeWarps>
+template <int kDimOfCodes, Way kWayOfCodes, int kRowsAndWarps = kDecodeWarps>
 struct BlockMemory {
-  static constexpr int kDim = kDimensions;
+  static constexpr int kCodeDim = kDimOfCodes;
+  static constexpr int kDim = kCodeDim == kOddDim ? 128 : kCodeDim;
   static constexpr Way kWay = kWayOfCodes;
   static constexpr int kRows = kRowsAndWarps;
   static constexpr bool kHasBasis = kWay == Way::kTableAndBasis;
@@ -35,13 +37,14 @@ struct BlockMemory {
   static constexpr int kSpaces = kWay == Way::kTable ? 1 : 2;
   static constexpr int kSpacesOfWeights = kWay == Way::kIntegers ? 2 : 1;
 
+  __device__ static int code_dim(const Attend& p) { return kCodeDim == kOddDim ? p.key_dim : kDim; }
+
   union {
     std::conditional_t<kWay == Way::kIntegers, std::byte, PairTable> table;
     float sums[kSpaces][kRows][kRows][kDim + 4];  ///< [space][warp][row]
   };
   union {
-    /// As first operands: rows 0 to 7 are the queries rounded, and rows 8 to 15 what that left over.
-    uint4 queries[kLists + (kHasBasis ? 1 : 0)][kDim / 16][4 * kRows];
+    uint4 queries[kLists + (kHasBasis ? 1 : 0)][kDim / 16][4 * kRows];  ///< As `place_query` leaves them.
     float rotated[kRows][kDim];  ///< For integers, in the place of the quantized list's.
   };
   float unrotated[kRows][kDim + 1];  ///< The queries, for gains.
@@ -54,34 +57,18 @@ struct BlockMemory {
 
 __device__ bool has_pages(const Task& task, int list) { return uniform(task.item.lists[list].pages) > 0; }
 
-template <int kPerLane, int kLanes>
-__device__ void place_query(const float (&q)[kPerLane], bool is_f16, uint4 (&operands)[2 * kPerLane][kLanes]) {
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const float next = __shfl_down_sync(kAllLanes, q[i], 1);
-    const uint2 parts = is_f16 ? in_two_parts<__half>(q[i], next) : in_two_parts<__nv_bfloat16>(q[i], next);
-    uint4& operand = operands[2 * i + lane() / 4 % 2][4 * warp() + lane() / 8];
-    if (lane() % 2 == 0) reinterpret_cast<uint2*>(&operand)[lane() / 2 % 2] = parts;
-  }
-}
-
-/// Warp r prepares row r for each list. A power of two brings the query into the range of f16. `meanwhile` runs once
-/// the query has been loaded, and may start loads that its rotation then hides.
+/// Warp r prepares row r for each list. `meanwhile` runs once the query has been loaded, and may start loads that its
+/// rotation then hides.
 template <typename Shared, typename Meanwhile>
 __device__ void place_queries(const Task& task, Shared& shared, Meanwhile meanwhile) {
   constexpr int kDim = Shared::kDim;
   const Attend& p = task.p;
   const int row = task.first_row + warp();
   float q[kDim / kWarp] = {};
-  const SideLayout layout{
-      .step = p.queries.strides[2], .dim = row < task.end_row ? p.key_dim : 0, .dtype = p.queries.dtype};
-  load_vector(layout,
-              static_cast<const std::byte*>(task.queries()) + task.offset(p.queries, row) * size_of(layout.dtype), q);
+  load_query(task, row, q);
   meanwhile();
-  float largest = 0;
-  for (const float x : q) largest = fmaxf(largest, fabsf(x));
-  const float factor = inverse_power_of_two(warp_max_of_positive(largest));
-  for_each_own(q, kDim, [&](float& own, int j) { shared.unrotated[warp()][j] = own *= factor; });
+  const float factor = normalise(q);
+  for_each_own(q, kDim, [&](float own, int j) { shared.unrotated[warp()][j] = own; });
   if (lane() == 0) shared.scales[warp()] = p.scale * inverse_power_of_two(factor);
 
   if constexpr (Shared::kHasBasis) {
@@ -90,18 +77,20 @@ __device__ void place_queries(const Task& task, Shared& shared, Meanwhile meanwh
       const int2 both = dimensions_of(p.codecs[0].basis, j / 2);
       own = factor * task.query(row, j % 2 == 0 ? both.x : both.y);
     });
-    place_query(pairs, false, shared.queries[kBasisQueries]);
+    place_query(pairs, false, warp(), Shared::kRows, shared.queries[kBasisQueries][0]);
   }
 
 #pragma unroll 1
   for (int list = kLists - 1; list >= 0; --list) {
     if (!has_pages(task, list)) continue;
-    if (list == kQuantizedList) rotate(p.codecs[0].stages[0], q, kDim, nullptr);
+    if (list == kQuantizedList) rotate(p.codecs[0].stages[0], q, Shared::code_dim(p), shared.rotated[warp()]);
     if (Shared::kWay == Way::kIntegers && list == kQuantizedList) {
+      __syncwarp();
       for_each_own(q, kDim, [&](float own, int j) { shared.rotated[warp()][j] = own; });
       break;
     }
-    place_query(q, list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16, shared.queries[list]);
+    const bool is_f16 = list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16;
+    place_query(q, is_f16, warp(), Shared::kRows, shared.queries[list][0]);
   }
 }
 
@@ -154,7 +143,8 @@ struct Spaces {
 template <int kColumnTiles, typename Shared>
 __device__ void begin_and_read_int4(const Task& task, Shared& shared, Walk& walk) {
   auto& own_sums = shared.sums[0][warp()];
-  Int4Attention<Shared::kDim, kColumnTiles> codes(task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
+  integers::Int4Attention<Shared::kDim, Shared::kCodeDim, kColumnTiles> codes(
+      task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
   constexpr bool kHasRegistersToSpare = Shared::kRows > kFewRows;
   begin_block(task, shared, [&] {
     if (kHasRegistersToSpare) codes.start(walk);
@@ -170,8 +160,12 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, 
   using Shared = BlockMemory<kDim, Way::kIntegers, kRows>;
   Walk codes = walk_of<Shared>(task, kQuantizedList);
   Walk exact = walk_of<Shared>(task, kExactList);
-  if (!codes.is_empty()) codes.prefetch_first_page();
-  if (!exact.is_empty()) exact.prefetch_first_page();
+  // Exact pages that wait behind codes would leave L2 before their turn, and be read twice.
+  if (!codes.is_empty()) {
+    codes.prefetch_first_page();
+  } else if (!exact.is_empty()) {
+    exact.prefetch_first_page();
+  }
   if (kRows == kFewRows || uniform(task.end_row - task.first_row) <= kFewRows) {
     begin_and_read_int4<1>(task, shared, codes);
   } else if constexpr (kRows > kFewRows) {
@@ -181,7 +175,7 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, 
   if (spaces.has_rest) {
     FloatAttention attention(task, shared);
     read_exact_lists(task, attention, exact);
-    attention.publish(1);
+    attention.publish(1, false);
   }
   return spaces;
 }
@@ -210,7 +204,7 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& sh
     }
   }
   __syncthreads();  // The sums go over the table.
-  attention.publish(0);
+  attention.publish(0, list == kQuantizedList);
   return {has_pages(task, kQuantizedList), true};
 }
 
@@ -224,13 +218,13 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTableAndBa
   Walk exact = walk_of<BlockMemory<kDim, Way::kTableAndBasis>>(task, kExactList);
   read_exact_lists(task, attention, exact);
   __syncthreads();  // The sums go over the table.
-  attention.publish(0);
+  attention.publish(0, true);
   return {has_pages(task, kQuantizedList), true};
 }
 
 /// Warp r adds up row r, and rotates back what came from codes.
 template <typename Shared>
-__device__ void join_warps(const Task& task, const Shared& shared, Spaces spaces) {
+__device__ void join_warps(const Task& task, Shared& shared, Spaces spaces) {
   constexpr int kDim = Shared::kDim;
   constexpr int kRows = Shared::kRows;
   // Lane kRows s + w has the weights of warp w in space s.
@@ -256,7 +250,7 @@ __device__ void join_warps(const Task& task, const Shared& shared, Spaces spaces
     for (int other = 0; other < kRows; ++other) {
       if (other < code_warps) add(0, other);
     }
-    rotate_back(task.p.codecs[1].stages[0], sums, kDim, nullptr);
+    rotate_back(task.p.codecs[1].stages[0], sums, Shared::code_dim(task.p), shared.unrotated[warp()]);
   }
   if (spaces.has_rest) {
 #pragma unroll
@@ -274,6 +268,7 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
   auto& shared = *shared_memory<Shared>();
   wait_for_table(p);
   const int blocks = uniform(plan_of(p).blocks);
+  if (blocks == 0) wait_for_earlier_kernels();  // The next kernel waits for this one alone.
   for (int block = blockIdx.x; block < blocks; block = uniform(shared.next_block)) {
     const Task task(p, p.step_tiles > 0 ? shared.step.begin(p, block) : Task::item_of(p, block), block, Shared::kRows);
     const Spaces spaces = run_warps(task, shared);
@@ -290,17 +285,21 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
 template <int kDim, Way kWay, int kRows = kDecodeWarps>
 AttendKernel kernel_for() {
   using Shared = BlockMemory<kDim, kWay, kRows>;
-  static_assert(sizeof(Shared) <= 99 << 10, "Ada has no more for a block");
+  static_assert(sizeof(Shared) <= kLeastSharedBytes);
   return {.function = attend_decode<Shared>,
           .threads = kRows * kWarp,
           .shared_bytes = sizeof(Shared),
           .tile_rows = kRows,
           .blocks_per_multiprocessor = blocks_per_multiprocessor(kRows),
-          .fixed_cost = kRows == kFewRows ? 2 : 3};  // Blocks that share a multiprocessor take longer for a page.
+          .fixed_cost = kRows == kFewRows ? 2 : 3,  // Blocks that share a multiprocessor take longer for a page.
+          .deals_warps = kWay == Way::kTable};
 }
 
 template <Way kWay, int kRows = kDecodeWarps>
 AttendKernel narrow_kernel_for(int dim) {
+  if constexpr (kWay == Way::kIntegers) {
+    if (dim > 64 && dim <= kOddDim) return kernel_for<kOddDim, kWay, kRows>();
+  }
   return dim <= 64 ? kernel_for<64, kWay, kRows>() : kernel_for<128, kWay, kRows>();
 }
 
@@ -310,7 +309,8 @@ bool can_decode_codes(const Attend& params) {
   const int dim = params.key_dim;
   const auto& [keys, values] = params.codecs;
   if (keys.stage_count != 1 || values.stage_count != 1) return false;
-  if (dim != params.value_dim || (dim != 64 && dim != 128 && dim != 256)) return false;
+  if (dim != params.value_dim) return false;
+  if (!has_planes(dim)) return dim > 64 && dim <= kOddDim && params.has_int4();
   const bool keys_have_bytes = keys.stages[0].bits == 8;
   const bool values_have_bytes = values.stages[0].bits == 8;
   if (params.has_basis()) return dim <= kWidestWithRegistersToSpare && !keys_have_bytes && !values_have_bytes;
@@ -319,11 +319,10 @@ bool can_decode_codes(const Attend& params) {
 
 AttendKernel decode_kernel(const Attend& params) {
   const int dim = std::max(params.key_dim, params.value_dim);
-  const auto is_int4 = [](const SideCodec& codec) { return codec.stages[0].uniform && codec.stages[0].bits == 4; };
   const bool has_codes = can_decode_codes(params);
   if (dim > kWidestWithRegistersToSpare) return kernel_for<256, Way::kTable>();
   if (has_codes && params.has_basis()) return narrow_kernel_for<Way::kTableAndBasis>(dim);
-  if (has_codes && !std::ranges::all_of(params.codecs, is_int4)) return narrow_kernel_for<Way::kTable>(dim);
+  if (has_codes && !params.has_int4()) return narrow_kernel_for<Way::kTable>(dim);
   // One large block ends sooner than small ones. These share a batch of many rows out more evenly. Exact pages need a
   // larger batch for that to pay, since their blocks spend less of their time on starting.
   const int least_blocks = has_codes ? 65 : 1024;

@@ -3,6 +3,7 @@
 // A block takes four rows. A vector is a sum of parts, each in a space of its own: the caller's (exact elements and
 // rows of a basis), or a stage's. The queries are rotated into every space, and each space has its own sums of values.
 #include <algorithm>
+#include <utility>
 
 #include "backends/cuda/attention/page_side.cuh"
 #include "backends/cuda/attention/rotation.cuh"
@@ -96,15 +97,28 @@ __device__ void add_values(const Side& values, int count, const Workspace& work,
   values.for_each_part(work.unpacked, [&](int space, auto element) {
     for (int j = threadIdx.x; j < dim; j += kThreads) {
       Rows sums{};
+      const float mean = space == 1 && values.codec.is_centred ? values.mean(j) : 0;  // Of latents.
 #pragma unroll 4
       for (int token = 0; token < count; ++token) {
-        const float x = element(token, j);
+        const float x = element(token, j) + mean;
         const Rows weight = weights[token];
         for (int r = 0; r < kRows; ++r) sums.of[r] += weight.of[r] < 0 ? 0 : weight.of[r] * x;
       }
       for (int r = 0; r < kRows; ++r) work.sums[space * dim + j].of[r] += sums.of[r];
     }
   });
+}
+
+/// Moves the rotated sums to the caller's space, with the gains of a page of latents if there is one.
+__device__ void fold_latents(const Attend& p, const Workspace& work, const Side* page) {
+  const int dim = p.value_dim;
+  float sums[kMostPerLane] = {};
+  __syncthreads();
+  for_each_own(sums, dim, [&](float& own, int j) { own = std::exchange(work.sums[dim + j].of[warp()], 0.0F); });
+  rotate_back(p.codecs[1].stages[0], sums, dim, work.buffer(dim));
+  for_each_own(sums, dim,
+               [&](float own, int j) { work.sums[j].of[warp()] += own * (page != nullptr ? page->gain(j) : 1); });
+  __syncthreads();
 }
 
 /// Turns a row's products into weights, and returns the factor for its earlier sums.
@@ -182,7 +196,11 @@ __device__ void run_task(const Task& task) {
           for (int r = 0; r < kRows; ++r) work.sums[space * p.value_dim + j].of[r] *= factors.of[r];
         }
       }
-      add_values(Side(p, task.item, list, 1, task.kv_head, page), page.count, work, tokens);
+      const Side values(p, task.item, list, 1, task.kv_head, page);
+      const bool has_own_space = values.has_gains();
+      if (has_own_space) fold_latents(p, work, nullptr);
+      add_values(values, page.count, work, tokens);
+      if (has_own_space) fold_latents(p, work, &values);
       __syncthreads();
     }
   }

@@ -25,6 +25,8 @@ constexpr int kExactList = 1;  ///< The first exact one, which is also that of d
 
 constexpr int kDecodeWarps = 8;  ///< Of a large block: one for each row of the smaller side of `mma`.
 
+constexpr int kLeastSharedBytes = 99 << 10;  ///< What Ada allows a block. No other GPU allows less.
+
 constexpr int kUnbounded = 1 << 30;  ///< No position reaches this.
 constexpr float kLog2e = 1.4426950408889634F;
 
@@ -78,6 +80,7 @@ struct Step {
   int* fault_flag;
   Job* ageings;  ///< One for each row, to be filled by a replay over quantized pages; or else null.
   int cold_list;
+  bool deals_warps;
   float cold_load;  ///< Of a quantized page, in exact pages.
 };
 
@@ -157,20 +160,24 @@ struct SmallTable {
 
 struct Attend : AttendRules {
   ListLayout layouts[kLists];
-  SideCodec codecs[2];   ///< Of the quantized list's keys and values.
-  const float* columns;  ///< The keys' `columns_for_decode`, if the decode kernel can read these codes.
+  SideCodec codecs[2];  ///< Of the quantized list's keys and values.
   /// How many items the decode kernel is expected to get, and of how many rows at most. These pick its size of block.
   int most_items;
   int most_rows;
   Step step;
   bool is_dense;
+  bool is_latent;  ///< The values are the keys.
   /// The prefill kernel reads the lists with a bit here from pages that `restore_pages` has written: rows of the
   /// queries' type, with the keys and then the values of this launch's heads.
   unsigned restored_lists;
   std::byte* restored;
   SmallTable small_table;
 
-  bool has_basis() const { return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr; }
+  __host__ __device__ bool has_int4() const {
+    const auto is_int4 = [](const StageCodec& stage) { return stage.uniform && stage.bits == 4; };
+    return is_int4(codecs[0].stages[0]) && is_int4(codecs[1].stages[0]) && !has_basis();
+  }
+  __host__ __device__ bool has_basis() const { return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr; }
   __host__ __device__ bool restores(int list) const { return (restored_lists >> list & 1U) != 0; }
   __host__ __device__ std::int64_t restored_page_bytes() const {
     return std::int64_t{2} * kPageTokens * heads * (key_dim + value_dim);
@@ -184,16 +191,19 @@ struct AttendKernel {
   int shared_bytes;
   int tile_rows;
   int blocks_per_multiprocessor;
-  int fixed_cost;      ///< Of a block, in the time that it takes for an exact page.
-  int least_load = 2;  ///< The fewest exact pages that are worth a split.
+  int fixed_cost;            ///< Of a block, in the time that it takes for an exact page.
+  int least_load = 2;        ///< The fewest exact pages that are worth a split.
+  bool deals_warps = false;  ///< Whether it reads `Item::first_warps`.
 };
 
-/// Any format and option, in f32. Its blocks go on to the plan's next until none is left, and so do the decode
-/// kernel's.
+/// Any format and option, in f32. Its blocks go on to the plan's next until none is left, and so do those of the
+/// next two.
 AttendKernel general_kernel(const Attend& params);
 /// 16-bit rows, and the codes that `can_decode_codes` accepts; without a mask or channels.
 AttendKernel decode_kernel(const Attend& params);
 bool can_decode_codes(const Attend& params);
+/// 16-bit rows and codes of one stage, of any size and latents too; without a basis or channels.
+AttendKernel sliced_kernel(const Attend& params);
 /// 16-bit queries and rows, all of one type; without channels. It needs a block for each of the plan's.
 AttendKernel prefill_kernel(const Attend& params);
 

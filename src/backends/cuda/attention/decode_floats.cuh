@@ -16,6 +16,8 @@ constexpr int kBasisQueries = kLists;  ///< In the order of RoPE's pairs, after 
 template <typename Shared>
 class FloatAttention {
  public:
+  using Gained = GainedQueries<Shared::kDim>;
+
   __device__ FloatAttention(const Task& task, Shared& shared) : task_(task), shared_(shared) {}
 
   __device__ void run_exact(Walk& walk) {
@@ -43,6 +45,8 @@ class FloatAttention {
     reader.load_values(unit, true);
 
     const float scale = shared_.scales[quad() % kRows];
+    typename Gained::Operands gained;
+    unsigned gains = 0;  // Those that `gained` has.
     while (index < end) {
       const int first = unit.page.position + unit.first;
       const Range seen{sight.begin - first, min(sight.end, unit.page.position + unit.page.count) - first};
@@ -50,7 +54,24 @@ class FloatAttention {
       index += walk.warps;
       if (index < end) unit = unit_at(index);
       float2 scores[kTokens / 8];
-      multiply_keys(reader, walk.list, scale, scores);
+      const auto plain = [&](int step, unsigned (&q)[4]) { load_queries(walk.list, step, q); };
+      if constexpr (Reader::kIsQuantized) {
+        reader.keys.spread(reader.key_bits);
+        if (__any_sync(kAllLanes, reader.gains != 0)) {
+          if (__any_sync(kAllLanes, reader.gains != gains)) {
+            gains = reader.gains;
+            Gained::make(task_.p.codecs[0], gains, shared_.unrotated, uniform(task_.end_row - task_.first_row), gained);
+          }
+          const auto with_gains = [&](int step, unsigned (&q)[4]) {
+            for (int i = 0; i < 4; ++i) q[i] = gained[step][i];
+          };
+          multiply_keys(reader, with_gains, scale, scores);
+        } else {
+          multiply_keys(reader, plain, scale, scores);
+        }
+      } else {
+        multiply_keys(reader, plain, scale, scores);
+      }
       if constexpr (Reader::kHasBasis) {
         if (reader.key_basis.exists) add_basis_keys(reader.key_basis, first, scale, scores);
       }
@@ -64,8 +85,8 @@ class FloatAttention {
     }
   }
 
-  /// Into the spaces from `space` on.
-  __device__ void publish(int space) const {
+  /// Into the spaces from `space` on, of which the first may be that of codes.
+  __device__ void publish(int space, bool has_codes) const {
     const float total = quad_sum(weights_.total);
     if (place_in_quad() == 0 && quad() < kRows) shared_.weights[space][warp()][quad()] = {weights_.reference, total};
     if (2 * place_in_quad() >= kRows) return;
@@ -74,8 +95,8 @@ class FloatAttention {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         float* row = shared_.sums[space + step / kSteps][warp()][2 * place_in_quad() + i];
-        *reinterpret_cast<float4*>(row + value_dimension(step % kSteps)) = {sums_[step][i], sums_[step][2 + i],
-                                                                            sums_[step + 1][i], sums_[step + 1][2 + i]};
+        *reinterpret_cast<float4*>(row + value_dimension(has_codes && step < kSteps, step % kSteps)) = {
+            sums_[step][i], sums_[step][2 + i], sums_[step + 1][i], sums_[step + 1][2 + i]};
       }
     }
   }
@@ -94,21 +115,8 @@ class FloatAttention {
         : "r"(static_cast<unsigned>(__cvta_generic_to_shared(&shared_.queries[list][step][lane() % (4 * kRows)]))));
   }
 
-  template <typename Reader, int kEights>
-  __device__ void multiply_keys(Reader& reader, int list, float scale, float2 (&scores)[kEights]) const {
-    if constexpr (Reader::kIsQuantized) {
-      reader.keys.spread(reader.key_bits);
-      if (__any_sync(kAllLanes, reader.gain != 0)) {
-        const PageGains<kDim> gains(reader.gain, shared_.unrotated[quad()], task_.p.columns);
-        return multiply_keys(reader, gains, list, scale, scores);
-      }
-    }
-    multiply_keys(reader, NoGains(), list, scale, scores);
-  }
-
-  template <typename Reader, typename Gains, int kEights>
-  __device__ void multiply_keys(Reader& reader, const Gains& gains, int list, float scale,
-                                float2 (&scores)[kEights]) const {
+  template <typename Reader, typename Queries, int kEights>
+  __device__ void multiply_keys(Reader& reader, Queries queries, float scale, float2 (&scores)[kEights]) const {
     using T = typename Reader::Element;
     float products[kEights][4] = {};
     float with_mean[4] = {};
@@ -116,9 +124,8 @@ class FloatAttention {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step % 2 == 0) {
-        load_queries(list, step, of_two_steps[0]);
-        load_queries(list, step + 1, of_two_steps[1]);
-        gains.apply(step / 2, of_two_steps);
+        queries(step, of_two_steps[0]);
+        queries(step + 1, of_two_steps[1]);
       }
       const auto& q = of_two_steps[step % 2];
       if constexpr (Reader::kIsQuantized) {

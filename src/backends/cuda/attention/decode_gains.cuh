@@ -1,80 +1,94 @@
-// How the decode kernel gives its queries the gains of a page. A rotation R is linear, so with gains G
-//
-//   R G q = R q + the sum over the listed channels c of (g_c - 1) q_c R e_c.
-//
-// Tensor cores add this up, four channels at a time, and leave it in the layout of their own first operand. In these
-// products rows 0 to 7 are the first eight dimensions of a step, and rows 8 to 15 the other eight.
+// How the decode kernel gives its queries the gains G of a page: it rotates G q afresh whenever they change. That takes
+// no load, and as long for many gains as for one.
 #pragma once
 
-#include "backends/cuda/attention/softmax.cuh"
-#include "backends/cuda/runtime/instructions.cuh"
+#include "backends/cuda/attention/decode_queries.cuh"
+#include "backends/cuda/attention/decode_readers.cuh"
 
 namespace longfold::cuda {
 
-template <typename T>
-__device__ uint2 in_two_parts(float x, float y) {
-  const unsigned rounded = pack_pair<T>(x, y);
-  const float2 kept = unpack_pair<T>(rounded);
-  return {rounded, pack_pair<T>(x - kept.x, y - kept.y)};
-}
-
+/// For first operands of 16 bits. Four rows are rotated at a time, each by eight lanes: lane (g, t) has row g % 4, and
+/// dimensions 8 t to 8 t + 7 of each 32 in half g / 4 of the head.
 template <int kDim>
-class PageGains {
+class GainedQueries {
  public:
-  static constexpr int kSlots = core::gain_slots(kDim);
+  /// A lane's first operands, by step. They are seldom needed, and `volatile` keeps them out of the registers.
+  using Operands = volatile unsigned[kDim / 16][4];
 
-  /// Lane l has entry l % kSlots of the page's list. `query` is that of row `quad()`, before its rotation.
-  __device__ PageGains(unsigned entry, const float* query, const float* columns)
-      : columns_(reinterpret_cast<const uint4*>(columns + kDim * kDim) + quad()) {
-    rounds_ = (__popc(__ballot_sync(kAllLanes, entry != 0) % (1U << kSlots)) + 3) / 4;
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (round > 0 && round >= rounds_) break;
-      const core::Gain gain{static_cast<std::uint16_t>(__shfl_sync(kAllLanes, entry, 4 * round + place_in_quad()))};
-      const int channel = gain.channel() % kDim;
-      const float weight = (fast_exp2(0.5F * gain.steps()) - 1) * query[channel];
-      weights_[round] = in_two_parts<T>(weight, weight);
-      firsts_[round] = channel * (kDim / 4);
-    }
-  }
-
-  /// Changes the operands of steps 2 `pair` and 2 `pair` + 1.
-  __device__ void apply(int pair, unsigned (&q)[2][4]) const {
-    constexpr unsigned kOne = 0x3F80;  // In bf16.
-    const unsigned identity = quad() / 2 == place_in_quad() ? kOne << quad() % 2 * 16 : 0;
-    float sums[2][4] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) multiply_add<T>(sums[i], {q[i][0], q[i][2], q[i][1], q[i][3]}, identity, identity);
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (round > 0 && round >= rounds_) break;
-      const uint4 column = __ldg(columns_ + firsts_[round] + 8 * pair);
-      for (const unsigned part : {weights_[round].x, weights_[round].y}) {
-        multiply_add<T>(sums[0], {part, 0, 0, part}, column.x, column.y);
-        multiply_add<T>(sums[1], {part, 0, 0, part}, column.z, column.w);
+  /// Lane l has word l of the gains' codes. `queries` are those of the tile's `rows`, before their rotation.
+  __device__ static void make(const SideCodec& codec, unsigned codes, const float (*queries)[kDim + 1], int rows,
+                              Operands& operands) {
+#pragma unroll 1
+    for (int first = 0; first < kDecodeWarps; first += kRowsAtOnce) {
+      float x[kGroups][8] = {};
+      if (first < rows) {
+        take_gains(codec, codes, queries[first + quad() % kRowsAtOnce], x);
+#pragma unroll 1
+        for (int round = 0; round < core::Rotation::kRounds; ++round) run_round(codec.stages[0].flips[round], x);
       }
-    }
+      // The lanes of these rows keep their own half, and fetch the other.
+      const bool keeps = half() == first / kRowsAtOnce;
+      const int own_half = first / kRowsAtOnce * (kDim / 32);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const uint2 parts = in_two_parts<T>(sums[i / 2][i % 2 * 2], sums[i / 2][i % 2 * 2 + 1]);
-      q[i / 2][i % 2 * 2] = parts.x;
-      q[i / 2][i % 2 * 2 + 1] = parts.y;
+      for (int pair = 0; pair < 4 * kGroups; ++pair) {
+        const uint2 own = in_two_parts<__nv_bfloat16>(x[pair / 4][pair % 4 * 2], x[pair / 4][pair % 4 * 2 + 1]);
+        const uint2 other{__shfl_xor_sync(kAllLanes, own.x, kWarp / 2), __shfl_xor_sync(kAllLanes, own.y, kWarp / 2)};
+        if (!keeps) continue;
+        volatile unsigned* near = operands[own_half + pair / 2] + pair % 2 * 2;
+        volatile unsigned* far = operands[kDim / 32 - own_half + pair / 2] + pair % 2 * 2;
+        near[0] = own.x;
+        near[1] = own.y;
+        far[0] = other.x;
+        far[1] = other.y;
+      }
     }
   }
 
  private:
-  using T = __nv_bfloat16;
-  static constexpr int kRounds = kSlots / 4;
+  static constexpr int kRowsAtOnce = 4;
+  static constexpr int kGroups = kDim / 64;  ///< Of 32 dimensions, in a half.
 
-  const uint4* columns_;
-  int rounds_;
-  uint2 weights_[kRounds] = {};  ///< Of channel `place_in_quad()` of each round, in two parts.
-  int firsts_[kRounds] = {};
-};
+  __device__ static int half() { return quad() / kRowsAtOnce; }
+  __device__ static int first_dimension(int group) { return 32 * (half() * kGroups + group) + 8 * place_in_quad(); }
 
-/// For a page that has none.
-struct NoGains {
-  __device__ void apply(int /*pair*/, unsigned (& /*q*/)[2][4]) const {}
+  /// With the factor that all three rounds need to keep the norm.
+  __device__ static void take_gains(const SideCodec& codec, unsigned codes, const float* query,
+                                    float (&x)[kGroups][8]) {
+    static_assert(core::Rotation::kRounds == 3);
+    const float norm = rsqrtf(kDim) / kDim;
+    const core::GainTable& table = codec.gain_table;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const int bit = first_dimension(group) * table.bits;
+      const unsigned own = __shfl_sync(kAllLanes, codes, bit / 32) >> bit % 32;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        x[group][i] = query[first_dimension(group) + i] * norm * power_of_two(table.exponent(own >> i * table.bits));
+      }
+    }
+  }
+
+  __device__ static void run_round(const std::uint32_t* flips, float (&x)[kGroups][8]) {
+    constexpr int kOwn = 8 * kGroups;
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const unsigned own = (half() == 0 ? flips[group] : flips[kGroups + group]) >> 8 * place_in_quad();
+#pragma unroll
+      for (int i = 0; i < 8; ++i) x[group][i] = (own >> i & 1) != 0 ? -x[group][i] : x[group][i];
+    }
+#pragma unroll
+    for (int gap = 1; gap < kOwn; gap *= 2) {
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) {
+        if ((i & gap) == 0) butterfly(x[i / 8][i % 8], x[(i + gap) / 8][(i + gap) % 8]);
+      }
+    }
+#pragma unroll
+    for (const int gap : {1, 2, kWarp / 2}) {
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) butterfly_across_lanes(x[i / 8][i % 8], gap);
+    }
+  }
 };
 
 }  // namespace longfold::cuda

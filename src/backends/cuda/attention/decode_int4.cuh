@@ -1,20 +1,11 @@
-// A warp's attention over pages of int4, on integer tensor cores.
-//
-// One `lop3` turns four codes c into the bytes 16 (c - 7.5), which are the first operand of both products. The second
-// has a column for each of two bytes of each of four rows: a query as 16 bits with a step of its own, and a page's
-// weights likewise. The sums of a page are thus exact, and only then become floats. With g = `quad()` and t =
-// `place_in_quad()`:
-//
-//                    first operand                  second operand              a lane's results, for row t
-//   scores = K q     16 tokens by 32 dimensions     column g: row g / 2         tokens g, 8 + g, ... 56 + g
-//   sums = V' w      16 dimensions by 32 tokens     column g: row g / 2         `value_dimension` and the next
-//
-// Even columns have the high bytes. Eight rows are two such tiles of columns, which share the first operand.
+// A warp's attention over pages of int4, on integer tensor cores. integer_products.cuh has the operands.
 #pragma once
 
 #include "backends/cuda/attention/decode_readers.cuh"
+#include "backends/cuda/attention/integer_products.cuh"
+#include "backends/cuda/attention/rotation.cuh"
 
-namespace longfold::cuda {
+namespace longfold::cuda::integers {
 
 /// What the warps of a block share.
 template <int kDim>
@@ -24,12 +15,37 @@ struct Int4Queries {
   const float* scales;
 };
 
-template <int kDim, int kColumnTiles>
+constexpr int kOddDim = 96;  ///< Stands for the head sizes from 72 to 96, whose codes have no planes.
+
+/// One side of a page of such a head.
+template <bool kIsKeys>
+struct OddCodes {
+  __device__ void load(const std::byte* head, int dim, bool is_wanted) {
+    // Only the last group may be short, which leaves a key's bundles closer together.
+    const int last = lane() % 4 + (kIsKeys ? quad() * (dim / 8 - 8) : 4 * quad());
+    const bool has_last = 64 + (kIsKeys ? 8 * place_in_quad() : lane()) < dim;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::byte* first = head + half * 16 * dim;
+      for (int group = 0; group < 2; ++group) load_once(words[half][group], first + 16 * (32 * group + lane()), is_wanted);
+      load_once(words[half][2], first + 16 * (64 + last), is_wanted && has_last);
+    }
+    for (int i = 0; i < 2; ++i) load_once(&scales[4 * i], head + 32 * dim + quad() / 2 * 32 + 16 * i, is_wanted);
+  }
+  __device__ unsigned word(int half, int group, int index) const { return words[half][group][index]; }
+
+  static constexpr int kGroups = kOddDim / 32;
+  unsigned words[2][kGroups][4] = {};
+  unsigned scales[kPageTokens / 8] = {};
+};
+
+/// Vectors in shared memory have kDim elements, and the codes at most kCodeDim.
+template <int kDim, int kCodeDim, int kColumnTiles>
 class Int4Attention {
  public:
   /// `own` is the warp's own shared memory, of 4 kColumnTiles kDim floats.
   __device__ Int4Attention(const Task& task, Int4Queries<kDim> queries, float* own)
-      : task_(task), queries_(queries), own_(reinterpret_cast<float4*>(own) + lane()) {
+      : task_(task), queries_(queries), own_(own) {
     for (Weights& weights : weights_) weights = {kNoScore, 0};
   }
 
@@ -48,12 +64,12 @@ class Int4Attention {
     for (int tile = 0; tile < kColumnTiles; ++tile) {
       sights[tile] = task_.sight(min(task_.first_row + result_row(tile), task_.end_row - 1));
     }
-    unsigned taken_gain = ~0U;
+    unsigned taken_gains = ~0U;  // No head has as many words as a warp has lanes.
     for (int visit = 1; index < walk.pages.end; ++visit) {
       const Range tokens{page.position, page.position + page.count};
       index += walk.warps;
       page = walk.at(visit);
-      if (__any_sync(kAllLanes, gain_ != taken_gain)) prepare_queries(taken_gain = gain_);
+      if (__any_sync(kAllLanes, gains_ != taken_gains)) prepare_queries(taken_gains = gains_);
 
       float scores[kColumnTiles][kOwnTokens];
       multiply_keys(scores);
@@ -82,24 +98,18 @@ class Int4Attention {
 #pragma unroll
       for (int step = 0; step < kSteps; step += 2) {
         const auto& own = sums_[tile];
-        *reinterpret_cast<float4*>(sums[result_row(tile)] + value_dimension(step)) = {
+        *reinterpret_cast<float4*>(sums[result_row(tile)] + value_dimension(true, step)) = {
             own[step][0], own[step][1], own[step + 1][0], own[step + 1][1]};
       }
     }
   }
 
  private:
-  static constexpr int kSteps = kDim / 16;
+  static constexpr int kSteps = kCodeDim / 16;
   static constexpr int kTiles = kPageTokens / 16;
   static constexpr int kOwnTokens = kPageTokens / 8;
-  /// Of the groups of 32 dimensions, the lanes of a query's high bytes look after the first half, and the others after
-  /// the second. Each has dimensions 8 t to 8 t + 7 of them.
-  static constexpr int kOwnGroups = kDim / 64;
-  static constexpr float kLevelsPerCode = 16;
-  static constexpr float kLargestQuery = 127 * 256 + 127;
-  static constexpr float kLargestWeight = 65535;
-  /// Added to a float, this leaves its nearest whole number in the low bits.
-  static constexpr float kRounder = 0x1.8p23F;
+  static constexpr int kGroups = kCodeDim / 32;
+  static constexpr bool kIsOdd = kCodeDim == kOddDim;
 
   struct Sum {
     __device__ float operator()(float a, float b) const { return a + b; }
@@ -108,15 +118,12 @@ class Int4Attention {
     __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
   };
 
-  __device__ static int result_row(int tile) { return 4 * tile + place_in_quad(); }
-  __device__ static int operand_row(int tile) { return 4 * tile + quad() / 2; }
-  __device__ static bool has_low_bytes() { return quad() % 2 == 1; }
-  __device__ static int own_dimension(int group) {
-    return 32 * (quad() % 2 * kOwnGroups + group) + 8 * place_in_quad();
+  /// The eight lanes of a query look after four dimensions of each 32.
+  __device__ static int own_dimension(int group) { return 32 * group + 8 * place_in_quad() + quad() % 2 * 4; }
+  __device__ int dim() const { return kIsOdd ? task_.p.key_dim : kDim; }
+  __device__ float4 own_query(int tile, int group) const {
+    return *reinterpret_cast<const float4*>(rotated_ + operand_row(tile) * kDim + own_dimension(group));
   }
-  /// From the lanes that have a row's operands to those that have its results.
-  __device__ static float to_results(float x) { return __shfl_sync(kAllLanes, x, 8 * place_in_quad()); }
-  __device__ static float joined(int high, int low) { return static_cast<float>(256 * high + low); }
 
   template <typename Join>
   __device__ static float over_quads(float x, Join join) {
@@ -131,109 +138,93 @@ class Int4Attention {
     return x;
   }
 
-  /// The first operand, from a word with eight codes for each of its rows g and 8 + g.
-  __device__ static void levels_of(unsigned upper_row, unsigned lower_row, unsigned (&levels)[4]) {
-    const unsigned words[4] = {upper_row << 4, lower_row << 4, upper_row, lower_row};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      asm("lop3.b32 %0, %1, 0xF0F0F0F0, 0x88888888, 0x6A;" : "=r"(levels[i]) : "r"(words[i]));  // (a & b) ^ c
+  __device__ static float own_scale(unsigned pair) { return scale_of(pair, quad() % 2); }
+
+  template <typename Side>
+  __device__ void load_codes(Side& codes, const std::byte* head, bool is_wanted) const {
+    if constexpr (kIsOdd) {
+      codes.load(head, dim(), is_wanted);
+    } else {
+      codes.load(head, 0, 4, is_wanted, quad() / 2);
     }
-  }
-
-  /// The low bytes and the high bytes of four whole numbers that `kRounder` has left in floats.
-  __device__ static uint2 bytes_of(float a, float b, float c, float d) {
-    const unsigned first = __byte_perm(__float_as_uint(a), __float_as_uint(b), 0x5140);
-    const unsigned second = __byte_perm(__float_as_uint(c), __float_as_uint(d), 0x5140);
-    return {__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632)};
-  }
-
-  __device__ static float own_scale(unsigned pair) {
-    return __uint_as_float(__byte_perm(pair, 0, quad() % 2 == 0 ? 0x1044 : 0x3244));
   }
 
   __device__ void load_keys(const std::byte* head, bool is_wanted) {
-    const std::byte* mean = head + 32 * kDim + 2 * kPageTokens;
-    load_gain<kDim>(gain_, mean + 2 * kDim, is_wanted);
+    const std::byte* mean = head + 32 * dim() + 2 * kPageTokens;
+    load_gains(gains_, mean + 2 * dim(), dim() / 8, is_wanted);
 #pragma unroll
-    for (int group = 0; group < kOwnGroups; ++group)
-      load_once(mean_[group], mean + 2 * own_dimension(group), is_wanted);
-    keys_.load(head, 0, 4, is_wanted, quad() / 2);
-  }
-
-  __device__ void load_values(const std::byte* head, bool is_wanted) {
-    values_.load(head, 0, 4, is_wanted, quad() / 2);
-  }
-
-  /// R G q = R q + the sum over the listed channels c of (g_c - 1) q_c R e_c. Lane l has entry l of the list.
-  __device__ void prepare_queries(unsigned entry) {
-    float4 q[kColumnTiles][2 * kOwnGroups];
-#pragma unroll
-    for (int i = 0; i < kColumnTiles * 2 * kOwnGroups; ++i) {
-      const int tile = i / (2 * kOwnGroups);
-      const int part = i % (2 * kOwnGroups);
-      const float* row = queries_.rotated[operand_row(tile)];
-      q[tile][part] = *reinterpret_cast<const float4*>(row + own_dimension(part / 2) + part % 2 * 4);
+    for (int group = 0; group < kGroups; ++group) {
+      const bool exists = !kIsOdd || group < kGroups - 1 || own_dimension(group) < dim();
+      load_once<2>(mean_[group], mean + 2 * own_dimension(group), is_wanted && exists);
     }
-    const core::Gain own{static_cast<std::uint16_t>(entry)};
-    const float own_excess = fast_exp2(0.5F * own.steps()) - 1;
-    const int count = __popc(__ballot_sync(kAllLanes, own.is_used()) % (1U << core::gain_slots(kDim)));
-    // An unused entry adds nothing, so two are taken at once, and their loads leave together.
+    load_codes(keys_, head, is_wanted);
+  }
+
+  __device__ void load_values(const std::byte* head, bool is_wanted) { load_codes(values_, head, is_wanted); }
+
+  /// Lane l has word l of the codes of the page's gains.
+  __device__ void prepare_queries(unsigned gains) {
+    rotated_ = queries_.rotated[0];
+    if (__any_sync(kAllLanes, gains != 0)) {
+      rotate_with_gains(gains);
+      rotated_ = own_;
+    }
+#pragma unroll
+    for (int tile = 0; tile < kColumnTiles; ++tile) digitise_query(tile);
+  }
+
+  /// R G q is worked out afresh, which takes no load, and as long for many gains as for one.
+  __device__ void rotate_with_gains(unsigned gains) const {
+    constexpr int kPerLane = kDim / kWarp;
+    constexpr core::GainTable kTable = core::kFineGains;
 #pragma unroll 1
-    for (int first = 0; first < count; first += 2) {
+    for (int first = 0; first < 4 * kColumnTiles; first += 4) {
+      float q[4 * kPerLane];
 #pragma unroll
-      for (int slot = first; slot < first + 2; ++slot) {
-        const int channel = __shfl_sync(kAllLanes, own.channel() % kDim, slot);
-        const float excess = __shfl_sync(kAllLanes, own_excess, slot);
+      for (int i = 0; i < kPerLane; ++i) {
+        const unsigned code = __shfl_sync(kAllLanes, gains, 4 * i + lane() / 8) >> lane() % 8 * kTable.bits;
+        const float gain = power_of_two(kTable.exponent(code));
 #pragma unroll
-        for (int part = 0; part < 2 * kOwnGroups; ++part) {
-          const float4 column = __ldg(reinterpret_cast<const float4*>(task_.p.columns + channel * kDim +
-                                                                      own_dimension(part / 2) + part % 2 * 4));
-#pragma unroll
-          for (int tile = 0; tile < kColumnTiles; ++tile) {
-            const float weight = excess * queries_.unrotated[operand_row(tile)][channel];
-            float4& x = q[tile][part];
-            x = {x.x + weight * column.x, x.y + weight * column.y, x.z + weight * column.z, x.w + weight * column.w};
-          }
-        }
+        for (int row = 0; row < 4; ++row)
+          q[row * kPerLane + i] = gain * queries_.unrotated[first + row][i * kWarp + lane()];
       }
-    }
+      rotate<4>(task_.p.codecs[0].stages[0], q, dim(), own_ + first * kDim);
+      __syncwarp();
 #pragma unroll
-    for (int tile = 0; tile < kColumnTiles; ++tile) digitise_query(tile, q[tile]);
+      for (int i = 0; i < 4 * kPerLane; ++i) own_[first * kDim + i * kWarp + lane()] = q[i];
+    }
+    __syncwarp();
   }
 
-  __device__ void digitise_query(int tile, const float4 (&q)[2 * kOwnGroups]) {
-    float largest = 0x1p-30F;  // A query that is not all zeros has been brought near one.
+  __device__ void digitise_query(int tile) {
+    float4 q[kGroups];
+    float largest = kLeastQuery;
 #pragma unroll
-    for (int part = 0; part < 2 * kOwnGroups; ++part) {
-      own_[(2 * kOwnGroups * tile + part) * kWarp] = q[part];
-      largest =
-          fmaxf(largest, fmaxf(fmaxf(fabsf(q[part].x), fabsf(q[part].y)), fmaxf(fabsf(q[part].z), fabsf(q[part].w))));
+    for (int group = 0; group < kGroups; ++group) {
+      const float4 x = q[group] = own_query(tile, group);
+      largest = fmaxf(largest, fmaxf(fmaxf(fabsf(x.x), fabsf(x.y)), fmaxf(fabsf(x.z), fabsf(x.w))));
     }
     largest = over_operand_row(largest, Larger());
     const float per_step = __fdividef(kLargestQuery, largest);
     query_steps_[tile] = to_results(largest) * (1 / (kLargestQuery * kLevelsPerCode));
 #pragma unroll
-    for (int i = 0; i < 2 * kOwnGroups; ++i) {  // The even and the odd dimensions of each group.
-      // With 128 more, the high byte is rounded to the nearest, and the low one is 128 too large.
-      const auto whole = [&](float x) { return fmaf(x, per_step, kRounder + 128); };
-      const float4 a = q[i / 2 * 2];
-      const float4 b = q[i / 2 * 2 + 1];
-      const uint2 bytes = i % 2 == 0 ? bytes_of(whole(a.x), whole(a.z), whole(b.x), whole(b.z))
-                                     : bytes_of(whole(a.y), whole(a.w), whole(b.y), whole(b.w));
-      const unsigned low = bytes.x ^ 0x80808080U;
-      const unsigned others = __shfl_xor_sync(kAllLanes, has_low_bytes() ? bytes.y : low, 4);
-      digits_[tile][i / 2][i % 2] = has_low_bytes() ? others : bytes.y;
-      digits_[tile][kOwnGroups + i / 2][i % 2] = has_low_bytes() ? low : others;
+    for (int group = 0; group < kGroups; ++group) {
+      const uint2 bytes = signed_bytes_of(q[group], per_step);
+      const unsigned others = __shfl_xor_sync(kAllLanes, has_low_bytes() ? bytes.y : bytes.x, 4);
+      const unsigned first = has_low_bytes() ? others : bytes.y;
+      const unsigned second = has_low_bytes() ? bytes.x : others;
+      digits_[tile][group][0] = __byte_perm(first, second, 0x6420);  // The even dimensions have the low nibbles.
+      digits_[tile][group][1] = __byte_perm(first, second, 0x7531);
     }
   }
 
   __device__ float product_with_mean(int tile) const {
     float sums[2] = {};
 #pragma unroll
-    for (int part = 0; part < 2 * kOwnGroups; ++part) {
-      const float4 q = own_[(2 * kOwnGroups * tile + part) * kWarp];
-      const float2 first = unpack_pair<__nv_bfloat16>(mean_[part / 2][part % 2 * 2]);
-      const float2 second = unpack_pair<__nv_bfloat16>(mean_[part / 2][part % 2 * 2 + 1]);
+    for (int group = 0; group < kGroups; ++group) {
+      const float4 q = own_query(tile, group);
+      const float2 first = unpack_pair<__nv_bfloat16>(mean_[group][0]);
+      const float2 second = unpack_pair<__nv_bfloat16>(mean_[group][1]);
       sums[0] = fmaf(q.y, first.y, fmaf(q.x, first.x, sums[0]));
       sums[1] = fmaf(q.w, second.y, fmaf(q.z, second.x, sums[1]));
     }
@@ -243,12 +234,11 @@ class Int4Attention {
   __device__ void multiply_keys(float (&scores)[kColumnTiles][kOwnTokens]) const {
     int products[kColumnTiles][kTiles][4] = {};
 #pragma unroll
-    for (int i = 0; i < kSteps / 2 * kTiles; ++i) {
+    for (int i = 0; i < kGroups * kTiles; ++i) {
       const int group = i / kTiles;
-      const unsigned first = keys_.word(i % kTiles, 2 * group);
-      const unsigned second = keys_.word(i % kTiles, 2 * group + 1);
+      const int half = i % kTiles / 2;
       unsigned levels[4];
-      levels_of(__byte_perm(first, second, 0x5410), __byte_perm(first, second, 0x7632), levels);
+      levels_of(keys_.word(half, group, i % 2 * 2), keys_.word(half, group, i % 2 * 2 + 1), levels);
 #pragma unroll
       for (int tile = 0; tile < kColumnTiles; ++tile) {
         multiply_add_bytes<std::int8_t>(products[tile][i % kTiles], levels, digits_[tile][group]);
@@ -294,7 +284,7 @@ class Int4Attention {
 
   /// Makes the second operand for each half of the page, and returns what one of its sums is worth.
   __device__ float digitise_weights(float (&weights)[kOwnTokens], unsigned (&operands)[2][2]) const {
-    float largest = 0x1p-110F;  // So that the step's inverse is finite.
+    float largest = kLeastWeight;
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) largest = fmaxf(largest, weights[i] *= own_scale(values_.scales[i]));
     largest = over_quads(largest, Larger());
@@ -304,15 +294,14 @@ class Int4Attention {
     const int source = 8 * place_in_quad() + 4 * (quad() % 2) + quad() / 2;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto whole = [&](int i) { return fmaf(weights[4 * half + i], per_step, kRounder); };
-      const uint2 bytes = bytes_of(whole(0), whole(1), whole(2), whole(3));
+      const float* own = weights + 4 * half;
+      const uint2 bytes = unsigned_bytes_of({own[0], own[1], own[2], own[3]}, per_step);
       const unsigned alike = __shfl_sync(kAllLanes, has_low_bytes() ? bytes.x : bytes.y, source);
       const unsigned unlike = __shfl_sync(kAllLanes, has_low_bytes() ? bytes.y : bytes.x, source ^ 4);
       operands[half][0] = has_low_bytes() ? unlike : alike;
       operands[half][1] = has_low_bytes() ? alike : unlike;
     }
-    // Past 2^126 the division gives zero, and the sums must then not pass for a result.
-    return per_step > 0 ? largest * (1 / (kLargestWeight * kLevelsPerCode)) : NAN;
+    return step_of_sums(largest, per_step);
   }
 
   __device__ void add_values(const unsigned (&weights)[kColumnTiles][2][2], const float (&steps)[kColumnTiles]) {
@@ -321,10 +310,8 @@ class Int4Attention {
       int products[kColumnTiles][4] = {};
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const unsigned first = values_.word(2 * half, step);
-        const unsigned second = values_.word(2 * half + 1, step);
         unsigned levels[4];
-        levels_of(__byte_perm(first, second, 0x6420), __byte_perm(first, second, 0x7531), levels);
+        levels_of(values_.word(half, step / 2, step % 2 * 2), values_.word(half, step / 2, step % 2 * 2 + 1), levels);
 #pragma unroll
         for (int tile = 0; tile < kColumnTiles; ++tile) {
           multiply_add_bytes<std::uint8_t>(products[tile], levels, weights[tile][half]);
@@ -340,15 +327,16 @@ class Int4Attention {
 
   const Task& task_;
   Int4Queries<kDim> queries_;
-  float4* own_;  ///< The lane's dimensions of the queries, with the gains of the page at hand.
-  Codes<kDim, kTiles, 4> keys_;
-  Codes<kDim, kTiles, 4> values_;
-  unsigned mean_[kOwnGroups][4] = {};
-  unsigned gain_ = 0;
-  unsigned digits_[kColumnTiles][kDim / 32][2] = {};
+  float* own_;
+  const float* rotated_ = nullptr;  ///< The queries, with the gains of the page at hand.
+  std::conditional_t<kIsOdd, OddCodes<true>, Codes<kDim, kTiles, 4>> keys_;
+  std::conditional_t<kIsOdd, OddCodes<false>, Codes<kDim, kTiles, 4>> values_;
+  unsigned mean_[kGroups][2] = {};
+  unsigned gains_ = 0;
+  unsigned digits_[kColumnTiles][kGroups][2] = {};
   float query_steps_[kColumnTiles] = {};
   Weights weights_[kColumnTiles];
   float sums_[kColumnTiles][kSteps][2] = {};
 };
 
-}  // namespace longfold::cuda
+}  // namespace longfold::cuda::integers

@@ -9,17 +9,29 @@
 namespace longfold::cuda {
 
 /// The first of the two dimensions that a lane has of the values, in each step of 16.
-__device__ inline int value_dimension(int step) { return step / 4 * 64 + 8 * quad() + step % 4 * 2; }
+__device__ inline int value_dimension(bool of_codes, int step) {
+  return of_codes ? step / 2 * 32 + 4 * quad() + step % 2 * 2 : step / 4 * 64 + 8 * quad() + step % 4 * 2;
+}
 
-/// 16 bytes that are read once. The words stay as they are unless they are wanted.
-__device__ inline void load_once(unsigned* words, const std::byte* address, bool is_wanted = true) {
+/// One, two or four words that are read once. They stay as they are unless they are wanted.
+template <int kWords = 4>
+__device__ void load_once(unsigned* words, const std::byte* address, bool is_wanted = true) {
   std::uint64_t policy = 0;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile(
-      "{ .reg .pred wanted; setp.ne.b32 wanted, %5, 0;"
-      "@wanted ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %6; }"
-      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-      : "l"(address), "r"(static_cast<int>(is_wanted)), "l"(policy));
+#define LONGFOLD_LOAD(wanted, operands, ...)                                                   \
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, " wanted                              \
+               ", 0; @wanted ld.global.L1::no_allocate.L2::cache_hint.L2::128B" operands "; }" \
+               : __VA_ARGS__                                                                   \
+               : "r"(static_cast<int>(is_wanted)), "l"(address), "l"(policy))
+  if constexpr (kWords == 1) {
+    LONGFOLD_LOAD("%1", ".b32 %0, [%2], %3", "+r"(words[0]));
+  } else if constexpr (kWords == 2) {
+    LONGFOLD_LOAD("%2", ".v2.b32 {%0, %1}, [%3], %4", "+r"(words[0]), "+r"(words[1]));
+  } else {
+    LONGFOLD_LOAD("%4", ".v4.b32 {%0, %1, %2, %3}, [%5], %6", "+r"(words[0]), "+r"(words[1]), "+r"(words[2]),
+                  "+r"(words[3]));
+  }
+#undef LONGFOLD_LOAD
 }
 
 __device__ inline void load_or_zero(unsigned* words, const std::byte* address, bool exists) {
@@ -37,12 +49,20 @@ __device__ inline void prefetch(const std::byte* address, int bytes) {
 #endif
 }
 
-/// Lane l gets entry l of a head's list of gains, round and round.
-template <int kDim>
-__device__ void load_gain(unsigned& entry, const std::byte* list, bool is_wanted = true) {
-  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %2, 0; @wanted ld.global.L1::no_allocate.u16 %0, [%1]; }"
-               : "+r"(entry)
-               : "l"(list + lane() % core::gain_slots(kDim) * sizeof(core::Gain)), "r"(static_cast<int>(is_wanted)));
+/// One head of a page, if it has tokens and they lie together. L2 is coherent, so earlier kernels need not have ended.
+__device__ inline void prefetch_page(const ListLayout& layout, const Page& page) {
+  if (page.count <= 0) return;
+  const auto fetch = [&](const std::byte* head, const SideLayout& side) {
+    if (side.is_quantized) prefetch(head, side.head_bytes);
+    if (!side.is_quantized && side.token_bytes == 2 * side.dim) prefetch(head, page.count * side.token_bytes);
+  };
+  fetch(page.keys, layout.keys);
+  if (page.values != page.keys) fetch(page.values, layout.values);
+}
+
+/// Lane l gets word l of the codes of a head's gains.
+__device__ inline void load_gains(unsigned& word, const std::byte* codes, int words, bool is_wanted = true) {
+  load_once<1>(&word, codes + 4 * lane(), is_wanted && lane() < words);
 }
 
 /// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`. They take the units of
@@ -69,17 +89,9 @@ struct Walk {
   __device__ bool is_empty() const { return pages.begin == pages.end; }
 
   /// Starts the memory on the warp's first page of codes, or on one of the first few exact ones. The warps that share
-  /// an exact page each take that of another visit. L2 is coherent, so earlier kernels need not have ended.
+  /// an exact page each take that of another visit.
   __device__ void prefetch_first_page() const {
-    const bool has_codes = list == kQuantizedList;
-    const Page page = ahead.held(has_codes ? 0 : rank % (1 << unit_shift));
-    if (page.count <= 0) return;
-    const auto fetch = [&](const std::byte* head, const SideLayout& side) {
-      if (has_codes || side.token_bytes == 2 * side.dim)
-        prefetch(head, has_codes ? side.head_bytes : page.count * side.token_bytes);
-    };
-    fetch(page.keys, task->p.layouts[list].keys);
-    fetch(page.values, task->p.layouts[list].values);
+    prefetch_page(task->p.layouts[list], ahead.held(list == kQuantizedList ? 0 : rank % (1 << unit_shift)));
   }
 
   const Task* task;
@@ -191,7 +203,19 @@ struct PairTable {
   unsigned entries[256][2][kWarp];
 };
 
-/// The codes and scales of one side of a unit, laid out as page_layout.h says. They have eight bits, or else from
+/// The levels of byte b of two words of `int8`, in bf16. A byte in the second place of the float 2^15 adds itself to
+/// it. The lane's number there is never read: it keeps the float in a register, so that the selector can be the one
+/// constant that `prmt` takes.
+__device__ inline unsigned levels_of_bytes(unsigned firsts, unsigned seconds, int byte) {
+  constexpr float kCentre = 0x1p15F + 127.5F;
+  const unsigned two_to_15 = 0x47000000U | lane() << 8;
+  const auto level = [&](unsigned codes) {
+    return __float_as_uint(__uint_as_float(__byte_perm(codes, two_to_15, 0x7404 + 0x10 * byte)) - kCentre);
+  };
+  return __byte_perm(level(firsts), level(seconds), 0x7632);
+}
+
+/// The codes and scales of one side of a unit, in planes as page_layout.h says. They have eight bits, or else from
 /// kFewestBits to four.
 template <int kDim, int kTiles, int kFewestBits>
 struct Codes {
@@ -225,24 +249,25 @@ struct Codes {
     }
   }
 
-  __device__ unsigned word(int tile, int step, int first_plane = 0) const {
-    const int fragment = tile * kDim / 16 + step;
-    return words[fragment / 16][first_plane + fragment % 4][fragment / 4 % 4];
+  /// `half` counts from the unit's first token.
+  __device__ unsigned word(int half, int group, int index) const {
+    const int bundle = half * kDim / 32 + group;
+    return words[bundle / 4][index][bundle % 4];
   }
 
+  /// Keys give two second operands, and values one first.
   __device__ void operand(unsigned table, int side, int tile, int step, unsigned (&pairs)[4]) const {
 #pragma unroll
-    for (int byte = 0; byte < 4; ++byte) {
+    for (int i = 0; i < 4; ++i) {
+      const int of_token = tile % 2 * 2 + i / 2;
+      const int of_dimension = step % 2 * 2 + i % 2;
+      const int index = side == 0 ? of_token : of_dimension;
+      const int byte = side == 0 ? of_dimension : of_token;
+      const unsigned own = word(tile / 2, step / 2, index);
       if constexpr (kHasBytes) {
-        // A byte in the second place of the float 2^15 adds itself to it. The lane's number there is never read: it
-        // keeps the float in a register, so that the selector can be the one constant that `prmt` takes.
-        const unsigned two_to_15 = 0x47000000U | lane() << 8;
-        const auto level = [&](unsigned codes) {
-          return __float_as_uint(__uint_as_float(__byte_perm(codes, two_to_15, 0x7404 + 0x10 * byte)) - 32895.5F);
-        };
-        pairs[byte] = __byte_perm(level(word(tile, step)), level(word(tile, step, 4)), 0x7632);
+        pairs[i] = levels_of_bytes(own, word(tile / 2, step / 2, 4 + index), byte);
       } else {
-        pairs[byte] = PairTable::look_up(table, side, word(tile, step), byte);
+        pairs[i] = PairTable::look_up(table, side, own, byte);
       }
     }
   }
@@ -263,10 +288,11 @@ struct CodeReader {
       : table(pair_table.address()),
         key_bits(p.codecs[0].stages[0].bits),
         value_bits(p.codecs[1].stages[0].bits),
-        gains_offset(p.codecs[0].gains_offset) {}
+        gains_offset(p.codecs[0].gains_offset),
+        gain_words(p.codecs[0].gain_words) {}
 
   __device__ void load_codes_of_keys(const Unit& unit) {
-    load_gain<kDim>(gain, unit.page.keys + gains_offset);
+    load_gains(gains, unit.page.keys + gains_offset, gain_words);
     keys.load(unit.page.keys, unit.first, key_bits);
   }
   __device__ void load_keys(const Unit& unit) {
@@ -291,10 +317,11 @@ struct CodeReader {
   int key_bits;
   int value_bits;
   int gains_offset;
+  int gain_words;
   Codes<kDim, kTiles, kFewestKeyBits> keys;
   Codes<kDim, kTiles, kFewestValueBits> values;
   unsigned mean[4] = {};
-  unsigned gain = 0;  ///< A lane has one entry of the list.
+  unsigned gains = 0;
 };
 
 }  // namespace longfold::cuda

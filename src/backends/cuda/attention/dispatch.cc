@@ -3,11 +3,15 @@
 #include <algorithm>
 #include <array>
 
+#include "formats/latent.h"
+
 namespace longfold::cuda {
 namespace {
 
-constexpr int kWidestFast = 256;
-/// From here on the prefill kernel is faster than decode, over pages that it can read as they are, and over others.
+constexpr int kWidestForDecode = 256;
+constexpr int kWidestForPrefill = 256;
+/// From here on the prefill kernel is faster than those for few rows, over pages that it can read as they are, and over
+/// others.
 constexpr int kPrefillRows = 9;
 constexpr int kRestoringRows = 65;
 
@@ -20,6 +24,10 @@ bool has_plain_rows(const ListLayout& list) {
            (side.head_stride | side.token_bytes) % 16 == 0;
   };
   return is_16_bit(list.keys.dtype) && is_plain(list.keys) && is_plain(list.values);
+}
+
+bool has_plain_codes(const Attend& p) {
+  return p.codecs[0].stage_count == 1 && p.codecs[1].stage_count == 1 && !p.has_basis();
 }
 
 bool has_plain_queries(const Attend& p) {
@@ -37,12 +45,12 @@ bool can_restore(const Attend& p, const ListLayout& list) {
 }  // namespace
 
 std::string_view name_of(Route route) {
-  constexpr std::array<std::string_view, 3> kNames{"general", "decode", "prefill"};
+  constexpr std::array<std::string_view, kRoutes> kNames{"general", "decode", "sliced", "prefill"};
   return kNames.at(static_cast<std::size_t>(route));
 }
 
 AttendKernel kernel_of(Route route, const Attend& params) {
-  constexpr std::array kKernels{general_kernel, decode_kernel, prefill_kernel};
+  constexpr std::array kKernels{general_kernel, decode_kernel, sliced_kernel, prefill_kernel};
   return kKernels.at(static_cast<std::size_t>(route))(params);
 }
 
@@ -51,25 +59,38 @@ Routing routing_of(const Attend& params, unsigned lists, bool has_aligned_pages)
   const bool has_channels =
       std::ranges::any_of(std::array{p.query_bias, p.key_scale, p.key_bias, p.value_scale, p.value_bias},
                           [](auto* x) { return x != nullptr; });
-  if (has_channels || !has_aligned_pages || std::max(p.key_dim, p.value_dim) > kWidestFast) {
-    return {Route::kGeneral, Routing::kNever, 0};
-  }
-  bool decodes = p.mask.data == nullptr;
-  bool prefills = has_plain_queries(p);
+  if (has_channels || !has_aligned_pages) return {Route::kGeneral, Routing::kNever, 0};
+
+  const int widest = std::max(p.key_dim, p.value_dim);
+  bool decodes = widest <= kWidestForDecode && p.mask.data == nullptr && !p.is_latent;
+  bool slices = true;
+  bool prefills = widest <= kWidestForPrefill && has_plain_queries(p);
   unsigned restored = 0;
   for (int list = 0; list < kLists; ++list) {
     if ((lists >> list & 1U) == 0) continue;
     const ListLayout& layout = p.layouts[list];
     const bool is_plain = has_plain_rows(layout);
     decodes = decodes && (list == kQuantizedList ? can_decode_codes(p) : is_plain);
-    if (is_plain && layout.keys.dtype == p.queries.dtype) continue;
+    slices = slices && (list == kQuantizedList ? has_plain_codes(p) : is_plain);
+    // Restoring also gives a bad latent a value of zeros.
+    if (is_plain && layout.keys.dtype == p.queries.dtype && !p.is_latent) continue;
     restored |= 1U << list;
     prefills = prefills && can_restore(p, layout);
   }
-  // The least rows of a prefill, by whether decode could serve them and whether pages must be restored.
-  constexpr std::array<std::array<int, 2>, 2> kLeastRows{{{1, kPrefillRows}, {kPrefillRows, kRestoringRows}}};
-  return {decodes ? Route::kDecode : Route::kGeneral,
-          prefills ? kLeastRows.at(decodes ? 1 : 0).at(restored != 0 ? 1 : 0) : Routing::kNever, restored};
+
+  struct Choice {
+    bool serves;
+    Route for_few_rows;
+    int least_prefill_rows;
+    int least_restoring_rows;
+  };
+  // The first that serves is taken.
+  const std::array<Choice, 3> choices{{{decodes, Route::kDecode, kPrefillRows, kRestoringRows},
+                                       {slices, Route::kSliced, kPrefillRows, kRestoringRows},
+                                       {true, Route::kGeneral, 1, kPrefillRows}}};
+  const Choice& choice = *std::ranges::find(choices, true, &Choice::serves);
+  const int least_rows = restored != 0 ? choice.least_restoring_rows : choice.least_prefill_rows;
+  return {choice.for_few_rows, prefills ? least_rows : Routing::kNever, restored};
 }
 
 Route route_of(const core::PageFormat& exact, const core::PageFormat& cold, std::int64_t rows, DType queries) {
@@ -103,24 +124,17 @@ Attend describe_scores(Call& call, const core::AttendCall& scores, int heads, in
 }
 
 void describe_list(Attend& params, int list, const core::PageFormat& format, std::int64_t values_offset) {
-  params.layouts[list] = {layout_of(format.keys), layout_of(format.values), values_offset};
+  params.is_latent = core::is_latent(format);
+  params.layouts[list] = {layout_of(format.keys), layout_of(format.values), params.is_latent ? 0 : values_offset};
   params.is_dense = format.keys.dense.has_value();
   if (list != kQuantizedList) return;
   params.codecs[0] = codec_of(format.keys);
   params.codecs[1] = codec_of(format.values);
 }
 
-void send_columns(Call& call, Attend& params, const core::PageFormat& format) {
-  if (!format.is_quantized() || !can_decode_codes(params)) return;
-  const core::Quantizer& quantizer = *format.keys.quantizer;
-  params.columns = reinterpret_cast<const float*>(call.constant(std::as_bytes(quantizer.stages()[0].rotation.flips()),
-                                                                [&] { return columns_for_decode(quantizer); }));
-}
-
 unsigned describe_pools(Attend& params, const core::PageFormat& exact, const core::PageFormat& cold) {
   const auto describe = [&](int list, const core::PageFormat& format) {
-    describe_list(params, list, format, 0);
-    params.layouts[list].values_offset = params.heads * params.layouts[list].keys.head_bytes;
+    describe_list(params, list, format, params.heads * layout_of(format.keys).head_bytes);
     return 1U << list;
   };
   return describe(kExactList, exact) | (cold.is_quantized() ? describe(kQuantizedList, cold) : 0);

@@ -9,7 +9,8 @@
 
 namespace longfold::cuda {
 
-enum class Route : std::uint8_t { kGeneral, kDecode, kPrefill };
+enum class Route : std::uint8_t { kGeneral, kDecode, kSliced, kPrefill };
+constexpr std::size_t kRoutes = 4;
 
 std::string_view name_of(Route route);
 AttendKernel kernel_of(Route route, const Attend& params);
@@ -33,10 +34,8 @@ Route route_of(const core::PageFormat& exact, const core::PageFormat& cold, std:
 
 /// All but the items, their tensors and the formats. It does not read the call's items.
 Attend describe_scores(Call& call, const core::AttendCall& scores, int heads, int key_dim, int value_dim);
-/// A side's `head_stride` is kept.
+/// A side's `head_stride` is kept. A latent needs no `values_offset`.
 void describe_list(Attend& params, int list, const core::PageFormat& format, std::int64_t values_offset);
-/// Once a format has been described, gives the decode kernel what it needs for the gains of its pages.
-void send_columns(Call& call, Attend& params, const core::PageFormat& format);
 
 /// A cache's or the caller's two pools, with each page's heads back to back, and the lists that they make.
 unsigned describe_pools(Attend& params, const core::PageFormat& exact, const core::PageFormat& cold);

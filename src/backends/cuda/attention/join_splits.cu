@@ -20,7 +20,7 @@ struct Join<true> : AttendRules {
   SmallTable small_table;
 };
 
-/// Adds up a row's splits in order. A thread takes some dimensions, and each lane of a warp the weights of one split
+/// Adds up a row's splits in order. A thread takes a dimension, and each lane of a warp the weights of one split
 /// in 32.
 __device__ void join_row(const AttendRules& p, const Item& item, int kv_head, int row) {
   constexpr int kAtOnce = 8;
@@ -29,33 +29,33 @@ __device__ void join_row(const AttendRules& p, const Item& item, int kv_head, in
   const auto weights_of = [&](int split) {
     return split < splits ? p.partial_weights[first + split] : float2{kNoScore, 0};
   };
-  for (int j = threadIdx.x; j - lane() < p.value_dim; j += kThreads) {
-    const float* own = p.partial_sums + std::int64_t{first} * p.value_dim + min(j, p.value_dim - 1);
-    Weights state{kNoScore, 0};
-    float sum = 0;
-    for (int split = 0; split < splits; split += kWarp) {
-      const float2 weights = weights_of(split + lane());
-      float sums[kWarp];
-      const int count = splits - split;
+  const int j = blockIdx.z * kThreads + threadIdx.x;
+  if (j - lane() >= p.value_dim) return;
+  const float* own = p.partial_sums + std::int64_t{first} * p.value_dim + min(j, p.value_dim - 1);
+  Weights state{kNoScore, 0};
+  float sum = 0;
+  for (int split = 0; split < splits; split += kWarp) {
+    const float2 weights = weights_of(split + lane());
+    float sums[kWarp];
+    const int count = splits - split;
 #pragma unroll
-      for (int i = 0; i < kWarp; ++i) {
-        if (i % kAtOnce == 0 && i >= count) break;
-        sums[i] = i < count ? own[(split + i) * p.value_dim] : 0;
-      }
-      const float top = fmaxf(state.reference, warp_max(weights.x));
-      const float factor = fast_exp2(state.reference - top);
-      const float weight = fast_exp2(weights.x - top);
-      state = {top, state.total * factor + warp_sum(weight * weights.y)};
-      sum *= factor;
-#pragma unroll
-      for (int i = 0; i < kWarp; ++i) {
-        if (i % kAtOnce == 0 && i >= count) break;
-        sum += __shfl_sync(kAllLanes, weight, i) * sums[i];
-      }
+    for (int i = 0; i < kWarp; ++i) {
+      if (i % kAtOnce == 0 && i >= count) break;
+      sums[i] = i < count ? own[(split + i) * p.value_dim] : 0;
     }
-    const FinalRow result(p, item, kv_head, row, state, j == 0);
-    if (j < p.value_dim) result.put(j, sum);
+    const float top = fmaxf(state.reference, warp_max(weights.x));
+    const float factor = fast_exp2(state.reference - top);
+    const float weight = fast_exp2(weights.x - top);
+    state = {top, state.total * factor + warp_sum(weight * weights.y)};
+    sum *= factor;
+#pragma unroll
+    for (int i = 0; i < kWarp; ++i) {
+      if (i % kAtOnce == 0 && i >= count) break;
+      sum += __shfl_sync(kAllLanes, weight, i) * sums[i];
+    }
   }
+  const FinalRow result(p, item, kv_head, row, state, j == 0);
+  if (j < p.value_dim) result.put(j, sum);
 }
 
 /// Ends a paged call: fills the results that no row has, and readies the plan for the next layer.
@@ -75,7 +75,7 @@ __device__ void end_paged_call(const AttendRules& p) {
   }
 }
 
-/// The grid is [split row, KV head].
+/// The grid is [split row, KV head, 128 dimensions].
 template <bool kHasTable>
 __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kHasTable> p) {
   // A later call may read a new plan before it waits for anything, so it must not start until the plan is whole.
@@ -92,14 +92,15 @@ __global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kH
     if (item.splits > 1)
       join_row(p, item, p.first_head + blockIdx.y, index - (is_step ? of_step * p.group : item.first_split_row));
   }
-  if (p.queries_to_fill > 0) end_paged_call(p);
+  if (p.queries_to_fill > 0 && blockIdx.z == 0) end_paged_call(p);
 }
 
 }  // namespace
 
 void join_splits(Call& call, const Attend& params, int blocks) {
-  // Under an earlier plan with no blocks, the attention kernel ends without having waited for those before it.
-  const Launch shape{.blocks = dim3(blocks, params.heads), .threads = kThreads, .starts_early = !params.is_planned};
+  const Launch shape{.blocks = dim3(blocks, params.heads, (params.value_dim + kThreads - 1) / kThreads),
+                     .threads = kThreads,
+                     .starts_early = true};
   const AttendRules& rules = params;
   if (params.large_table != nullptr) return call.launch(join<false>, shape, Join<false>{rules});
   call.launch(join<true>, shape, Join<true>{rules, params.small_table});

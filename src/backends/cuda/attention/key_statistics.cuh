@@ -1,88 +1,134 @@
-// The gains and the mean of a page of keys, as formats/key_gains.h and formats/format.h define them. Every warp of the
-// block ends with all of both.
+// The gains and the mean of a page of keys, by the rule of formats/key_gains.cc. Every warp of the block ends with all
+// of both.
 #pragma once
 
 #include "backends/cuda/attention/block_tokens.cuh"
 
 namespace longfold::cuda::writing {
 
-/// Writes a head's list of gains, and gives each channel's inverse gain. Returns whether there are any. `buffer` is the
-/// warp's own vector.
-template <int kPerLane>
-__device__ bool choose_gains(float (&variances)[kPerLane], int dim, float* buffer, std::uint16_t* list,
-                             float (&inverses)[kPerLane]) {
-  const int slots = core::gain_slots(dim);
-  float largest = 0;
-  for (const float variance : variances) largest = fmaxf(largest, variance);
-  const float least_median = warp_max_of_positive(largest) / (core::kGainLevel * core::kGainThreshold);
-  unsigned above = 0;
-  for_each_own(variances, dim, [&](float own, int) { above += own >= least_median ? 1 : 0; });
-  if (__reduce_add_sync(kAllLanes, above) > dim / 2) {  // As on most pages, which then need no ranks.
-    if (threadIdx.x < slots) list[threadIdx.x] = 0;
-    return false;
-  }
-
-  for_each_own(variances, dim, [&](float own, int j) { buffer[j] = own; });
-  __syncwarp();
-  int ranks[kPerLane] = {};
-#pragma unroll 1
-  for (int other = 0; other < dim; ++other) {
-    const float its = buffer[other];
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) {
-      ranks[i] += its > variances[i] || (its == variances[i] && other < i * kWarp + lane()) ? 1 : 0;
-    }
-  }
-  __syncwarp();
-  const int most = min(slots, dim / 2);
-  float level = 0;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {  // Beyond the last channel, variances are zero and ranks are `dim`.
-    if (ranks[i] == dim / 2) level = fmaxf(level, core::kGainLevel * variances[i]);
-    if (ranks[i] == most) level = fmaxf(level, variances[i]);
-  }
-  level = warp_max_of_positive(level);
-  bool has_any = false;
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const bool gains = ranks[i] < most && level > 0 && variances[i] > core::kGainThreshold * level;
-    const int steps = gains ? min(__float2int_rn(log2f(variances[i] / level)), core::Gain::kMaxSteps) : 0;
-    inverses[i] = exp2f(-0.5F * steps);
-    if (warp() == 0 && ranks[i] < slots) list[ranks[i]] = gains ? core::Gain::of(i * kWarp + lane(), steps).bits : 0;
-    has_any = has_any || gains;
-  }
-  return __any_sync(kAllLanes, has_any);
+/// Over the `dim` channels of a vector.
+template <int kPerLane, typename Term>
+__device__ float mean_over_channels(float (&x)[kPerLane], int dim, Term term) {
+  float sum = 0;
+  for_each_own(x, dim, [&](float own, int) { sum += term(own); });
+  return warp_sum(sum) / static_cast<float>(dim);
 }
 
-/// Divides `factors`, by which tokens are multiplied, by the gains. `mean` becomes that of the tokens so multiplied,
-/// without outliers and bad keys, or stays zeros if the page stores none. A rotation changes no distance, so all this
-/// is found before the tokens are rotated. `buffers` is a vector for each warp.
+/// The bits of the least and the largest. Numbers that are not negative have the order of their bits.
+template <int kPerLane>
+__device__ uint2 extremes_of(float (&x)[kPerLane], int dim, unsigned up_to = ~0U) {
+  uint2 own{~0U, 0};
+  for_each_own(x, dim, [&](float each, int) {
+    const unsigned bits = __float_as_uint(each);
+    if (bits <= up_to) own = {min(own.x, bits), max(own.y, bits)};
+  });
+  return {__reduce_min_sync(kAllLanes, own.x), __reduce_max_sync(kAllLanes, own.y)};
+}
+
+/// Divides variances by their lower median, which a bisection finds.
+template <int kPerLane>
+__device__ void turn_into_ratios(float (&variances)[kPerLane], int dim) {
+  auto [low, high] = extremes_of(variances, dim);
+  while (low < high) {
+    const unsigned middle = low + (high - low) / 2;
+    int count = 0;
+    for_each_own(variances, dim, [&](float own, int) { count += __float_as_uint(own) <= middle ? 1 : 0; });
+    count = __reduce_add_sync(kAllLanes, count);
+    if (count >= dim / 2) high = middle;
+    if (count <= dim / 2) low = middle + 1;
+  }
+  const float median = __uint_as_float(extremes_of(variances, dim, high).y);
+  for (float& own : variances) own = own > 0 && median > 0 ? fminf(fmaxf(own / median, 0x1p-60F), 0x1p60F) : 1;
+}
+
+__device__ inline int octaves_of(float x) { return (__float_as_int(x) >> kMantissaBits) - kExponentBias; }
+
+/// Leaves in `indices` those of each channel's gain. The variances are of all keys and of the near ones, and are lost.
+template <int kPerLane>
+__device__ void choose_gains(const core::GainTable& table, float (&of_all)[kPerLane], float (&near)[kPerLane],
+                             bool has_outliers, bool is_huge, int dim, int (&indices)[kPerLane]) {
+  const uint2 extremes = extremes_of(of_all, dim);
+  if (!has_outliers && __uint_as_float(extremes.y) <= core::kLargeRatio * __uint_as_float(extremes.x)) return;
+  turn_into_ratios(of_all, dim);
+  if (has_outliers) turn_into_ratios(near, dim);
+  float ratios[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    ratios[i] = has_outliers ? fminf(fmaxf(1, fminf(of_all[i], near[i])), fmaxf(of_all[i], near[i])) : of_all[i];
+  }
+  const float level = mean_over_channels(ratios, dim, [](float x) { return fminf(x, core::kMostCountedRatio); });
+  const auto stands_out = [&](float x) { return x > core::kLargeRatio * level || x < core::kSmallRatio; };
+  const float spread = mean_over_channels(ratios, dim, [&](float x) { return stands_out(x) ? 1 : x; }) *
+                       mean_over_channels(ratios, dim, [&](float x) { return stands_out(x) ? 1 : __fdividef(1, x); });
+  const float share_out = mean_over_channels(ratios, dim, [&](float x) { return stands_out(x) ? 1.0F : 0.0F; });
+  const bool is_dense = spread > table.widest_spread || share_out > 0.25F;
+
+  // Channels beyond the last have ratios of one, as the median has, and so change neither extreme.
+  int least = 0;
+  int most = 0;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const float excess = is_dense ? ratios[i] : (stands_out(ratios[i]) ? ratios[i] / (ratios[i] > 1 ? level : 1) : 1);
+    const int octaves = max(octaves_of(excess), octaves_of(of_all[i] / core::kOutlierRatio) + table.step) + table.step;
+    indices[i] = __float2int_rd(__fdividef(octaves + 0.5F, 2 * table.step));
+    least = min(least, indices[i]);
+    most = max(most, indices[i]);
+  }
+  const int lowest = is_huge ? 0 : table.lowest;
+  const int shift =
+      max(__reduce_max_sync(kAllLanes, most) - table.highest(), min(__reduce_min_sync(kAllLanes, least) - lowest, 0));
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) indices[i] = i * kWarp + lane() < dim ? max(indices[i] - shift, lowest) : 0;
+}
+
+/// By one warp, with the padding.
+template <int kPerLane>
+__device__ void write_gains(const SideCodec& codec, const int (&indices)[kPerLane], std::byte* head) {
+  const core::GainTable& table = codec.gain_table;
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int bit = (i * kWarp + lane()) * table.bits;
+    unsigned word = static_cast<unsigned>(indices[i] & table.mask()) << bit % 32;
+    for (int gap = 1; gap * table.bits < 32; gap *= 2) word |= __shfl_xor_sync(kAllLanes, word, gap);
+    if (bit % 32 == 0 && bit / 32 < codec.gain_words)
+      reinterpret_cast<unsigned*>(head + codec.gains_offset)[bit / 32] = word;
+  }
+}
+
+/// Divides `factors`, by which tokens are multiplied, by the gains. `mean` becomes that of the near keys so multiplied,
+/// or stays zeros if the page stores none. A rotation changes no distance, so all this is found before the tokens are
+/// rotated. `buffers` is a vector for each warp.
 template <int kPerLane>
 __device__ void find_gains_and_mean(const Tokens<kPerLane>& tokens, const SideCodec& codec, int dim, float* buffers,
                                     float (&factors)[kPerLane], float (&mean)[kPerLane]) {
-  // A token's largest magnitude, and later its squared distance from the mean. Negative for a bad key.
+  // A token's largest magnitude, and later its squared distance from the mean. Negative for a key that is left out.
   __shared__ float sizes[kPageTokens];
-  enum Pass { kAverage, kMeasure, kMeasureWithGains, kAverageNear, kDone };
+  enum Pass { kAverage, kMeasure, kAverageNear, kMeasureNear, kDone };
   std::uint64_t left_out = 0;
   float unit = 1;  // Squares are taken of multiples of this, lest they overflow.
+  bool is_huge = false;
+  bool has_outliers = false;
+  float of_all[kPerLane] = {};
+  float sums[kPerLane];
 #pragma unroll 1
-  for (int pass = kAverage; pass != kDone;) {
-    const bool measures = pass == kMeasure || pass == kMeasureWithGains;
-    float sums[kPerLane] = {};
+  for (int pass = kAverage; pass < (has_outliers ? kDone : kAverageNear); ++pass) {
+    const bool measures = pass == kMeasure || pass == kMeasureNear;
+    for (float& sum : sums) sum = 0;
 #pragma unroll 1
     for (int token = uniform(warp()); token < kPageTokens; token += kWarps) {
-      if ((left_out >> token & 1) != 0) continue;
       float x[kPerLane] = {};
-      const bool is_bad = tokens.load(token, x);
-      float size = 0;
+      float size = -1;
+      if ((left_out >> token & 1) == 0 && !tokens.load(token, x)) {
+        size = 0;
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const float term = measures ? square(fmaf(x[i], factors[i], -mean[i]) * unit) : x[i] * factors[i];
-        sums[i] += term;
-        size = measures ? size + term : fmaxf(size, fabsf(term));
+        for (int i = 0; i < kPerLane; ++i) {
+          const float term = measures ? square(fmaf(x[i], factors[i], -mean[i]) * unit) : x[i] * factors[i];
+          sums[i] += term;
+          size = measures ? size + term : fmaxf(size, fabsf(term));
+        }
+        size = measures ? warp_sum(size) : warp_max_of_positive(size);
       }
-      size = measures ? warp_sum(size) : warp_max_of_positive(size);
-      if (lane() == 0) sizes[token] = is_bad ? -1 : size;
+      if (lane() == 0) sizes[token] = size;
     }
     for_each_own(sums, dim, [&](float own, int j) { buffers[warp() * dim + j] = own; });
     __syncthreads();
@@ -102,29 +148,30 @@ __device__ void find_gains_and_mean(const Tokens<kPerLane>& tokens, const SideCo
     if (!measures) {
 #pragma unroll
       for (int i = 0; i < kPerLane; ++i) mean[i] = codec.is_centred ? sums[i] : 0;
-      unit = inverse_power_of_two(warp_max_of_positive(fmaxf(fmaxf(own_sizes.x, own_sizes.y), 0)));
-      pass = pass == kAverage ? kMeasure : kDone;
+      const float largest = warp_max_of_positive(fmaxf(fmaxf(own_sizes.x, own_sizes.y), 0));
+      unit = inverse_power_of_two(largest);
+      is_huge = is_huge || largest >= core::kHugeElement * factors[0];
       continue;
     }
-    if (pass == kMeasure) {
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) sums[i] += core::kMeanRounding * square(mean[i] * unit);
-      auto* list = reinterpret_cast<std::uint16_t*>(tokens.head + codec.gains_offset);
-      float inverses[kPerLane];
-      if (choose_gains(sums, dim, buffers + warp() * dim, list, inverses)) {
+    for (int i = 0; i < kPerLane; ++i) sums[i] += core::kMeanRounding * square(mean[i] * unit);
+    if (pass == kMeasureNear) break;
 #pragma unroll
-        for (int i = 0; i < kPerLane; ++i) {
-          factors[i] *= inverses[i];
-          mean[i] *= inverses[i];
-        }
-        pass = codec.is_centred ? kMeasureWithGains : kDone;
-        continue;
-      }
-    }
+    for (int i = 0; i < kPerLane; ++i) of_all[i] = sums[i];
     const float limit = core::kOutlierDistance * share * warp_sum(fmaxf(own_sizes.x, 0) + fmaxf(own_sizes.y, 0));
     const std::uint64_t far = those([&](float distance) { return distance > limit; });
     left_out |= far;
-    pass = codec.is_centred && far != 0 ? kAverageNear : kDone;
+    has_outliers = far != 0;
+  }
+
+  int indices[kPerLane] = {};
+  choose_gains(codec.gain_table, of_all, sums, has_outliers, is_huge, dim, indices);
+  if (uniform(warp()) == 0) write_gains(codec, indices, tokens.head);
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const float inverse = power_of_two(-codec.gain_table.step * indices[i]);
+    factors[i] *= inverse;
+    mean[i] *= inverse;
   }
 }
 

@@ -44,6 +44,8 @@ SideCodec make_codec(const core::SideFormat& format) {
     codec.tail_offset = stage.scales_offset(format.dim) + 2 * kPageTokens;
   }
   codec.gains_offset = codec.tail_offset + static_cast<int>(format.gains_offset());
+  codec.gain_words = static_cast<int>(format.gains_bytes() / sizeof(std::uint32_t));
+  if (format.has_gains()) codec.gain_table = format.gain_table();
   return codec;
 }
 
@@ -66,18 +68,6 @@ SideCodec codec_of(const core::SideFormat& format) {
   return (known.at(made++ % known.size()) = {format.quantizer, make_codec(format)}).codec;
 }
 
-std::vector<std::uint32_t> columns_for_decode(const core::Quantizer& quantizer) {
-  const std::span<const float> columns = quantizer.columns();
-  std::vector<std::uint32_t> words(2 * columns.size());
-  std::memcpy(words.data(), columns.data(), columns.size_bytes());
-  for (std::size_t j = 0; j < columns.size(); ++j) {
-    const std::uint16_t rounded = core::to_bf16(columns[j]);
-    words[columns.size() + j / 32 * 32 + (j % 32 / 8 * 2 + j % 2) * 4 + j % 8 / 2] =
-        rounded | std::uint32_t{core::to_bf16(columns[j] - core::from_bf16(rounded))} << 16;
-  }
-  return words;
-}
-
 void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain) {
   const core::PlainLayout layout(format);
   std::memcpy(plain, head, layout.head_bytes());  // Exact rows and tails are in place.
@@ -88,7 +78,7 @@ void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* 
     const StageCodec& stage = codec.stages[index];
     const auto* planes = reinterpret_cast<const std::uint32_t*>(head + stage.offset);
     for (int bundle = 0; bundle < 2 * dim; ++bundle) {
-      Bundle{bundle, dim, stage.bits, codec.is_keys}.unpack(planes, codes.data(), dim);
+      Bundle::numbered(bundle, dim, stage.bits, codec.is_keys).unpack(planes, codes.data(), dim);
     }
     for (int token = 0; token < kPageTokens; ++token) {
       const auto scale = core::read_as<std::uint16_t>(head + stage.scales_offset(dim) + 2 * scale_slot(token));
@@ -111,7 +101,7 @@ void from_plain(const core::SideFormat& format, const std::byte* plain, std::byt
     }
     auto* planes = reinterpret_cast<std::uint32_t*>(head + stage.offset);
     for (int bundle = 0; bundle < 2 * dim; ++bundle) {
-      Bundle{bundle, dim, stage.bits, codec.is_keys}.pack(codes.data(), dim, planes);
+      Bundle::numbered(bundle, dim, stage.bits, codec.is_keys).pack(codes.data(), dim, planes);
     }
   }
 }

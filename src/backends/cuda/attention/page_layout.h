@@ -2,17 +2,18 @@
 //
 // An exact head is 64 rows. A quantized head holds, for each stage, its codes and then its 64 scales; then the tail.
 //
-// Codes go in pairs, because a register of a tensor core's operand holds two elements. Sixteen pairs are a bundle: four
-// words with a pair in each byte, squeezed into as many words as a code has bits. Word p of every bundle lies in plane
-// p, so a warp loads 128 bundles with one 16-byte load for each plane. Where the head size is a multiple of 64, each
-// lane then holds just the pairs that `mma` expects of it.
+// Codes lie as the tensor cores want them. Of 32 tokens and a group of 32 dimensions, lane 4 g + t of a warp has a
+// bundle: four words with a pair of codes in each byte, squeezed into as many words as a code has bits.
+//
+//            word i                byte b
+//   keys     token 8 i + g         dimensions 8 t + 2 b and the next
+//   values   dimension 4 g + i     tokens 8 b + 2 t and the next
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
 #include <cstdint>
-#include <vector>
 
 #include "formats/format.h"
 
@@ -59,7 +60,9 @@ struct SideCodec {
   Turning basis;  ///< Without rates if there is no basis.
   int stage_count;
   int tail_offset;
-  int gains_offset;  ///< Of keys.
+  core::GainTable gain_table;  ///< Of keys, as are the next two.
+  int gains_offset;
+  int gain_words;
   bool is_keys;
   bool is_centred;
 };
@@ -69,10 +72,6 @@ SideLayout layout_of(const core::SideFormat& format);
 SideCodec codec_of(const core::SideFormat& format);
 void to_plain(const core::SideFormat& format, const std::byte* head, std::byte* plain);
 void from_plain(const core::SideFormat& format, const std::byte* plain, std::byte* head);
-
-/// `Quantizer::columns` of one stage, twice: as floats, and then as operands of `mma`. Of those, a word holds an
-/// element rounded to bf16 and what that left over. Each 32 are ordered so that a quad loads its four words at once.
-std::vector<std::uint32_t> columns_for_decode(const core::Quantizer& quantizer);
 
 /// Lane t of a quad finds the scales of its sixteen tokens side by side.
 __host__ __device__ inline int scale_slot(int token) { return token % 8 / 2 * 16 + token / 8 * 2 + token % 2; }
@@ -88,33 +87,41 @@ __host__ __device__ inline void spread_planes(int bits, std::uint32_t& w0, std::
   }
 }
 
-/// One of the 2 dim bundles of a stage. With eight bits, planes 0 to 3 hold the first code of each pair, and planes 4
-/// to 7 the second.
+/// Whether a lane's bundles lie four together, with word p of each in plane p. One load of 16 bytes then brings a word
+/// of all four, whatever the bits. Otherwise the words of a bundle lie together.
+__host__ __device__ constexpr bool has_planes(int dim) { return dim == 64 || dim == 128 || dim == 256; }
+
+/// With eight bits, words 0 to 3 hold the first code of each pair, and words 4 to 7 the second.
 struct Bundle {
+  /// A stage has 2 dim.
+  __host__ __device__ static Bundle numbered(int index, int dim, int bits, bool is_keys) {
+    const int half = index >= dim ? 1 : 0;
+    Bundle bundle{half, (index - half * dim) / 32, (index - half * dim) % 32, dim, bits, is_keys};
+    if (const int places = bundle.places_in_quad(); places < 4)
+      bundle.lane = bundle.lane / places * 4 + bundle.lane % places;
+    return bundle;
+  }
+
+  /// A head's last group may be short.
+  __host__ __device__ bool exists() const { return 32 * group + (is_keys ? lane % 4 * 8 : lane) < dim; }
+  __host__ __device__ int places_in_quad() const { return is_keys && dim - 32 * group < 32 ? dim % 32 / 8 : 4; }
+  __host__ __device__ int word_step() const { return has_planes(dim) ? 2 * dim : 1; }
+  __host__ __device__ int first_word() const {
+    if (!has_planes(dim)) return bits * (half * dim + 32 * group + lane / 4 * places_in_quad() + lane % 4);
+    const int own = half * dim / 32 + group;
+    return own / 4 * 128 + 4 * lane + own % 4;
+  }
+
   /// Calls `visit(word, byte, first, second)` for each pair, with its places in 64 rows that lie `pitch` apart.
   template <typename Visit>
   __host__ __device__ void for_each_pair(int pitch, Visit visit) const {
-    const int row = index / 16 % 8;  // Of the lane, in the 8 by 4 grid by which `mma` deals out its operands.
-    const int column = index / 4 % 4;
+    const int g = lane / 4;
+    const int t = lane % 4;
     for (int word = 0; word < 4; ++word) {
-      const int fragment = index / 128 * 16 + index % 4 * 4 + word;
-      const int tile = dim % 64 == 0 ? fragment / (dim / 16) : 0;
-      const int step = fragment - tile * (dim / 16);
       for (int byte = 0; byte < 4; ++byte) {
-        int token = 16 * tile + byte / 2 * 8;
-        int j = 0;
-        if (dim % 64 != 0) {
-          token = (32 * index + 8 * word) / dim;
-          j = 32 * index + 8 * word - token * dim + 2 * byte;
-        } else if (is_keys) {
-          token += row;
-          j = step / 2 * 32 + 8 * column + step % 2 * 4 + byte % 2 * 2;
-        } else {
-          token += 2 * column;
-          j = step / 4 * 64 + 8 * row + step % 4 * 2 + byte % 2;
-        }
-        const int first = token * pitch + j;
-        visit(word, byte, first, first + (dim % 64 == 0 && !is_keys ? pitch : 1));
+        const int token = 32 * half + (is_keys ? 8 * word + g : 8 * byte + 2 * t);
+        const int first = token * pitch + 32 * group + (is_keys ? 8 * t + 2 * byte : 4 * g + word);
+        visit(word, byte, first, first + (is_keys ? 1 : pitch));
       }
     }
   }
@@ -131,14 +138,14 @@ struct Bundle {
     for (int word = 0; word < 2 && bits <= 2; ++word) words[word] |= words[2 + word] << 4;
     if (bits == 1) words[0] |= words[1] << 2;
     for (int plane = 0; plane < 8; ++plane) {
-      if (plane < bits) planes[plane * 2 * dim + index] = words[plane];
+      if (plane < bits) planes[first_word() + plane * word_step()] = words[plane];
     }
   }
 
   __host__ __device__ void unpack(const std::uint32_t* planes, std::uint8_t* codes, int pitch) const {
     std::uint32_t words[8] = {};
     for (int plane = 0; plane < 8; ++plane) {
-      if (plane < bits) words[plane] = planes[plane * 2 * dim + index];
+      if (plane < bits) words[plane] = planes[first_word() + plane * word_step()];
     }
     spread_planes(bits, words[0], words[1], words[2], words[3]);
     for (int word = 0; word < 4 && bits < 8; ++word) words[4 + word] = words[word] >> bits;
@@ -149,7 +156,9 @@ struct Bundle {
     });
   }
 
-  int index;
+  int half;  ///< Of the page's tokens.
+  int group;
+  int lane;
   int dim;
   int bits;
   bool is_keys;

@@ -14,8 +14,9 @@ struct UnpackedStage {
   __device__ void fill(const SideCodec& codec, int index, int dim, const std::byte* head) {
     const StageCodec& stage = codec.stages[index];
     for (int bundle = threadIdx.x; bundle < 2 * dim; bundle += blockDim.x) {
-      Bundle{bundle, dim, stage.bits, codec.is_keys}.unpack(reinterpret_cast<const std::uint32_t*>(head + stage.offset),
-                                                            reinterpret_cast<std::uint8_t*>(this + 1), dim + 4);
+      Bundle::numbered(bundle, dim, stage.bits, codec.is_keys)
+          .unpack(reinterpret_cast<const std::uint32_t*>(head + stage.offset),
+                  reinterpret_cast<std::uint8_t*>(this + 1), dim + 4);
     }
     for (int code = threadIdx.x; code < 1 << stage.bits; code += blockDim.x) {
       levels[code] = stage.bits == 8 ? code - 127.5F : stage.levels[code];
@@ -49,19 +50,9 @@ struct Side {
     return load_element(head + token * layout.token_bytes, layout.dtype, j * layout.step);
   }
   __device__ float mean(int j) const { return load_element(head + codec.tail_offset, DType::kBF16, j); }
-  __device__ core::Gain listed_gain(int slot) const {
-    return {reinterpret_cast<const std::uint16_t*>(head + codec.gains_offset)[slot]};
-  }
-  __device__ bool has_gains() const { return layout.is_quantized && codec.is_keys && listed_gain(0).is_used(); }
-  /// Of channel j, if the head `has_gains`.
-  __device__ float gain(int j) const {
-    int steps = 0;
-    for (int slot = 0; slot < core::gain_slots(layout.dim); ++slot) {
-      const core::Gain entry = listed_gain(slot);
-      if (entry.channel() == j) steps += entry.steps();
-    }
-    return exp2f(0.5F * steps);
-  }
+  /// Whole warps call this.
+  __device__ bool has_gains() const { return layout.is_quantized && cuda::has_gains(codec, head); }
+  __device__ float gain(int j) const { return gain_of(codec, head, j); }
   __device__ float basis_row(int token, int j) const {
     const int row = static_cast<int>(head[codec.tail_offset + token]);
     return turned_element(codec.basis, basis + row * (layout.dim / 2), j, position + token);

@@ -57,6 +57,16 @@ struct Page {
   int count;
 };
 
+__device__ inline bool has_gains(const SideCodec& codec, const std::byte* keys) {
+  unsigned codes = 0;
+  for (int i = lane(); i < codec.gain_words; i += kWarp) codes |= reinterpret_cast<const unsigned*>(keys + codec.gains_offset)[i];
+  return __any_sync(kAllLanes, codes != 0);
+}
+
+__device__ inline float gain_of(const SideCodec& codec, const std::byte* keys, int channel) {
+  return power_of_two(codec.gain_table.exponent_at(keys + codec.gains_offset, channel));
+}
+
 /// Lanes may ask for different pages, here and in `page_of`.
 __device__ inline PageEntry entry_of(const Attend& p, const Item& item, int list_index, int index) {
   if (p.is_dense) return {nullptr, item.begin + index * kPageTokens, kPageTokens};

@@ -76,8 +76,10 @@ __global__ void __launch_bounds__(kMostListThreads) list_pages(const __grid_cons
   item.end = row.end;
   item.is_void = row.end == 0 || counts[kBad] > 0;
   if (!item.is_void) {
-    item.lists[kQuantizedList] = {codes, nullptr, 0, counts[kCodes], counts[kCodes]};
-    item.lists[kExactList] = {exact, nullptr, 0, counts[kExact], counts[kExact]};
+    // Entries are counted from the end of the items, so that a copy of the workspace holds a whole plan too.
+    const auto* after_items = reinterpret_cast<const PageEntry*>(p.items + tables.rows);
+    item.lists[kQuantizedList] = {nullptr, nullptr, static_cast<int>(codes - after_items), 0, counts[kCodes]};
+    item.lists[kExactList] = {nullptr, nullptr, static_cast<int>(exact - after_items), 0, counts[kExact]};
   }
   p.items[blockIdx.x] = item;
 }
@@ -109,6 +111,9 @@ __global__ void __launch_bounds__(kPlanThreads) make_plans(const __grid_constant
     }
     if (moves) p.few.items[index].rows = 0;
     if (!moves) item.rows = 0;
+    const auto as_entry = [](const Item* items) { return reinterpret_cast<const PageEntry*>(items); };
+    for (PageList& list : item.lists)
+      list.rest_index -= static_cast<int>(as_entry(p.prefill.items) - as_entry(p.few.items));
     if (index < p.prefill.count) p.prefill.items[index] = item;
   }
   __syncthreads();
@@ -116,13 +121,11 @@ __global__ void __launch_bounds__(kPlanThreads) make_plans(const __grid_constant
   if (p.prefill.count > 0) p.prefill.make_plan();
 }
 
-/// Of all that a plan depends on, but for the numbers in the tables. Items point into the workspace, so a copy of that
-/// holds no plan.
+/// Of all that a plan depends on, but for the numbers in the tables.
 std::uint64_t hash_of_shapes(const core::PagedAttendCall& paged, const Attend& params, const PlanningMemory& memory,
                              bool has_prefill) {
   const Tensor& exact = paged.batch.exact_pages ? *paged.batch.exact_pages : paged.batch.pages;
-  const std::array<std::int64_t, 21> numbers{has_prefill,
-                                             reinterpret_cast<std::intptr_t>(params.device_plan),
+  const std::array<std::int64_t, 20> numbers{has_prefill,
                                              paged.rows(),
                                              paged.row_pages(),
                                              paged.pages(),
@@ -162,9 +165,12 @@ std::size_t paged_workspace_bytes(const cudaDeviceProp& gpu, const core::PagedFo
       params.out = {nullptr, DType::kBF16, {params.key_dim, params.key_dim, 1}};  // These restore any page.
   const Routing routing = routing_of(params, describe_pools(params, format.exact, format.cold));
   params.most_items = static_cast<int>(capacity.rows);
-  params.most_rows = 1;  // The smallest tile has the most blocks, and so the most partial results.
-  const std::size_t least = entry_bytes(capacity.rows, capacity.row_pages) +
-                            PlanningMemory(gpu, params, routing.for_few_rows, capacity.rows).bytes;
+  std::size_t least = 0;
+  for (const int most_rows : {1, kUnbounded}) {  // Either size of tile may have more partial results.
+    params.most_rows = most_rows;
+    least = std::max(least, PlanningMemory(gpu, params, routing.for_few_rows, capacity.rows).bytes);
+  }
+  least += entry_bytes(capacity.rows, capacity.row_pages);
   const int group = capacity.heads / format.kv_heads;
   constexpr int kFewestRows = kDecodeWarps + 1;
   if (routing.least_prefill_rows == Routing::kNever || capacity.queries * group < kFewestRows) return least;
@@ -199,7 +205,6 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
   const unsigned lists = describe_pools(few, exact, cold);
   if (cold.is_quantized()) few.layouts[kQuantizedList] = pool_layout(cold, paged.batch.pages);
   few.layouts[kExactList] = pool_layout(exact, paged.batch.exact_pages.value_or(paged.batch.pages));
-  send_columns(call, few, cold);
   const Routing routing = routing_of(few, lists);
 
   std::byte* const workspace = address_of(paged.workspace);

@@ -82,23 +82,24 @@ __device__ Job job_of(const EncodePages& p, int candidate) {
   return {page.own, {first_token(0), first_token(1)}, 0, kPageTokens};
 }
 
-/// The grid is [share of the candidates, head, side]. Few of them need work in a decoding step, so each thread looks at
-/// one, and then the block encodes those that do.
+/// The grid is [share of the candidates, head, side]. Few of them need work in a decoding step, so threads look at
+/// one each, and then the block encodes those that do.
 template <int kPerLane>
 __global__ void __launch_bounds__(kThreads, writing::kBlocksPerMultiprocessor<kPerLane>)
     encode_pages(const __grid_constant__ EncodePages p) {
-  __shared__ Job jobs[kThreads];
+  constexpr int kAtOnce = kThreads / 2;  // More would not fit beside the widest codes in Ada's shared memory.
+  __shared__ Job jobs[kAtOnce];
   __shared__ int job_count;
   let_later_kernels_start();
   wait_for_earlier_kernels();
   if (!p.tables.are_starts_in_order()) return;
   if (blockIdx.z == 2) return store_head<kPerLane>(p.few_tokens, uniform(blockIdx.x * kWarps + warp()), blockIdx.y);
   const int candidates = first_candidate(p.tables, p.tables.rows);
-  for (int first = blockIdx.x; first < candidates; first += gridDim.x * kThreads) {
+  for (int first = blockIdx.x; first < candidates; first += gridDim.x * kAtOnce) {
     if (threadIdx.x == 0) job_count = 0;
     __syncthreads();
     const int candidate = first + threadIdx.x * gridDim.x;
-    const Job own = candidate < candidates ? job_of(p, candidate) : Job{};
+    const Job own = threadIdx.x < kAtOnce && candidate < candidates ? job_of(p, candidate) : Job{};
     if (own.count > 0) jobs[atomicAdd(&job_count, 1)] = own;
     __syncthreads();
     const int count = uniform(job_count);

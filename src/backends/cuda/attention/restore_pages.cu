@@ -46,6 +46,7 @@ __device__ void restore_side(const Attend& p, const Item& item, int list, int in
     for (int i = 0; i < kPerLane; ++i) x[i] *= has_gains ? gains[i] : 1;
     if (side.has_basis()) for_each_own(x, dim, [&](float& own, int j) { own += side.basis_row(token, j); });
     for_each_own(x, dim, [&](float own, int j) {
+      if (blockIdx.z == 1 && isnan(own)) own = 0;  // That of a bad latent.
       store_element(target, p.queries.dtype, token * dim + j,
                     fabsf(own) > range ? copysignf(range, own) : own);  // Keeps NaN.
     });

@@ -19,7 +19,7 @@ constexpr int kPagesToCome = 128;
 
 std::vector<StepRow> split_rows(const core::StepCall& step, const Attend& params, const Costs& costs) {
   const int to_come = params.is_replayed ? std::min(kPagesToCome, params.window / kPageTokens) : 0;
-  const int cold_list = step.cold.is_quantized() ? kQuantizedList : kExactList;
+  const int cold_list = params.step.cold_list;
   const float cold_load = costs.page_loads.at(cold_list);
   std::vector<StepRow> rows(step.rows.size());
   float total = 0;
@@ -74,7 +74,6 @@ void step(Call& call, const core::StepCall& step) {
   params.items = params.most_items = static_cast<int>(step.rows.size());
   const AttendKernel kernel =
       kernel_of(routing_of(params, describe_pools(params, step.exact, step.cold)).for_few_rows, params);
-  send_columns(call, params, step.cold);
   params.step_tiles = core::ceil_div(params.group, kernel.tile_rows);
   params.is_replayed = !step.kept.empty();
   const Costs costs = costs_of(call.properties(), params, kernel);
@@ -86,6 +85,7 @@ void step(Call& call, const core::StepCall& step) {
                  .fault_flag = reinterpret_cast<int*>(address_of({step.fault_flag})),
                  .ageings = params.is_replayed && step.cold.is_quantized() ? call.scratch<Job>(params.items) : nullptr,
                  .cold_list = step.cold.is_quantized() ? kQuantizedList : kExactList,
+                 .deals_warps = kernel.deals_warps,
                  .cold_load = costs.page_loads[kQuantizedList]};
 
   const std::vector<StepRow> rows = split_rows(step, params, costs);
@@ -101,8 +101,9 @@ void step(Call& call, const core::StepCall& step) {
   call.launch(kernel.function, {dim3(params.host_plan.blocks), kernel.threads, kernel.shared_bytes, true}, params);
   if (splits > params.items) join_splits(call, params, params.host_plan.split_rows);
 
+  const int sides = params.is_latent ? 1 : 2;
   if (params.step.ageings != nullptr)
-    write_listed(call, ageing_of(params), params.step.ageings, params.items, params.heads);
+    write_listed(call, ageing_of(params), params.step.ageings, dim3(params.items, params.heads, sides));
   if (step.ageings.empty()) return;
   std::vector<Job> jobs;
   jobs.reserve(step.ageings.size());
@@ -110,7 +111,7 @@ void step(Call& call, const core::StepCall& step) {
     const std::byte* source = address_of(exact);
     jobs.push_back({address_of(cold), {source, source + params.layouts[kExactList].values_offset}, 0, kPageTokens});
   }
-  write_jobs(call, ageing_of(params), jobs, dim3(jobs.size(), params.heads, 2));
+  write_jobs(call, ageing_of(params), jobs, dim3(jobs.size(), params.heads, sides));
 }
 
 }  // namespace longfold::cuda

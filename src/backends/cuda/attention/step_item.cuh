@@ -76,7 +76,7 @@ struct BlockStep {
     const bool is_quantized = p.step.cold_list == kQuantizedList;
     if (is_quantized) made.lists[kQuantizedList] = list_of(pages.cold, {});
     made.lists[kExactList] = list_of(is_quantized ? pages.prefix : pages.cold, pages.hot);
-    deal_out_warps(made, {p.step.cold_load, 1, 1});
+    if (p.step.deals_warps) deal_out_warps(made, {p.step.cold_load, 1, 1});
     item = made;
     state = row.state;
     index = row_index;

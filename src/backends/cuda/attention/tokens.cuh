@@ -44,6 +44,7 @@ __device__ bool store_token(const Transfer (&sides)[2], const std::byte* const (
   const bool is_bad = is_out_of_range(x[0], sides[0].range) || is_out_of_range(x[1], sides[1].range);
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
+    if (side == 1 && sides[1].target_offset == sides[0].target_offset) break;  // A latent is stored once.
     const SideLayout& target = sides[side].target;
     std::byte* row = page + sides[side].target_offset + head * target.head_stride + slot * target.token_bytes;
     store_vector(target, row, x[side], is_bad, side);

@@ -45,8 +45,8 @@ void launch(Call& call, const ListedWrite& params, dim3 blocks) {
 
 }  // namespace
 
-void write_listed(Call& call, const Write& write, const Job* jobs, int count, int heads) {
-  launch(call, {write, jobs, {}}, dim3(count, heads, 2));
+void write_listed(Call& call, const Write& write, const Job* jobs, dim3 blocks) {
+  launch(call, {write, jobs, {}}, blocks);
 }
 
 void write_jobs(Call& call, const Write& write, std::span<const Job> jobs, dim3 blocks) {

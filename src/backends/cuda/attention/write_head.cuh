@@ -161,8 +161,8 @@ __device__ void encode(const Tokens<kPerLane>& tokens, const SideCodec& codec) {
   for (int i = threadIdx.x; i < codec.stage_count * 2 * dim; i += kThreads) {
     const int index = i / (2 * dim);
     const StageCodec& stage = codec.stages[index];
-    Bundle{i % (2 * dim), dim, stage.bits, codec.is_keys}.pack(codes + index * kPageTokens * pitch, pitch,
-                                                               reinterpret_cast<std::uint32_t*>(head + stage.offset));
+    Bundle::numbered(i % (2 * dim), dim, stage.bits, codec.is_keys)
+        .pack(codes + index * kPageTokens * pitch, pitch, reinterpret_cast<std::uint32_t*>(head + stage.offset));
   }
 }
 

@@ -44,8 +44,8 @@ inline SideLayout layout_of(const View& tokens, int dim) {
 
 /// The grid is [job, head, side].
 void write_jobs(Call& call, const Write& write, std::span<const Job> jobs, dim3 blocks);
-/// Runs `count` jobs that will lie in the GPU's memory, on both sides.
-void write_listed(Call& call, const Write& write, const Job* jobs, int count, int heads);
+/// The same for jobs that will lie in the GPU's memory.
+void write_listed(Call& call, const Write& write, const Job* jobs, dim3 blocks);
 
 }  // namespace longfold::cuda
 // NOLINTEND(*-avoid-c-arrays)

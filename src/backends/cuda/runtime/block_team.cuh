@@ -23,7 +23,7 @@ class BlockTeam {
   /// Of numbers that are not negative.
   template <std::size_t kCount>
   __device__ void max(std::array<float, kCount>& values) const {
-    reduce(values, [](float x) { return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x))); });
+    reduce(values, [](float x) { return warp_max_of_positive(x); });
   }
 
   /// Replaces each value by the sum of the lower ranks'.

@@ -110,11 +110,6 @@ std::byte* Call::send(std::span<const std::byte> bytes) {
   return target;
 }
 
-const std::uint32_t* Call::constant(std::span<const std::byte> key,
-                                    const std::function<std::vector<std::uint32_t>()>& make) {
-  return context_->constant(key, make, is_captured_);
-}
-
 View Call::input(const Tensor& tensor) {
   if (tensor.device()) return view_of(tensor, address_of(tensor));
   refuse_capture("a tensor in host memory");

@@ -5,7 +5,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -66,11 +65,6 @@ class Call {
   const T* table(std::span<const T> entries) {
     return reinterpret_cast<const T*>(send(std::as_bytes(entries)));
   }
-
-  /// A table that stays on the GPU from call to call, for the few that depend on no input. `make` is called if there is
-  /// none under `key`.
-  const std::uint32_t* constant(std::span<const std::byte> key,
-                                const std::function<std::vector<std::uint32_t>()>& make);
 
   /// A tensor of up to four axes. One on the host is sent row-major, with each broadcast axis once.
   View input(const Tensor& tensor);

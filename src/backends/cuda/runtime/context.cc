@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <new>
 #include <utility>
 
@@ -16,7 +15,6 @@ namespace {
 /// The pool keeps one to two times this much unused memory. The rest returns to the driver when the GPU is next
 /// waited for, so that other libraries can have it.
 constexpr std::size_t kSpareBytes = std::size_t{256} << 20;
-constexpr std::size_t kMostConstants = 64;
 
 cudaDeviceProp properties_of(int ordinal) {
   cudaDeviceProp properties{};
@@ -48,7 +46,6 @@ Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
 Context::~Context() {
   const CurrentGpu current(ordinal);
   cudaFreeAsync(arena_.address, stream_);
-  for (const Constant& constant : constants_) cudaFreeAsync(constant.table.address, stream_);
   for (Allocation& late : std::exchange(put_off_, {})) release(std::move(late));
   cudaMemPoolDestroy(pool_);
   cudaStreamDestroy(aside_);
@@ -125,29 +122,6 @@ cudaError_t Context::clear_aside(std::byte* target, std::size_t bytes) noexcept 
   const RelaxedCapture relaxed;
   const cudaError_t status = cudaMemsetAsync(target, 0, bytes, aside_);
   return status == cudaSuccess ? cudaStreamSynchronize(aside_) : status;
-}
-
-const std::uint32_t* Context::constant(std::span<const std::byte> key,
-                                       const std::function<std::vector<std::uint32_t>()>& make, bool is_for_graph) {
-  auto found = std::ranges::find_if(constants_, [&](const Constant& known) {
-    return known.key.size() == key.size() && std::memcmp(known.key.data(), key.data(), key.size()) == 0;
-  });
-  if (found == constants_.end()) {
-    const auto oldest = std::ranges::find(constants_, false, &Constant::is_in_graph);
-    if (constants_.size() >= kMostConstants && oldest != constants_.end()) {
-      release(std::move(oldest->table));
-      constants_.erase(oldest);
-    }
-    const std::vector<std::uint32_t> words = make();
-    const std::size_t bytes = std::span(words).size_bytes();
-    Constant made{{key.begin(), key.end()}, allocate_from_pool(bytes, true)};
-    const RelaxedCapture relaxed;
-    check(cudaMemcpyAsync(made.table.address, words.data(), bytes, cudaMemcpyHostToDevice, aside_), "uploading");
-    check(cudaStreamSynchronize(aside_), "uploading");
-    found = constants_.insert(constants_.end(), std::move(made));
-  }
-  found->is_in_graph = found->is_in_graph || is_for_graph;
-  return reinterpret_cast<const std::uint32_t*>(found->table.address);
 }
 
 void Context::keep_spare(std::size_t bytes) { workspace_bytes_ = std::max(workspace_bytes_, bytes); }

@@ -6,11 +6,9 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
-#include <span>
 #include <vector>
 
 #include "backends/cuda/framework.h"
@@ -70,9 +68,6 @@ class Context {
   void keep_spare(std::size_t bytes);
   /// Working memory that every call outside a capture may overwrite.
   std::byte* arena() const { return arena_.address; }
-  /// See `Call::constant`. Sending one waits for no other work, and leaves no trace in a capture.
-  const std::uint32_t* constant(std::span<const std::byte> key, const std::function<std::vector<std::uint32_t>()>& make,
-                                bool is_for_graph);
   /// Allows a kernel its dynamic shared memory.
   const Kernel& prepare(const void* kernel, int shared_bytes);
 
@@ -81,12 +76,6 @@ class Context {
   std::mutex mutex;
 
  private:
-  struct Constant {
-    std::vector<std::byte> key;
-    Allocation table;
-    bool is_in_graph = false;  ///< It then stays for good.
-  };
-
   /// Orders the later work of `waiter` after what `other` holds now.
   cudaError_t order(cudaStream_t other, cudaStream_t waiter) noexcept;
   Allocation allocate_from_pool(std::size_t bytes, bool is_aside);
@@ -102,7 +91,6 @@ class Context {
   std::size_t reserve_bytes_ = 0;
   Allocation arena_;
   std::map<const void*, Kernel> kernels_;
-  std::vector<Constant> constants_;  ///< From the oldest.
 };
 
 /// Every buffer of this back end is one.

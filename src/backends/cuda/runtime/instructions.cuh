@@ -27,6 +27,17 @@ __device__ float2 unpack_pair(unsigned word) {
   }
 }
 
+/// Each NaN of a pair becomes the lowest finite number.
+template <typename T>
+__device__ unsigned without_nan(unsigned pair) {
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("max.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0xFBFFFBFFU));
+  } else {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(0xFF7FFF7FU));
+  }
+  return pair;
+}
+
 /// 16 x 8 sums += 16 x 16 by 16 x 8.
 template <typename T>
 __device__ void multiply_add(float* sums, const unsigned (&a)[4], unsigned b0, unsigned b1) {

@@ -34,13 +34,18 @@ __device__ inline float warp_max_of_positive(float x) {
   return __uint_as_float(__reduce_max_sync(kAllLanes, __float_as_uint(x)));
 }
 
+constexpr int kMantissaBits = 23;
+constexpr int kExponentBias = 127;
+
+__device__ inline float power_of_two(int exponent) {
+  return __int_as_float((kExponentBias + exponent) << kMantissaBits);
+}
+
 /// The power of two that brings a positive number into [1, 2), as far as both it and its inverse stay well within f32.
 __device__ inline float inverse_power_of_two(float x) {
-  constexpr unsigned kMantissaBits = 23;
-  constexpr unsigned kBias = 127;
-  constexpr unsigned kFarthest = 116;
-  const unsigned exponent = min(max(__float_as_uint(x) >> kMantissaBits, kBias - kFarthest), kBias + kFarthest);
-  return __uint_as_float((2 * kBias - exponent) << kMantissaBits);
+  constexpr int kFarthest = 116;
+  const auto biased = static_cast<int>(__float_as_uint(x) >> kMantissaBits);
+  return power_of_two(min(max(kExponentBias - biased, -kFarthest), kFarthest));
 }
 
 /// The block's dynamic shared memory.
