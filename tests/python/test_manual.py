@@ -1,14 +1,17 @@
 """The README's and the manual's snippets and links. A page's snippets run in order, as one program."""
 
+import os
 import re
 import shlex
+import subprocess
+import sys
 
 import numpy as np
 import pytest
 import torch
 from manual_mains import MAINS
 from native_support import ROOT, build, run
-from tiny_models import random_tokens, tiny_model
+from tiny_models import random_tokens, save_checkpoint, tiny_model
 
 import longfold as lf
 import longfold.distributed
@@ -55,6 +58,7 @@ def one_rank(monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.filterwarnings("error::FutureWarning", "error::DeprecationWarning:longfold")
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("page", pages_with("python"))
 def test_python(page, tmp_path, monkeypatch):
@@ -67,6 +71,17 @@ def test_python(page, tmp_path, monkeypatch):
             if "from_pretrained" not in snippet:
                 raise
             pytest.skip(f"the model cannot be downloaded: {error}")
+
+
+def test_the_readme_prints_no_warning(tmp_path):
+    """In a process of its own, since libraries give some warnings only once, and through their logs."""
+    lines = ["from transformers import pipeline", "chat = pipeline('text-generation', sys.argv[1], device='cpu')"]
+    script = "\n".join(["import sys", *lines, "model = chat.model", *snippets("README", "python")])
+    script += "model.generate(**chat.tokenizer('tea ' * 80, return_tensors='pt'), max_new_tokens=2)"
+    folder = save_checkpoint(tiny_model(initializer_range=0.02), tmp_path)
+    variables = os.environ | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    process = subprocess.run([sys.executable, "-c", script, folder], env=variables, capture_output=True, check=False)
+    assert (process.returncode, process.stderr) == (0, b"")
 
 
 def test_cpp_c_and_cmake(prefix, tmp_path):

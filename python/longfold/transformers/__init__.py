@@ -2,7 +2,7 @@
 
 ```python
 cache = longfold.transformers.enable(model, "int4")
-model.generate(**inputs, past_key_values=cache)
+model.generate(**inputs, cache=cache)
 ```
 """
 
@@ -55,7 +55,7 @@ def enable(
     group: Any = None,
     cuda_graphs: bool | None = None,
 ) -> CompressedCache:
-    """Prepare `model` to attend through Longfold, and return an empty cache to pass as `past_key_values`.
+    """Prepare `model` to attend through Longfold, and return an empty cache to pass as `cache`.
 
     Calls with any other cache, or none, attend as they did before. Call `enable` again for another cache.
     Gated delta rule layers use `longfold.gated_delta_rule` in every call, training included.

@@ -58,7 +58,7 @@ def _takes_a_turn(
 
 
 class CompressedCache(Cache):
-    """What `enable` returns: pass it to the model as `past_key_values`.
+    """What `enable` returns: pass it to the model as `cache`.
 
     `copy.deepcopy` gives an independent cache that shares its pages, and so its `nbytes`, with the original.
     Threads take turns: each forward pass, each call of `generate` and each change is whole before the next begins.

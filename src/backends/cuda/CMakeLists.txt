@@ -11,6 +11,8 @@ if(NOT CMAKE_CUDA_COMPILER)
   set(CMAKE_CUDA_COMPILER "${toolkit}/bin/nvcc" CACHE FILEPATH "The CUDA compiler" FORCE)
 endif()
 enable_language(CUDA)
+# That target was made before they were known, and CMake 3.25 insists on them.
+set_target_properties(longfold PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
 find_package(CUDAToolkit 12.1 REQUIRED GLOBAL)
 
 add_library(longfold_cuda OBJECT ${cuda_sources})
