@@ -91,7 +91,7 @@ def test_the_sweep_has_each_shape(capsys, tmp_path):
     "options", ["--formats f16,int4,tq3 --batch 3 --queries 4", "--tokens 40,512", "--device webgpu --formats int4"]
 )
 def test_the_paged_operations_read_what_a_cache_would(options, bench, monkeypatch):
-    monkeypatch.setattr(paged, "MAX_PIECE_ELEMENTS", 130 * 3 * 128)
+    monkeypatch.setattr(paged, "_PIECE_ELEMENTS", 130 * 3 * 128)
     reports = [bench(*options.split(), "--no-peers", *more)["cases"] for more in ([], ["--paged"])]
     cached, pooled = ([row for case in report for row in case["longfold"]] for report in reports)
     assert all(0 < row["error"] <= 2e-3 for row in pooled)

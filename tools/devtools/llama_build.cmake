@@ -1,8 +1,8 @@
 # Included after llama.cpp's project(), for `./dev llama`. It shortens the build without touching the source: ggml and
 # the files that run for each token keep their optimisation, and the rest gets none.
 function(longfold_shorten_build)
-  foreach(target llama llama-common mtmd cpp-httplib server-context llama-server-impl llama-perplexity-impl
-                 llama-bench-impl test-backend-ops)
+  foreach(target llama llama-common mtmd cpp-httplib server-context llama-server-impl llama-bench-impl
+                 test-backend-ops)
     target_compile_options(${target} PRIVATE -O0)
   endforeach()
   file(GLOB core src/llama-*.cpp)

@@ -47,10 +47,12 @@ def test_ggmls_own_tests_pass():
         assert serving(type_name) in output
 
 
+SHORT_TEXT = ["-f", CHECKOUT / "docs" / "build.md", "-c", 512, "-b", 512, "--chunks", 4]
+
+
 def perplexity(model, type_name, *arguments, variables):
-    text = ["-f", CHECKOUT / "docs" / "build.md", "-c", 512, "-b", 512, "--chunks", 4]
     cache = ["-ctk", type_name, "-ctv", type_name]
-    output = run("llama-perplexity", "-m", model, "--no-warmup", *text, *cache, *arguments, variables=variables)
+    output = run("llama-perplexity", "-m", model, "--no-warmup", *cache, *arguments, variables=variables)
     assert (serving(type_name) in output) == bool(variables)
     return output
 
@@ -63,19 +65,29 @@ def stock_and_ours(pattern, *arguments):
 
 @pytest.mark.parametrize(("type_name", "flash"), [("f16", "auto"), ("q8_0", "on")])
 def test_perplexity_stays_the_same(model, type_name, flash):
-    stock, ours = stock_and_ours(r"Final estimate: PPL = ([\d.]+)", model, type_name, "-fa", flash)
+    stock, ours = stock_and_ours(r"Final estimate: PPL = ([\d.]+)", model, type_name, *SHORT_TEXT, "-fa", flash)
+    assert ours == pytest.approx(stock, rel=0.005)
+
+
+def test_q4_0_keeps_its_perplexity(model, tmp_path):
+    """Any small difference flips some codes of the next layer, so that two runs soon draw independent rounding errors.
+
+    Those move the perplexity of a thousand tokens by about 1%, and that of these 23,808 by about 0.2%.
+    """
+    text = tmp_path / "text.md"
+    text.write_bytes(b"".join(path.read_bytes() for path in sorted((CHECKOUT / "docs").glob("*.md"))))
+    # With a stride, it scores 496 tokens of each 512, and not only the second half.
+    options = ["-f", text, "-c", 256, "-b", 256, "--ppl-stride", 496, "--chunks", 48]
+    stock, ours = stock_and_ours(r"\[48\]([\d.]+)", model, "q4_0", *options)
     assert ours == pytest.approx(stock, rel=0.005)
 
 
 def test_q4_0_stays_as_near_to_an_f16_cache(model, tmp_path):
-    """A small difference flips some codes of the next layer, so that two runs soon draw independent rounding errors.
-
-    Their perplexities then differ by a percent or two either way, over these tokens. The divergence is steady.
-    """
-    base = ["--kl-divergence-base", tmp_path / "logits"]
+    logits = tmp_path / "logits"
+    base = [*SHORT_TEXT, "--kl-divergence-base", logits]
     perplexity(model, "f16", *base, variables={})
     stock, ours = stock_and_ours(r"Mean +KLD: +([\d.]+)", model, "q4_0", *base, "--kl-divergence")
-    base[1].unlink()
+    logits.unlink()
     assert ours < 1.1 * stock
 
 

@@ -1,5 +1,6 @@
 """The shapes of attention, their data, and the float64 answers that each contestant is checked against."""
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,6 +17,7 @@ from longfold._formats import PAGE_TOKENS
 STREAMS = 2
 
 _CHECKED_QUERIES = 16
+_TOKENS_AT_ONCE = 512  # Larger arrays of float64 would miss the processor's cache.
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,10 @@ class Inputs:
 
 
 def make_inputs(case: Case) -> Inputs:
-    """Read-only float16 views. Each vector starts one place further in a random series, which is quick to draw."""
+    """Read-only float16 views. Each vector starts one place further in a random series, which is quick to draw.
+
+    A case of fewer tokens gets the first of a longer one's.
+    """
 
     def vectors(seed: int, rows: int, heads: int) -> Floats:
         series = np.random.default_rng(seed).standard_normal(rows * heads + case.head_dim - 1).astype(np.float16)
@@ -146,17 +151,14 @@ class Answers:
 
 
 def _attention(case: Case, inputs: Inputs, positions: NDArray[np.intp]) -> NDArray[np.float64]:
-    """Each query sees the tokens up to its position."""
-    seen = positions.max() + 1
-    hidden = np.arange(seen) > positions[:, None, None]
+    """Each query sees the tokens up to its position. Scores of these inputs are far too small to overflow."""
     q = inputs.q.astype(np.float64) / math.sqrt(case.head_dim)
-    out = np.empty_like(q)
-    for stream in np.unique(case.streams):
+    sums, totals, seen = np.zeros_like(q), np.zeros((*q.shape[:2], 1)), positions.max() + 1
+    for stream, begin in itertools.product(np.unique(case.streams), range(0, seen, _TOKENS_AT_ONCE)):
         heads = np.repeat(case.streams == stream, case.heads // case.kv_heads)
-        k, v = (x[:seen, stream].astype(np.float64) for x in (inputs.k, inputs.v))
-        scores = np.tensordot(q[:, heads], k.T, axes=1)
-        np.copyto(scores, -np.inf, where=hidden)
-        scores -= scores.max(axis=-1, keepdims=True)
-        weights = np.exp(scores, out=scores)
-        out[:, heads] = np.tensordot(weights, v, axes=1) / weights.sum(axis=-1, keepdims=True)
-    return out
+        k, v = (x[begin : begin + _TOKENS_AT_ONCE, stream].astype(np.float64) for x in (inputs.k, inputs.v))
+        weights = np.exp(np.tensordot(q[:, heads], k.T, axes=1))
+        weights *= begin + np.arange(len(k)) <= positions[:, None, None]
+        sums[:, heads] += np.tensordot(weights, v, axes=1)
+        totals[:, heads] += weights.sum(axis=-1, keepdims=True)
+    return sums / totals

@@ -16,11 +16,11 @@ from longfold._device import open_device
 from longfold._formats import PAGE_TOKENS
 
 ERROR_BOUND = 2e-3  # For float16 queries.
-MAX_PIECE_ELEMENTS = 2**26  # What any GPU can bind.
 
 _LOSS_BOUND = 1.02  # Times the loss of the float64 encoder,
 _LOSS_TOKENS = 512  # over this many tokens.
 _CHECKING_THREADS = 4  # Each holds the streams in float64.
+_MAX_PIECE_ELEMENTS = 2**26  # What any GPU can bind.
 _SCORES = _options.scores(None, None, None, False)
 
 _Piece = tuple[_core.Tensor, _core.Tensor]  # Keys and values.
@@ -53,7 +53,7 @@ class Ours:
         self._decoded: dict[str, Decoded] = {}
 
     def entries(self, case: Case) -> list[Entry]:
-        chunk = min(self._chunk or case.tokens, max(MAX_PIECE_ELEMENTS // (case.kv_heads * case.head_dim), 1))
+        chunk = min(self._chunk or case.tokens, max(_MAX_PIECE_ELEMENTS // (case.kv_heads * case.head_dim), 1))
         streams = Loader(Case(max(case.stored_tokens, 1), STREAMS, STREAMS, case.head_dim), self._device, chunk)
         if streams != self._streams:
             self._streams, self._decoded = streams, {}

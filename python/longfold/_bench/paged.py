@@ -10,47 +10,86 @@ from numpy.typing import NDArray
 from longfold import Device, PagedBatch, PagedKernels, _core
 from longfold._bench.cases import STREAMS, Answers, Case, Inputs, shuffled_table
 from longfold._bench.jobs import Entry, Job
-from longfold._bench.ours import ERROR_BOUND, MAX_PIECE_ELEMENTS, Loader
+from longfold._bench.ours import ERROR_BOUND, Decoded, Loader
 from longfold._bench.timing import Rounds
 from longfold._bench.workload import copies_to_rotate
 from longfold._formats import PAGE_TOKENS, Tiers
 
 _LAYERS_PER_PLAN = 32
+_PIECE_ELEMENTS = 2**22  # Of the keys in one call of `store`.
 
 
-def entries(case: Case, device: Device, formats: list[str]) -> list[Entry]:
-    rows = _Rows(case, device)
-    return [(name, partial(_job, rows, name)) for name in formats]
+class Paged:
+    """Cases share their tokens, and what a row of some length holds of them."""
 
+    def __init__(self, device: Device, formats: list[str], longest: Case) -> None:
+        piece_pages = max(_PIECE_ELEMENTS // (longest.kv_heads * longest.head_dim * PAGE_TOKENS), 1)
+        loader = Loader(longest, device, piece_pages * PAGE_TOKENS)
 
-class _Rows:
-    """A case's tables and tokens, which all formats share."""
+        def held(name: str, length: int) -> Decoded:
+            """A small cache of the streams alone tells that."""
+            return replace(loader, case=Case(length, STREAMS, STREAMS, longest.head_dim)).decoded(name)
 
-    def __init__(self, case: Case, device: Device) -> None:
-        piece_pages = max(MAX_PIECE_ELEMENTS // (case.kv_heads * case.head_dim * PAGE_TOKENS), 1)
-        self.case, self.loader = case, Loader(case, device, piece_pages * PAGE_TOKENS)
-        self.table = shuffled_table(case)
-        self.pages = int(self.table.max()) + 1
-        self.exact = np.concatenate([row[_exact_pages(n)] for row, n in zip(self.table, case.lengths, strict=True)])
-        self._tokens = cache(lambda begin, end: self.loader.upload(np.arange(begin, end)))
+        self._formats, self._loader, self._held = formats, loader, cache(held)
+        self._tokens = cache(lambda begin, end: loader.upload(np.arange(begin, end)))
 
-    def fill(self, kernels: PagedKernels, layers: list[PagedBatch]) -> None:
-        for row, length in enumerate(self.case.lengths):
-            for begin in range(0, length, self.loader.chunk):
-                end = min(begin + self.loader.chunk, length)
-                tables = _tables(kernels, self.table[row : row + 1], [end], end - begin)
+    def entries(self, case: Case) -> list[Entry]:
+        return [(name, partial(self._job, case, name)) for name in self._formats]
+
+    def _job(self, case: Case, name: str) -> Job:
+        loader = replace(self._loader, case=case)
+        kernels = PagedKernels(case.kv_heads, case.head_dim, keys=name, values=name, device=loader.device)
+        table = shuffled_table(case)
+        layers, size = _empty_layers(kernels, case, table)
+        for row, length in enumerate(case.lengths):
+            for begin in range(0, length, loader.chunk):
+                end = min(begin + loader.chunk, length)
+                tables = _tables(kernels, table[row : row + 1], [end], end - begin)
                 for layer in layers:
                     kernels.store(layer._replace(**tables), *self._tokens(begin, end))
 
-    def answers(self, name: str) -> Answers:
-        """A small cache of the streams alone tells what the pages of a row hold."""
+        workspace, calls = _workspace(kernels, case, table), itertools.count()
+        out = kernels.upload(np.zeros_like(loader.inputs.q))
 
-        def held(length: int) -> Inputs:
-            decoded = replace(self.loader, case=Case(length, STREAMS, STREAMS, self.case.head_dim)).decoded(name)
-            return Inputs(self.loader.inputs.q, decoded.k, decoded.v)
+        def attend(layer: int) -> None:
+            reuse_plan = next(calls) % _LAYERS_PER_PLAN > 0
+            kernels.attend(layers[layer], loader.q, out, workspace, max_queries=case.queries, reuse_plan=reuse_plan)
 
-        others = self.case.other_tokens
-        return Answers(self.case, held(self.case.tokens), held(others) if others else None)
+        attend(0)
+        attend(len(layers) - 1)
+        held = (self._held(name, length) for length in (case.lengths[0], case.lengths[-1]))
+        answers = Answers(case, *(Inputs(loader.inputs.q, each.k, each.v) for each in held))
+        error = answers.checked_error(out.numpy(), ERROR_BOUND)
+        round_calls = _LAYERS_PER_PLAN if kernels.device.backend == "cuda" else None  # The others plan in every call.
+        return Job(size, error, Rounds(attend, len(layers), loader.native.time, calls=round_calls))
+
+
+def _empty_layers(kernels: PagedKernels, case: Case, table: NDArray[np.int32]) -> tuple[list[PagedBatch], int]:
+    """Enough of them to rotate over, and the bytes that attention reads of one."""
+    pages, tables = int(table.max()) + 1, _tables(kernels, table, case.lengths, case.queries)
+    pools = {"pages": np.zeros((pages, case.kv_heads, kernels.head_bytes), np.uint8)}
+    size = pools["pages"].nbytes
+    if kernels.exact_head_bytes:
+        exact = np.concatenate([row[_exact_pages(length)] for row, length in zip(table, case.lengths, strict=True)])
+        slots = np.full(pages, -1, np.int32)
+        slots[exact] = np.arange(len(exact))
+        tables["exact_slots"] = kernels.upload(slots)
+        pools["exact_pages"] = np.zeros((len(exact), case.kv_heads, kernels.exact_head_bytes), np.uint8)
+        size += len(exact) * case.kv_heads * (kernels.exact_head_bytes - kernels.head_bytes)
+    layers = ({name: kernels.upload(pool) for name, pool in pools.items()} for _ in range(copies_to_rotate(size)))
+    return [PagedBatch(**layer, **tables) for layer in layers], size
+
+
+def _workspace(kernels: PagedKernels, case: Case, table: NDArray[np.int32]) -> _core.Tensor:
+    prefills = kernels.kernel(heads=case.heads, queries=case.queries, dtype="f16") == "prefill"
+    size = kernels.workspace_bytes(
+        heads=case.heads,
+        rows=case.batch,
+        row_pages=table.shape[1],
+        queries=case.batch * case.queries,
+        prefill_tokens=sum(case.lengths) if prefills else 0,
+    )
+    return kernels.upload(np.zeros(size, np.uint8))
 
 
 def _exact_pages(length: int) -> list[int]:
@@ -62,45 +101,3 @@ def _tables(kernels: PagedKernels, table: NDArray[np.int32], lengths: list[int],
     """The members of a batch whose rows each have `new` new tokens."""
     members = {"block_table": table, "lengths": lengths, "query_starts": new * np.arange(len(lengths) + 1)}
     return {name: kernels.upload(np.array(numbers, np.int32)) for name, numbers in members.items()}
-
-
-def _job(rows: _Rows, name: str) -> Job:
-    case, loader = rows.case, rows.loader
-    kernels = PagedKernels(case.kv_heads, case.head_dim, keys=name, values=name, device=loader.device)
-    exact = rows.exact if kernels.exact_head_bytes else rows.exact[:0]
-    size = case.kv_heads * ((rows.pages - len(exact)) * kernels.head_bytes + len(exact) * kernels.exact_head_bytes)
-    slots = np.full(rows.pages, -1, np.int32)
-    slots[exact] = np.arange(len(exact))
-
-    def zeros(*shape: int, dtype: type = np.uint8) -> _core.Tensor:
-        return kernels.upload(np.zeros(shape, dtype))
-
-    tables = _tables(kernels, rows.table, case.lengths, case.queries)
-    tables |= {"exact_slots": kernels.upload(slots)} if len(exact) else {}
-    layers = [
-        PagedBatch(
-            pages=zeros(rows.pages, case.kv_heads, kernels.head_bytes),
-            exact_pages=zeros(len(exact), case.kv_heads, kernels.exact_head_bytes) if len(exact) else None,
-            **tables,
-        )
-        for _ in range(copies_to_rotate(size))
-    ]
-    rows.fill(kernels, layers)
-
-    queries = case.batch * case.queries
-    prefills = kernels.kernel(heads=case.heads, queries=case.queries, dtype="f16") == "prefill"
-    capacity = {"rows": case.batch, "row_pages": rows.table.shape[1], "queries": queries}
-    prefill_tokens = sum(case.lengths) if prefills else None
-    workspace = zeros(kernels.workspace_bytes(heads=case.heads, prefill_tokens=prefill_tokens, **capacity))
-    out = zeros(queries, case.heads, case.head_dim, dtype=np.float16)
-    calls = itertools.count()
-
-    def attend(layer: int) -> None:
-        reuse_plan = next(calls) % _LAYERS_PER_PLAN > 0
-        kernels.attend(layers[layer], loader.q, out, workspace, max_queries=case.queries, reuse_plan=reuse_plan)
-
-    attend(0)
-    attend(len(layers) - 1)
-    error = rows.answers(name).checked_error(out.numpy(), ERROR_BOUND)
-    round_calls = _LAYERS_PER_PLAN if kernels.device.backend == "cuda" else None  # The others plan in every call.
-    return Job(size, error, Rounds(attend, len(layers), loader.native.time, calls=round_calls))

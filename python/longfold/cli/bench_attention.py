@@ -1,16 +1,14 @@
 """`longfold bench --work decode`, `prefill` and `encode`."""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
-from functools import partial
 
 import longfold as lf
-from longfold._bench import paged
 from longfold._bench.cases import Case, serving, sweep
 from longfold._bench.contest import Contest
-from longfold._bench.jobs import Entry
 from longfold._bench.ours import Ours
+from longfold._bench.paged import Paged
 from longfold.cli.bench_tables import Tables
 from longfold.cli.files import check_plot
 from longfold.cli.output import CommandError, note, progress, report
@@ -38,9 +36,8 @@ def run(args: argparse.Namespace) -> None:
         check_plot(args.plot)
 
     encodes = args.work == "encode"
-    ours: Callable[[Case], list[Entry]]
     if args.paged or args.serving:
-        ours = partial(paged.entries, device=device, formats=formats)
+        ours = Paged(device, formats, max(cases.values(), key=lambda case: case.tokens)).entries
     else:
         ours = Ours(device, formats, args.chunk, encodes).entries
     contest = Contest(device, ours, with_peers=not (args.no_peers or encodes))
@@ -48,7 +45,9 @@ def run(args: argparse.Namespace) -> None:
     with progress("Timing", len(cases)) as advance:
         ceiling = contest.read_bandwidth()
         for label, case in cases.items():
-            results[label] = contest.run(case)
+            result = results[label] = contest.run(case)
+            if args.serving:  # With its peers it takes a minute.
+                note(f"{label}: " + ", ".join(f"{x.name} {x.microseconds:,.1f} µs" for x in result.ours + result.peers))
             advance(1)
 
     tables = Tables(args.work, device, ceiling, results)
