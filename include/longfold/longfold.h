@@ -279,8 +279,17 @@ typedef struct {
   bool use_qk_l2norm;
   const int64_t* cu_seqlens;
   size_t cu_seqlen_count;
+  bool use_beta_sigmoid;
+  bool allow_neg_eigval;
+  bool state_v_first;
+  const longfold_tensor* cu_seqlens_tensor; /* In place of `cu_seqlens`: int32, which a CUDA GPU reads where it lies. */
+  const longfold_tensor* a_log;             /* Unless NULL, g becomes -exp(a_log) * softplus(g + dt_bias). */
+  const longfold_tensor* dt_bias;           /* May be NULL. */
+  longfold_tensor** a_log_gradient;         /* Unless NULL, the backward call gives the gradients of those two. */
+  longfold_tensor** dt_bias_gradient;
 } longfold_delta_options;
-#define LONGFOLD_DELTA_OPTIONS_INIT {sizeof(longfold_delta_options), NULL, 0, false, NULL, 0}
+#define LONGFOLD_DELTA_OPTIONS_INIT \
+  {sizeof(longfold_delta_options), NULL, 0, false, NULL, 0, false, false, false, NULL, NULL, NULL, NULL, NULL}
 
 /* `final_state` may be NULL, as may its gradient. */
 longfold_status longfold_gated_delta_rule(const longfold_delta_tensors* inputs, const longfold_delta_options* options,

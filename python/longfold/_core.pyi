@@ -7,8 +7,8 @@ __version__: str
 FORMATS: tuple[str, ...]
 
 _Scores: TypeAlias = tuple[float | None, float | None, object, bool]
-# scale, output_final_state, use_qk_l2norm, cu_seqlens, device
-_DeltaOptions: TypeAlias = tuple[float | None, bool, bool, list[int] | None, Device | None]
+# scale, output_final_state, use_qk_l2norm, use_beta_sigmoid, allow_neg_eigval, state_v_first, cu_seqlens, device
+_DeltaOptions: TypeAlias = tuple[float | None, bool, bool, bool, bool, bool, list[int] | None, Device | None]
 
 class DeviceError(RuntimeError): ...
 
@@ -185,6 +185,4 @@ def basis_attention(
     /,
 ) -> tuple[Tensor, Tensor]: ...
 def gated_delta_rule(arrays: dict[str, object], options: _DeltaOptions, /) -> tuple[Tensor, Tensor | None]: ...
-def gated_delta_rule_backward(
-    arrays: dict[str, object], options: _DeltaOptions, /
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]: ...
+def gated_delta_rule_backward(arrays: dict[str, object], options: _DeltaOptions, /) -> list[Tensor | None]: ...

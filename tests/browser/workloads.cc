@@ -172,8 +172,10 @@ std::vector<Tensor> reading_memory(const Device& device) {
 
 auto delta_rule(const test::DeltaSpec& spec) {
   return [spec](const Device& device) {
+    // Only tensors on the GPU have their gates computed there.
+    const test::Holding holding{.home = spec.has_gate ? std::optional(device) : std::nullopt};
     std::vector<Tensor> results;
-    for (const auto& [name, values] : test::DeltaProblem(spec).run(device)) results.push_back(values.tensor());
+    for (const auto& [name, values] : test::DeltaProblem(spec).run(device, holding)) results.push_back(values.tensor());
     return results;
   };
 }
@@ -212,6 +214,7 @@ std::vector<Workload> workloads() {
       {"paged", over_own_pages, kQuantizedTolerance},
       {"read_probe", reading_memory},
       {"delta_rule", delta_rule({.tokens = 70}), kF32Tolerance},
+      {"delta_rule_gates", delta_rule({.tokens = 70, .has_gate = true, .beta_limit = 1})},
       {"delta_rule_step", delta_rule({.tokens = 1}), kF32Tolerance},
       {"delta_rule_dim256", delta_rule({.tokens = 2, .key_dim = 256, .value_dim = 256})},
       {"delta_rule_dim256_step", delta_rule({.tokens = 1, .key_dim = 256, .value_dim = 256})},

@@ -7,9 +7,10 @@
 namespace longfold::test {
 namespace {
 
-bool is_gate(const std::string& name) { return name == "g" || name == "beta"; }
+bool is_gate(const std::string& name) { return name == "g" || name == "beta" || name == "a_log" || name == "dt_bias"; }
 
 DType result_type(const DeltaSpec& spec, const std::string& name) {
+  if (name == "q" || name == "k") return (name == "q" ? spec.q_dtype : spec.k_dtype).value_or(spec.dtype);
   return is_state(name) || is_gate(name) ? DType::kF32 : spec.dtype;
 }
 
@@ -40,7 +41,7 @@ struct Call {
     if (holding.broadcast_axes.contains(name)) strides[holding.broadcast_axes.at(name)] = 0;
     return held.as_strided(held.shape(), strides);
   }
-  std::optional<Tensor> state(const std::string& name) const {
+  std::optional<Tensor> if_any(const std::string& name) const {
     return problem.arguments.contains(name) ? std::optional(tensor(name)) : std::nullopt;
   }
   std::optional<Device> home(const std::string& name) const {
@@ -48,11 +49,22 @@ struct Call {
   }
 
   DeltaInputs inputs() const {
-    return {tensor("q"), tensor("k"), tensor("v"), tensor("g"), tensor("beta"), state("initial_state")};
+    return {tensor("q"), tensor("k"), tensor("v"), tensor("g"), tensor("beta"), if_any("initial_state")};
   }
   DeltaOptions options() const {
     const DeltaSpec& spec = problem.spec;
-    return {spec.scale, spec.has_final_state, spec.normalises, spec.cu_seqlens, device};
+    DeltaOptions options{spec.scale, spec.has_final_state, spec.normalises, spec.cu_seqlens, device};
+    if (spec.has_gate) options.gate = {tensor("a_log"), if_any("dt_bias")};
+    options.use_beta_sigmoid = spec.beta_limit > 0;
+    options.allow_neg_eigval = spec.beta_limit == 2;
+    options.state_v_first = spec.state_v_first;
+    if (holding.has_bounds_in_tensor && spec.cu_seqlens) {
+      const std::vector<std::int32_t> bounds(spec.cu_seqlens->begin(), spec.cu_seqlens->end());
+      const Tensor view = Tensor::view(bounds.data(), DType::kI32, {std::ssize(bounds)});
+      options.cu_seqlens_tensor = holding.home ? view.to(*holding.home) : view.to_host();
+      options.cu_seqlens.reset();
+    }
+    return options;
   }
 
   DeltaValues read(const std::map<std::string, std::optional<Tensor>>& results) const {
@@ -74,13 +86,13 @@ struct Call {
 }  // namespace
 
 DeltaProblem::DeltaProblem(const DeltaSpec& specification) : spec(specification) {
-  if (spec.cu_seqlens) spec.tokens = spec.cu_seqlens->back();
+  if (spec.cu_seqlens) spec.tokens = spec.cu_seqlens->back() + spec.unused_tokens;
   const int heads = spec.key_heads * spec.group;
   const Shape keys{spec.batch, spec.tokens, spec.key_heads, spec.key_dim};
   const Shape values{spec.batch, spec.tokens, heads, spec.value_dim};
   const Shape gates{spec.batch, spec.tokens, heads};
-  const Shape states{spec.cu_seqlens ? std::ssize(*spec.cu_seqlens) - 1 : spec.batch, heads, spec.key_dim,
-                     spec.value_dim};
+  Shape states{spec.cu_seqlens ? std::ssize(*spec.cu_seqlens) - 1 : spec.batch, heads, spec.key_dim, spec.value_dim};
+  if (spec.state_v_first) std::swap(states[2], states[3]);
   unsigned seed = 0;
   const auto draw = [&](const std::string& name, const Shape& shape, const std::function<float(float)>& from_normal) {
     Values drawn = Values::normal(shape, ++seed);
@@ -93,12 +105,20 @@ DeltaProblem::DeltaProblem(const DeltaSpec& specification) : spec(specification)
   draw("q", keys, times(1));
   draw("k", keys, times(spec.normalises ? 1 : 0.7F * unit));  // With longer keys the state would grow without end.
   draw("v", values, times(1));
-  draw("g", gates, [&](float x) { return -spec.decay * std::abs(x); });
-  draw("beta", gates, [](float x) { return 1 / (1 + std::exp(-x)); });
+  draw("g", gates, [&](float x) { return spec.has_gate ? 3 * x : -spec.decay * std::abs(x); });
+  draw("beta", gates, [&](float x) { return spec.beta_limit > 0 ? x : 1 / (1 + std::exp(-x)); });
   draw("out", values, times(1));
   // Of such sizes that neither the states nor the tokens drown the other's share of a result.
   if (spec.has_initial_state) draw("initial_state", states, times(0.5F));
   if (spec.has_final_gradient) draw("final_state", states, times(spec.normalises ? unit * unit : unit));
+  if (spec.has_gate) draw("a_log", {heads}, [&](float x) { return std::log(spec.decay) + x / 2; });
+  if (spec.has_gate && spec.has_dt_bias) draw("dt_bias", {heads}, times(1));
+  if (spec.unused_tokens == 0) return;
+  for (const char* name : {"q", "k", "v", "g", "beta", "out"}) {
+    Values& argument = arguments.at(name);
+    const std::int64_t first = spec.cu_seqlens->back();
+    paste(argument, 1, first, Values(slice(argument, 1, first, spec.unused_tokens).shape, NAN));
+  }
 }
 
 DeltaValues DeltaProblem::forward(const Device& device, const Holding& holding) const {
@@ -110,10 +130,19 @@ DeltaValues DeltaProblem::forward(const Device& device, const Holding& holding) 
 
 DeltaValues DeltaProblem::backward(const Device& device, const Holding& holding) const {
   const Call call{*this, device, holding};
+  DeltaGate gate;
   const auto [q, k, v, g, beta, state] =
-      gated_delta_rule_backward(call.inputs(), {call.tensor("out"), call.state("final_state")}, call.options());
+      gated_delta_rule_backward(call.inputs(), {call.tensor("out"), call.if_any("final_state")}, call.options(), &gate);
   EXPECT_EQ(state.has_value(), arguments.contains("initial_state"));
-  return call.read({{"q", q}, {"k", k}, {"v", v}, {"g", g}, {"beta", beta}, {"initial_state", state}});
+  EXPECT_EQ(gate.dt_bias.has_value(), arguments.contains("dt_bias"));
+  return call.read({{"q", q},
+                    {"k", k},
+                    {"v", v},
+                    {"g", g},
+                    {"beta", beta},
+                    {"initial_state", state},
+                    {"a_log", spec.has_gate ? std::optional(gate.a_log) : std::nullopt},
+                    {"dt_bias", gate.dt_bias}});
 }
 
 DeltaValues DeltaProblem::run(const Device& device, const Holding& holding) const {
@@ -124,6 +153,7 @@ DeltaValues DeltaProblem::run(const Device& device, const Holding& holding) cons
 
 DeltaValues DeltaProblem::expected() const {
   DeltaProblem wide = *this;
+  wide.spec.q_dtype = wide.spec.k_dtype = std::nullopt;
   wide.spec.gradient_dtype = wide.spec.gate_dtype = wide.spec.dtype = DType::kF32;
   return wide.run(shared_device("reference"));
 }

@@ -10,7 +10,7 @@
 
 namespace longfold::test {
 
-/// By the names of the fields of `DeltaInputs` and `DeltaOutputs`. Arguments are the inputs and the gradients of the
+/// By the names of the fields of `DeltaInputs`, `DeltaGate` and `DeltaOutputs`. Arguments are the inputs and the gradients of the
 /// outputs; results are the outputs and the gradients of the inputs. So both have the same names and shapes.
 using DeltaValues = std::map<std::string, Values>;
 
@@ -18,16 +18,23 @@ struct DeltaSpec {
   std::int64_t batch = 1;
   std::int64_t tokens = 150;
   std::optional<std::vector<std::int64_t>> cu_seqlens{};  ///< Overrides `tokens`.
+  std::int64_t unused_tokens = 0;  ///< After the last of those sequences. Their arguments are NaN.
   int key_heads = 1;
   int group = 2;
   int key_dim = 32;
   int value_dim = 32;
   DType dtype = DType::kF32;  ///< Of q, k and v.
+  std::optional<DType> q_dtype{};  ///< In place of that.
+  std::optional<DType> k_dtype{};
   DType gate_dtype = DType::kF32;
   std::optional<DType> gradient_dtype{};  ///< Of the gradient of out; `dtype` if unset.
   bool normalises = true;
   std::optional<float> scale{};
   float decay = 0.03F;  ///< g is -decay |N(0, 1)|. The default keeps a fifth of the state over 64 tokens.
+  bool has_gate = false;  ///< The call then computes about that g from "g", "a_log" and "dt_bias".
+  bool has_dt_bias = true;
+  int beta_limit = 0;  ///< If it is 1 or 2, the call takes the sigmoid of beta, times this.
+  bool state_v_first = false;
   bool has_initial_state = true;
   bool has_final_state = true;
   bool has_final_gradient = true;
@@ -42,6 +49,7 @@ struct Holding {
   std::optional<Device> home{};
   std::set<std::string> left_on_host{};
   std::map<std::string, std::size_t> broadcast_axes{};  ///< These axes get a stride of zero.
+  bool has_bounds_in_tensor = false;                    ///< Whether cu_seqlens are a tensor, at the same home.
 };
 
 struct DeltaProblem {

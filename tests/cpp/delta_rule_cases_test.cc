@@ -52,6 +52,10 @@ void stretch_beta(DeltaValues& arguments) {
   for (float& beta : arguments.at("beta").elements) beta = beta < 0.3F ? 0 : 2 * beta;
 }
 
+void weaken_beta(DeltaValues& arguments) {
+  for (float& beta : arguments.at("beta").elements) beta /= 8;
+}
+
 /// These run on sequences of a few chunks, and again on sequences of one token, which take the fused step.
 std::vector<Case> cases_of_any_length() {
   using enum DType;
@@ -79,6 +83,21 @@ std::vector<Case> cases_of_any_length() {
       {"bf16_gates", {.gate_dtype = kBF16}},
       {"f32_gradient_of_f16", {.dtype = kF16, .gradient_dtype = kF32}},
       {"beta_from_0_to_2", {.batch = 2}, stretch_beta},
+      {"gate", {.batch = 2, .key_heads = 2, .group = 3, .has_gate = true}},
+      {"gate_without_bias", {.key_heads = 4, .has_gate = true, .has_dt_bias = false}},
+      {"sigmoid", {.beta_limit = 1}},
+      {"all_options",
+       {.batch = 2, .key_heads = 3, .gate_dtype = kBF16, .has_gate = true, .beta_limit = 2, .state_v_first = true}},
+      {"gate_on_host",
+       {.key_heads = 3, .gate_dtype = kF16, .has_gate = true, .beta_limit = 1},
+       {},
+       false,
+       {.left_on_host = {"g", "dt_bias"}}},
+      {"v_first_odd", {.batch = 2, .key_dim = 7, .value_dim = 19, .state_v_first = true}},
+      {"v_first_80_68", {.tokens = 70, .key_dim = 80, .value_dim = 68, .state_v_first = true}},
+      {"v_first_column_major", {.key_dim = 16, .state_v_first = true}, {}, false, {Storage::kColumnMajor}},
+      {"f32_keys_f16_values", {.key_dim = 80, .value_dim = 96, .dtype = kF16, .q_dtype = kF32, .k_dtype = kF32}},
+      {"three_types", {.key_dim = 7, .value_dim = 19, .q_dtype = kF16, .k_dtype = kBF16}},
       {"every_g_minus_infinity", {}, every_g(-INFINITY), true},
   };
 
@@ -138,6 +157,25 @@ std::vector<Case> cases() {
       {"step_packed_from_zeros", {.cu_seqlens = steps, .has_initial_state = false}, {}, true},
       {"step_large_batch", {.batch = 70, .tokens = 1}},
   };
+  const DeltaSpec ending_early{.cu_seqlens = uneven,
+                               .unused_tokens = 77,
+                               .key_heads = 3,
+                               .has_gate = true,
+                               .beta_limit = 1,
+                               .state_v_first = true};
+  for (Case c : std::vector<Case>{
+           {"ends_early", ending_early},
+           {"ends_early_f16_odd",
+            {.cu_seqlens = uneven, .unused_tokens = 3, .group = 1, .key_dim = 7, .value_dim = 19, .dtype = DType::kF16}},
+           {"ends_early_equal_lengths", {.cu_seqlens = starts_of({70, 70}), .unused_tokens = 9}},
+           {"ends_early_after_steps", {.cu_seqlens = steps, .unused_tokens = 2}},
+           {"ends_at_once", {.cu_seqlens = starts_of({0, 0}), .unused_tokens = 70, .has_gate = true}},
+           {"zero_tokens_with_gate", {.cu_seqlens = starts_of({0}), .has_gate = true, .beta_limit = 1}}}) {
+    list.push_back(c);
+    c.name += "_by_tensor";
+    c.holding.has_bounds_in_tensor = true;
+    list.push_back(c);
+  }
   for (Case c : cases_of_any_length()) {
     list.push_back(c);
     c.name = "step_" + c.name;
@@ -174,6 +212,12 @@ std::vector<Case> tensor_core_cases() {
                                      "column_major",
                                      "broadcast",
                                      "broadcast_rows",
+                                     "gate",
+                                     "all_options",
+                                     "ends_early",
+                                     "ends_early_by_tensor",
+                                     "ends_early_equal_lengths",
+                                     "ends_at_once_by_tensor",
                                      "packed",
                                      "packed_without_states",
                                      "whole_chunks",
@@ -196,6 +240,21 @@ std::vector<Case> tensor_core_cases() {
       {"more_blocks_than_multiprocessors", {.tokens = 70, .key_heads = 9, .group = 8, .key_dim = 64, .value_dim = 64}},
       {"many_sequences", {.batch = 131, .tokens = 17, .group = 1, .key_dim = 64}},
       {"slow_decay", {.tokens = 4000, .group = 1, .key_dim = 128, .decay = 1e-4F}},
+      // Long sequences of few heads are cut into pieces. Slow decay and weak updates carry a state across them.
+      {"pieces", {.tokens = 4200, .key_dim = 128, .value_dim = 128, .decay = 1e-3F}, weaken_beta},
+      {"pieces_keys_104_values_160",
+       {.tokens = 3500, .group = 1, .key_dim = 104, .value_dim = 160, .decay = 1e-3F, .state_v_first = true},
+       weaken_beta},
+      {"pieces_of_a_batch", {.batch = 2, .tokens = 3300, .key_dim = 64, .value_dim = 64, .decay = 1e-3F}, weaken_beta},
+      {"pieces_packed",
+       {.cu_seqlens = starts_of({512, 100, 0, 3000, 1, 700, 30}),
+        .unused_tokens = 1200,
+        .key_dim = 64,
+        .value_dim = 64,
+        .decay = 1e-3F},
+       weaken_beta,
+       false,
+       {.has_bounds_in_tensor = true}},
   };
   for (Case c : cases()) {
     c.spec.key_dim = c.spec.value_dim = 128;

@@ -74,9 +74,6 @@ TEST(DeltaErrors, NameAWrongType) {
     expect_refusal(input, zeros((inputs_of(3).*input).shape(), DType::kI8),
                    std::string(name) + " must be f32, f16 or bf16, not int8");
   }
-  const std::string one_type = "q, k and v must have one type, but are ";
-  expect_refusal(&DeltaInputs::k, zeros({3, 5, 2, 8}, DType::kF16), one_type + "f32, f16 and f32");
-  expect_refusal(&DeltaInputs::v, zeros({3, 5, 4, 6}, DType::kBF16), one_type + "f32, f32 and bf16");
   expect_refusal(&DeltaInputs::initial_state, zeros({3, 4, 8, 6}, DType::kBF16), "initial_state must be f32, not bf16");
 }
 
@@ -94,10 +91,22 @@ TEST(DeltaErrors, NameTheFaultOfCuSeqlens) {
   expect_refusal(inputs, packed({1, 5}), "cu_seqlens must begin with 0, not 1");
   expect_refusal(inputs, packed({0, 4, 3, 5}), "cu_seqlens must not decrease, but entry 2 is 3 after 4");
   expect_refusal(inputs, packed({0, INT64_MAX, INT64_MIN, 5}), "cu_seqlens must not decrease, but entry 2");
-  expect_refusal(inputs, packed({0, 2, 4}), "cu_seqlens must end with the number of tokens, 5, not 4");
-  expect_refusal(inputs, packed({0, 2, 6}), "cu_seqlens must end with the number of tokens, 5, not 6");
+  expect_refusal(inputs, packed({0, 2, 6}), "cu_seqlens ends with 6, but there are only 5 tokens");
+  expect_refusal(inputs, {.cu_seqlens_tensor = zeros({2})}, "cu_seqlens must be a vector of int32, not f32");
+  expect_refusal(inputs, {.cu_seqlens_tensor = zeros({1}, DType::kI32)}, "cu_seqlens has 1 entries");
+  expect_refusal(inputs, {.cu_seqlens = {{0, 5}}, .cu_seqlens_tensor = zeros({2}, DType::kI32)},
+                 "cu_seqlens is given twice");
   inputs.initial_state = zeros({1, 4, 8, 6});
   expect_refusal(inputs, packed({0, 2, 5}), "initial_state has the shape [1, 4, 8, 6], but needs [2, 4, 8, 6]");
+}
+
+TEST(DeltaErrors, NameTheFaultOfAnActivationOrALayout) {
+  DeltaInputs inputs = inputs_of(1);
+  expect_refusal(inputs, {.gate = {{zeros({2})}}}, "A_log has the shape [2], but needs [4], the heads of v");
+  expect_refusal(inputs, {.gate = {{zeros({4}), zeros({4, 1})}}}, "dt_bias has the shape [4, 1], but needs [4]");
+  expect_refusal(inputs, {.allow_neg_eigval = true}, "allow_neg_eigval doubles the sigmoid of beta");
+  inputs.initial_state = zeros({1, 4, 8, 6});
+  expect_refusal(inputs, {.state_v_first = true}, "initial_state has the shape [1, 4, 8, 6], but needs [1, 4, 6, 8]");
 }
 
 TEST(DeltaErrors, NameTooManySequences) {

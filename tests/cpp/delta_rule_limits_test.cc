@@ -21,6 +21,7 @@ class DeltaLimits : public OnEachDevice {
          {.tokens = 1100, .has_initial_state = false, .has_final_state = false, .has_final_gradient = false}},
         {"a batch", {.batch = 11, .tokens = 70}},
         {"packed", {.cu_seqlens = starts_of({0, 3, 900, 1, 0, 64, 65, 2, 200, 7, 7, 129, 0})}},
+        {"values first", {.tokens = 1500, .key_dim = 16, .has_gate = true, .state_v_first = true}},
         {"odd sizes in f16",
          {.batch = 2, .tokens = 500, .group = 3, .key_dim = 27, .value_dim = 31, .dtype = DType::kF16}},
     };

@@ -188,6 +188,18 @@ static void run_the_delta_rule(void) {
   EXPECT(is_near(last_element(gradients.q), 15) && is_near(last_element(gradients.k), 10));
   EXPECT(is_near(last_element(gradients.v), 6) && is_near(last_element(gradients.beta), 60));
   EXPECT(last_element(gradients.g) == 0 && gradients.initial_state == NULL);
+
+  /* With the sigmoid of a beta of 0, and a gate that has no state to act on. */
+  longfold_delta_options options = LONGFOLD_DELTA_OPTIONS_INIT;
+  longfold_tensor *a_log = view(&g, 1, ones), *a_log_gradient = NULL;
+  longfold_delta_tensors raw = {inputs.q, inputs.k, inputs.v, inputs.g, inputs.g, NULL};
+  options.use_beta_sigmoid = true;
+  options.a_log = a_log;
+  options.a_log_gradient = &a_log_gradient;
+  CALL(longfold_gated_delta_rule_backward(&raw, &options, inputs.q, NULL, &gradients));
+  EXPECT(is_near(last_element(gradients.beta), 15) && last_element(a_log_gradient) == 0);
+  longfold_tensor_free(gradients.q), longfold_tensor_free(gradients.k), longfold_tensor_free(gradients.v);
+  longfold_tensor_free(gradients.g), longfold_tensor_free(a_log);
   longfold_tensor_free(inputs.q), longfold_tensor_free(inputs.k), longfold_tensor_free(inputs.v);
   longfold_tensor_free(inputs.g), longfold_tensor_free(inputs.beta);
 }

@@ -206,6 +206,13 @@ class TestDeltaRule:
         assert all(bound / 20 < row["error"] <= bound for row in report["longfold"])
         assert (report["longfold"][-1]["extra_bytes"] is not None) == (device == "cpu" and memory.can_measure())
 
+    def test_a_gate_packed_samples_and_several_rows_are_checked_too(self, capsys):
+        variant = ["--gate", "--samples", "5", "--batch", "3"]
+        assert main([*DELTA, "--device", "cpu", "--tokens", "900", *variant, "--no-peers", "--json=-"]) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert report["variant"] == {"rows": 3, "samples": 5, "has_gate": True}
+        assert [0 < row["error"] <= 1e-4 for row in report["longfold"]] == 3 * [True]
+
     def test_the_table_has_transformers_beside_each_row(self, capsys):
         pytest.importorskip("transformers")
         assert main([*DELTA, "--device", "cpu", "--tokens", "900"]) == 0

@@ -123,8 +123,6 @@ def test_gradients_in_16_bits_have_the_types_of_their_inputs():
 
 def test_autocast_makes_the_types_of_q_k_and_v_agree():
     inputs = leaves(arrays()) | {"v": leaves(arrays(), torch.bfloat16)["v"]}
-    with pytest.raises(ValueError, match="one type, but are f32, f32 and bf16"):
-        lf.gated_delta_rule(**inputs)
     with torch.autocast("cpu", torch.bfloat16):
         out, state, dq, dk, *others = results_and_gradients(lf.gated_delta_rule, inputs, **OPTIONS)
     assert (out.dtype, state.dtype, dq.dtype) == (torch.bfloat16, torch.float32, torch.float32)
@@ -157,8 +155,9 @@ def test_opcheck(has_states):
     inputs = leaves(arrays(batch=1, tokens=5, sequences=2), torch.float32 if has_states else torch.bfloat16)
     out, state = lf.gated_delta_rule(**inputs, cu_seqlens=[0, 2, 5], **OPTIONS)
     *tensors, initial_state = inputs.values()
-    tensors += [initial_state, torch.tensor([0, 2, 5])] if has_states else [None, None]
-    options = (None, True, "auto")
+    gate = [torch.zeros(4, requires_grad=True) for _ in range(2)]
+    tensors += [initial_state, *gate, torch.tensor([0, 2, 5])] if has_states else 4 * [None]
+    options = (None, True, has_states, False, False, "auto")
     reports = [torch.library.opcheck(torch.ops.longfold.gated_delta_rule.default, (*tensors, *options, has_states))]
     *tensors, out, state = (x if x is None else x.detach() for x in (*tensors, out, state if has_states else None))
     backward = torch.ops.longfold.gated_delta_rule_backward.default
@@ -229,11 +228,11 @@ def test_tensors_outside_host_and_cuda_memory_are_refused():
         ({"v": normal(1, 6, 3, 24)}, ValueError, "v has 3 heads"),
         ({"g": normal(1, 4, 6)}, ValueError, r"g has the shape \[1, 4, 6\], but needs \[1, 6, 4\]"),
         ({"beta": np.ones((1, 6, 4))}, TypeError, "beta must be float32, float16 or bfloat16"),
-        ({"g": None}, TypeError, "g must be a NumPy, PyTorch or DLPack array"),
+        ({"k": None}, TypeError, "k must be a NumPy, PyTorch or DLPack array"),
         ({"initial_state": normal(1, 4, 24, 16)}, ValueError, r"initial_state has the shape \[1, 4, 24, 16\]"),
         ({"cu_seqlens": [0, 2, 6]}, ValueError, r"initial_state .* needs \[2, 4, 16, 24\]"),
         ({"cu_seqlens": [0, 4, 2, 6]}, ValueError, "cu_seqlens must not decrease"),
-        ({"cu_seqlens": [0, 5]}, ValueError, "cu_seqlens must end with the number of tokens"),
+        ({"cu_seqlens": [0, 7]}, ValueError, "cu_seqlens ends with 7, but there are only 6 tokens"),
         ({"cu_seqlens": []}, ValueError, "cu_seqlens has 0 entries"),
         ({"cu_seqlens": np.array([0.0, 6.0])}, TypeError, "each of cu_seqlens must be an integer, not float"),
         ({"cu_seqlens": np.array([[0, 6]])}, TypeError, "each of cu_seqlens must be an integer, not list"),

@@ -217,7 +217,7 @@ class TestGeneration:
         with pytest.raises(ValueError, match=r"longfold\.transformers\.enable"):
             sibling(tokens[:, :1], past_key_values=cache)
         with pytest.raises(ValueError, match="packed sequences"):
-            model(tokens, cu_seq_lens_q=torch.tensor([0, 10, 30]))
+            model(tokens, cu_seq_lens_q=torch.tensor([0, 10, 30]), past_key_values=cache)
         assert_same_logits(model(tokens[:, 29:], past_key_values=cache).logits, sibling(tokens).logits[:, 29:])
 
 

@@ -30,7 +30,7 @@ class FlashLinearAttention(Peer):
             return super().forward_and_backward(inputs)
         except RuntimeError as error:
             if "Hopper" in str(error):  # Some releases of Triton compile the gated backward pass wrongly there.
-                raise GateRefusedError from error
+                raise GateRefusedError(error) from error
             raise
 
     def takes_groups(self, kernel: Kernel) -> bool:

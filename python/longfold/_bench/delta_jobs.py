@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from longfold._bench import memory
-from longfold._bench.delta_workload import Answers, Arrays, make_arrays
+from longfold._bench.delta_workload import Answers, Arrays, Variant, make_arrays
 from longfold._bench.timing import SHORT_WARM_UP_SECONDS, median_seconds
 from longfold._bench.workload import Shape, copies_to_rotate
 
@@ -85,14 +85,19 @@ class _Job:
         return replace(self._checked, microseconds=1e6 * seconds, host_microseconds=host, clock_mhz=clock)
 
 
-def time_delta_rule(contestant: Contestant, shapes: Sequence[Shape], dtype: str) -> Iterator[DeltaTiming]:
-    """A decoding step, then the forward pass and both passes at each shape. The shapes differ only in their tokens."""
+def time_delta_rule(
+    contestant: Contestant, shapes: Sequence[Shape], dtype: str, variant: Variant
+) -> Iterator[DeltaTiming]:
+    """A decoding step, then the forward pass and both passes at each shape. The shapes differ only in their tokens.
+
+    The variant's rows are those of the step, and its samples those of the passes.
+    """
     if not contestant.on_gpu:  # What a library sets up once is not the memory of a call.
-        contestant.forward_and_backward(_loaded(contestant, make_arrays(replace(shapes[0], tokens=2), dtype)))
-    jobs = _prepare(contestant, replace(shapes[0], tokens=1), dtype, {"decode": contestant.step})
+        contestant.forward_and_backward(_loaded(contestant, make_arrays(replace(shapes[0], tokens=2), dtype, Variant())))
+    jobs = _prepare(contestant, replace(shapes[0], tokens=1), dtype, variant, {"decode": contestant.step})
     passes = {"forward": contestant.forward, "fwd+bwd": contestant.forward_and_backward}
     for shape in shapes:
-        jobs += _prepare(contestant, shape, dtype, passes)
+        jobs += _prepare(contestant, shape, dtype, replace(variant, rows=1), passes)
         # Timings follow each other without a pause, so a GPU needs its long warm-up only before the first.
         yield jobs.pop(0).time(contestant.warm_up_seconds)
         while jobs:
@@ -100,9 +105,9 @@ def time_delta_rule(contestant: Contestant, shapes: Sequence[Shape], dtype: str)
 
 
 def _prepare(
-    contestant: Contestant, shape: Shape, dtype: str, calls: dict[str, Callable[[Tensors], Tensors]]
+    contestant: Contestant, shape: Shape, dtype: str, variant: Variant, calls: dict[str, Callable[[Tensors], Tensors]]
 ) -> list[_Job]:
-    arrays = make_arrays(shape, dtype)
+    arrays = make_arrays(shape, dtype, variant)
     answers = Answers(arrays, dtype)
     count = copies_to_rotate(sum(x.nbytes for name, x in arrays.items() if name != "grad_out"), at_least=1)
     copies = [_loaded(contestant, arrays) for _ in range(count)]
@@ -111,6 +116,8 @@ def _prepare(
         try:
             return _Job(contestant, work, call, copies, answers, shape.tokens)
         except GateRefusedError:
+            if variant.has_gate:
+                raise
             ungated = [{name: x for name, x in inputs.items() if name != "g"} for inputs in copies]
             undecayed = Answers(arrays | {"g": 0 * arrays["g"]}, dtype)
             return _Job(contestant, f"{work}, no g", call, ungated, undecayed, shape.tokens)

@@ -29,19 +29,19 @@ class Ours:
         return tensor.numpy()
 
     def forward(self, inputs: Tensors) -> Tensors:
-        return {"out": _core.gated_delta_rule(inputs, self._options(output_final_state=False))[0]}
+        return {"out": _core.gated_delta_rule(inputs, self._options(inputs, False))[0]}
 
     def forward_and_backward(self, inputs: Tensors) -> Tensors:
         results = self.forward(inputs)
-        gradients = _core.gated_delta_rule_backward(inputs, self._options(output_final_state=False))
+        gradients = _core.gated_delta_rule_backward(inputs, self._options(inputs, False))
         return results | dict(zip(INPUTS, gradients, strict=False))
 
     def step(self, inputs: Tensors) -> Tensors:
-        out, state = _core.gated_delta_rule(inputs, self._options(output_final_state=True))
+        out, state = _core.gated_delta_rule(inputs, self._options(inputs, True))
         return {"out": out, "state": state}
 
     def time(self, work: Callable[[], None]) -> float:
         return self._device.time(work)
 
-    def _options(self, output_final_state: bool) -> "_core._DeltaOptions":
-        return None, output_final_state, True, None, self._device
+    def _options(self, inputs: Tensors, output_final_state: bool) -> "_core._DeltaOptions":
+        return None, output_final_state, True, "A_log" in inputs, False, False, None, self._device

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from longfold._bench.delta_jobs import Tensors
-from longfold._bench.delta_workload import INPUTS
+from longfold._bench.delta_workload import INPUTS, options_for
 
 Kernel = Callable[..., Any]  # With the arguments and results of flash-linear-attention's.
 
@@ -26,7 +26,7 @@ class Peer:
         return tensor.detach().float().cpu().numpy()
 
     def forward(self, inputs: Tensors) -> Tensors:
-        with torch.inference_mode():
+        with torch.no_grad():  # What a peer caches in inference mode, it could not use for gradients.
             return {"out": self.call(self._chunked, inputs)[0]}
 
     def forward_and_backward(self, inputs: Tensors) -> Tensors:
@@ -38,10 +38,10 @@ class Peer:
         return {"out": out, "state": state}
 
     def differentiate(self, kernel: Kernel, inputs: Tensors) -> Tensors:
-        leaves = {name: inputs[name].detach().requires_grad_() for name in INPUTS if name in inputs}
+        leaves = {name: inputs[name].detach().requires_grad_() for name in (*INPUTS, "A_log", "dt_bias") if name in inputs}
         out, _ = self.call(kernel, inputs | leaves)
         gradients = torch.autograd.grad(out, list(leaves.values()), inputs["grad_out"])
-        return {"out": out, **dict(zip(leaves, gradients, strict=True))}
+        return {"out": out, **{name: x for name, x in zip(leaves, gradients, strict=True) if name in INPUTS}}
 
     def takes_groups(self, kernel: Kernel) -> bool:
         """Whether `kernel` takes fewer heads of keys than of values."""
@@ -51,5 +51,5 @@ class Peer:
         q, k, v = inputs["q"], inputs["k"], inputs["v"]
         if (group := v.shape[2] // q.shape[2]) > 1 and not self.takes_groups(kernel):
             q, k = q.repeat_interleave(group, dim=2), k.repeat_interleave(group, dim=2)
-        others = {name: inputs[name] for name in ("g", "beta", "initial_state") if name in inputs}
-        return kernel(q, k, v, **others, use_qk_l2norm_in_kernel=True, **options)
+        others = {name: x for name, x in inputs.items() if name not in ("q", "k", "v", "grad_out")}
+        return kernel(q, k, v, **others, **options_for(inputs), **options)

@@ -1,6 +1,7 @@
 """The delta rule's data, and the float64 answers that each contestant is checked against."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,23 +22,49 @@ _MARGIN = 512  # Over this many tokens the state decays by exp(-25), so a window
 _WINDOW = 256
 
 
-def make_arrays(shape: Shape, dtype: str) -> Arrays:
-    """The inputs of a batch of one, and `grad_out`, for contestants to copy. One token comes with an initial state."""
-    random = np.random.default_rng(0)
+@dataclass(frozen=True)
+class Variant:
+    """How a call differs from one plain sequence."""
 
-    def vectors(heads: int) -> NDArray[Any]:
+    rows: int = 1
+    samples: int = 1  # Packed into a row, with unequal lengths.
+    has_gate: bool = False  # Whether the call computes the decay and the sigmoid of beta.
+
+
+def make_arrays(shape: Shape, dtype: str, variant: Variant) -> Arrays:
+    """The inputs and `grad_out`, for contestants to copy. One token comes with an initial state."""
+    random = np.random.default_rng(0)
+    tokens = (variant.rows, shape.tokens)
+
+    def vectors(*axes: int, dtype: str) -> NDArray[Any]:
         """Each starts one place further in a random stream. Drawing them afresh would outlast the timings."""
-        stream = _narrowed(random.standard_normal(shape.tokens * heads + shape.head_dim - 1, np.float32), dtype)
-        return sliding_window_view(stream, shape.head_dim).reshape(1, shape.tokens, heads, shape.head_dim)
+        stream = _narrowed(random.standard_normal(math.prod(axes) + shape.head_dim - 1, np.float32), dtype)
+        return sliding_window_view(stream, shape.head_dim).reshape(*axes, shape.head_dim)
 
     arrays = {
-        name: vectors(shape.kv_heads if name in ("q", "k") else shape.heads) for name in ("q", "k", "v", "grad_out")
+        name: vectors(*tokens, shape.kv_heads if name in ("q", "k") else shape.heads, dtype=dtype)
+        for name in ("q", "k", "v", "grad_out")
     }
-    arrays["g"] = -2 * _MEAN_DECAY * random.random((1, shape.tokens, shape.heads), np.float32)
-    arrays["beta"] = random.random((1, shape.tokens, shape.heads), np.float32)
+    gates = (*tokens, shape.heads)
+    if variant.has_gate:
+        arrays |= {name: _narrowed(random.standard_normal(gates, np.float32), dtype) for name in ("g", "beta")}
+        arrays["A_log"] = np.log(_MEAN_DECAY * (1 + random.random(shape.heads, np.float32))).astype(np.float32)
+        arrays["dt_bias"] = random.random(shape.heads, np.float32)
+    else:
+        arrays["g"] = -2 * _MEAN_DECAY * random.random(gates, np.float32)
+        arrays["beta"] = random.random(gates, np.float32)
     if shape.tokens == 1:
-        arrays["initial_state"] = random.standard_normal((1, shape.heads, shape.head_dim, shape.head_dim), np.float32)
+        arrays["initial_state"] = vectors(variant.rows, shape.heads, shape.head_dim, dtype="f32")
+    elif variant.samples > 1:
+        cuts = 1 + random.choice(shape.tokens - 1, variant.samples - 1, replace=False)
+        arrays["cu_seqlens"] = np.array([0, *np.sort(cuts), shape.tokens], np.int32)
     return arrays
+
+
+def options_for(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a call with these inputs, by flash-linear-attention's names."""
+    activations = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True} if "A_log" in inputs else {}
+    return {"use_qk_l2norm_in_kernel": True, **activations}
 
 
 def _narrowed(x: NDArray[np.float32], dtype: str) -> NDArray[Any]:
@@ -59,17 +86,18 @@ class _Part:
 class Answers:
     """Parts of "out", of each input's gradient under the input's name, and for a decoding step of "state".
 
-    They come from the `reference` device: the first, middle and last tokens, each of another key head.
+    They come from the `reference` device: the first, middle and last tokens, each of another row and key head.
     Where nothing decays they are only the middle ones, since those then take the whole sequence.
     """
 
     def __init__(self, arrays: Arrays, dtype: str) -> None:
         self._bound = ERROR_BOUNDS[dtype]
         self._parts: dict[str, list[_Part]] = {}
-        _, tokens, key_heads, _ = arrays["q"].shape
+        rows, tokens, key_heads, _ = arrays["q"].shape
         margin, places = (_MARGIN, (0, 1, 2)) if arrays["g"].any() else (tokens, (1,))
-        for first, key_head in {(i * max(tokens - _WINDOW, 0) // 2, i * (key_heads - 1) // 2) for i in places}:
-            for name, part in _solve(arrays, first, key_head, margin):
+        lasts = rows - 1, max(tokens - _WINDOW, 0), key_heads - 1
+        for row, first, key_head in {tuple(i * last // 2 for last in lasts) for i in places}:
+            for name, part in _solve(arrays, row, first, key_head, margin):
                 self._parts.setdefault(name, []).append(part)
 
     def checked_error(
@@ -90,17 +118,22 @@ class Answers:
         return max(errors)
 
 
-def _solve(arrays: Arrays, first: int, key_head: int, margin: int) -> Iterator[tuple[str, _Part]]:
+def _solve(arrays: Arrays, row: int, first: int, key_head: int, margin: int) -> Iterator[tuple[str, _Part]]:
     group = arrays["v"].shape[2] // arrays["q"].shape[2]
 
     def where(name: str, begin: int, end: int) -> tuple[slice, ...]:
         width = 1 if name in ("q", "k") else group
         heads = slice(key_head * width, (key_head + 1) * width)
-        return (slice(None), heads) if name.endswith("state") else (slice(None), slice(begin, end), heads)
+        if name in ("A_log", "dt_bias"):
+            return (heads,)
+        return (slice(row, row + 1), heads) if name.endswith("state") else (slice(row, row + 1), slice(begin, end), heads)
 
     lead = min(first, margin)
-    piece: Any = {name: _widened(x[where(name, first - lead, first + _WINDOW + margin)]) for name, x in arrays.items()}
-    piece |= {"use_qk_l2norm_in_kernel": True, "device": "reference"}
+    begin, end = first - lead, first + _WINDOW + margin
+    piece: Any = {name: _widened(x[where(name, begin, end)]) for name, x in arrays.items() if name != "cu_seqlens"}
+    if "cu_seqlens" in arrays:
+        piece["cu_seqlens"] = np.unique(arrays["cu_seqlens"].clip(begin, end)) - begin
+    piece |= options_for(arrays) | {"device": "reference"}
     gradients = lf.gated_delta_rule_backward(**piece)
     del piece["grad_out"]
     out, state = lf.gated_delta_rule(**piece, output_final_state=True)

@@ -1,6 +1,6 @@
 """The kernels as PyTorch operators, for autograd and torch.compile.
 
-An operator cannot return None, so a state that is not wanted is a tensor with no elements. Results are made
+An operator cannot return None, so a result that is not wanted is a tensor with no elements. Results are made
 contiguous, as their fakes are: on a GPU, a row of an odd size has a spare element.
 """
 
@@ -11,51 +11,56 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from longfold import _options
+from longfold import _core, _options
 from longfold._arrays import Array, from_native, to_native
 from longfold._delta_rule import kernels
-from longfold._device import Device, device_id, open_device
+from longfold._delta_rule.kernels import Inputs, Options
+from longfold._device import device_id, open_device
 
-_INPUTS = (
-    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? cu_seqlens, "
-    "float? scale, bool use_qk_l2norm, str device"
+# The fields of `Inputs`, and then those of `Options`.
+_SCHEMA = (
+    "Tensor q, Tensor k, Tensor v, Tensor g, Tensor beta, Tensor? initial_state, Tensor? A_log, Tensor? dt_bias, "
+    "Tensor? cu_seqlens, float? scale, bool use_qk_l2norm, bool use_beta_sigmoid, bool allow_neg_eigval, "
+    "bool state_v_first, str device"
 )
+_TENSORS = len(Inputs._fields)
+_GRADIENTS = _TENSORS - 1
 
 
-def differentiable_forward(
-    q: Tensor,
-    k: Array,
-    v: Array,
-    g: Array,
-    beta: Array,
-    initial_state: Array | None,
-    cu_seqlens: Any,
-    scale: float | None,
-    use_qk_l2norm: bool,
-    device: Device | str,
-    output_final_state: bool,
-) -> tuple[Tensor, Tensor | None]:
-    q, k, v = _tensor("q", q, q), _tensor("k", k, q), _tensor("v", v, q)
+def differentiable_forward(inputs: Inputs, options: Options, output_final_state: bool) -> tuple[Tensor, Tensor | None]:
+    if not torch.compiler.is_compiling() and _needs_no_operator(inputs):
+        return kernels.forward(inputs, options, output_final_state)
+    q, bounds = inputs.q, inputs.cu_seqlens
+    q, k, v = _tensor("q", q, q), _tensor("k", inputs.k, q), _tensor("v", inputs.v, q)
     # Autocast leaves some results in float32, such as normalised keys. The gates and the state keep their precision.
     if not q.is_meta and torch.is_autocast_enabled(q.device.type) and not q.dtype == k.dtype == v.dtype:
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    if cu_seqlens is not None and not isinstance(cu_seqlens, Tensor):
-        is_symbolic = torch.compiler.is_compiling()
-        cu_seqlens = torch.as_tensor(cu_seqlens if is_symbolic else _options.integers("cu_seqlens", cu_seqlens))
-    out, state = (_forward if cu_seqlens is None else _packed_forward)(
-        q,
-        k,
-        v,
-        _tensor("g", g, q),
-        _tensor("beta", beta, q),
-        None if initial_state is None else _tensor("initial_state", initial_state, q),
-        cu_seqlens if cu_seqlens is None or q.is_cuda else cu_seqlens.to(q.device),  # The host reads them.
-        _options.optional_number("scale", scale),
-        bool(use_qk_l2norm),
-        device_id(device),
-        bool(output_final_state),
-    )
+    others = [
+        x if x is None else _tensor(name, x, q) for name, x in zip(Inputs._fields[3:-1], inputs[3:-1], strict=True)
+    ]
+    if bounds is not None and not isinstance(bounds, Tensor):
+        bounds = torch.as_tensor(bounds if torch.compiler.is_compiling() else _options.integers("cu_seqlens", bounds))
+    if bounds is not None and not q.is_cuda:
+        bounds = bounds.to(q.device)
+    operator = _forward if bounds is None or bounds.is_cuda else _uncaptured_forward
+    out, state = operator(q, k, v, *others, bounds, *options[:-1], device_id(options.device), output_final_state)
     return out, state if output_final_state else None
+
+
+def _needs_no_operator(inputs: Inputs) -> bool:
+    """On CUDA, the dispatcher alone takes many times as long as a decoding step."""
+    if not inputs.q.is_cuda or not inputs.q.dtype == getattr(inputs.k, "dtype", None) == getattr(inputs.v, "dtype", None):
+        return False
+    records = torch.is_grad_enabled()
+    return all(
+        x is None
+        or (_core.is_plain_cuda_tensor(x) and not (records and x.requires_grad) and not _has_tangent(x))
+        for x in inputs[:-1]
+    )
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 def _tensor(name: str, array: Array, q: Tensor) -> Tensor:
@@ -65,43 +70,48 @@ def _tensor(name: str, array: Array, q: Tensor) -> Tensor:
         return copy
     if array.device.type not in ("cpu", "cuda") and not (array.is_meta and q.is_meta):
         raise TypeError(f"{name} must be in host or CUDA memory, not on {array.device}")
-    if forward_ad.unpack_dual(array).tangent is not None:  # PyTorch would drop the tangent without a word.
+    if _has_tangent(array):  # PyTorch would drop it without a word.
         raise RuntimeError(f"gated_delta_rule has no forward-mode derivative, but {name} has a tangent")
     return array
 
 
-def _or_empty(state: Tensor | None, q: Tensor) -> Tensor:
-    return q.new_empty(0, dtype=torch.float32) if state is None else state.contiguous()
+def _split(arguments: tuple[Any, ...]) -> tuple[Inputs, Options, tuple[Any, ...]]:
+    end = _TENSORS + len(Options._fields)
+    return Inputs(*arguments[:_TENSORS]), Options(*arguments[_TENSORS:end]), arguments[end:]
 
 
-def _run_forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    out, state = kernels.forward(q, *arguments)
-    return out.contiguous(), _or_empty(state, q)
+def _or_empty(result: Tensor | None, q: Tensor) -> Tensor:
+    return q.new_empty(0, dtype=torch.float32) if result is None else result.contiguous()
 
 
-def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    _, _, _, cu_seqlens, *_, output_final_state = arguments
+def _run_forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+    inputs, options, (output_final_state,) = _split(arguments)
+    out, state = kernels.forward(inputs, options, output_final_state)
+    return out.contiguous(), _or_empty(state, inputs.q)
+
+
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor]:
+    (q, k, v, *_, cu_seqlens), options, (output_final_state,) = _split(arguments)
     sequences = q.shape[0] if cu_seqlens is None else cu_seqlens.numel() - 1
-    state_shape = (sequences, v.shape[-2], k.shape[-1], v.shape[-1]) if output_final_state else (0,)
-    return q.new_empty(v.shape), q.new_empty(state_shape, dtype=torch.float32)
+    dims = (v.shape[-1], k.shape[-1]) if options.state_v_first else (k.shape[-1], v.shape[-1])
+    state_shape = (sequences, v.shape[-2], *dims) if output_final_state else (0,)
+    return q.new_empty(v.shape, dtype=v.dtype), q.new_empty(state_shape, dtype=torch.float32)
 
 
-def _run_backward(q: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
-    *gradients, state = kernels.backward(q, *arguments)
-    return *(x.contiguous() for x in gradients), _or_empty(state, q)
+def _run_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    inputs, options, upstream = _split(arguments)
+    gradients = (*kernels.backward(inputs, options, *upstream), None, None)
+    return tuple(_or_empty(x, inputs.q) for x in gradients[:_GRADIENTS])
 
 
-def _backward_shapes(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, *arguments: Any
-) -> tuple[Tensor, ...]:
-    in_float32 = (q.new_empty(x.shape, dtype=torch.float32) for x in (g, beta, _or_empty(initial_state, q)))
-    return *(q.new_empty(x.shape) for x in (q, k, v)), *in_float32
+def _backward_shapes(q: Tensor, k: Tensor, v: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    in_float32 = (q.new_empty(0 if x is None else x.shape, dtype=torch.float32) for x in arguments[: _GRADIENTS - 3])
+    return *(q.new_empty(x.shape, dtype=x.dtype) for x in (q, k, v)), *in_float32
 
 
 def _keep_inputs(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, scale, use_qk_l2norm, device, ctx.has_final_state = inputs
+    tensors, ctx.options, (ctx.has_final_state,) = _split(inputs)
     ctx.save_for_backward(*tensors)
-    ctx.options = scale, use_qk_l2norm, device
 
 
 def _differentiate(backward: Any, ctx: Any, grad_out: Tensor, grad_final_state: Tensor) -> tuple[Tensor | None, ...]:
@@ -117,9 +127,9 @@ def _refuse_second_derivative(ctx: Any, *gradients: Tensor) -> NoReturn:
 def _register(name: str, *tags: torch.Tag) -> Any:
     """The operator of that name, which gets one for its gradients."""
     define: Any = functools.partial(torch.library.custom_op, mutates_args=(), tags=tags)
-    forward = define(name, _run_forward, schema=f"({_INPUTS}, bool output_final_state) -> (Tensor, Tensor)")
-    gradients = ", ".join(["Tensor"] * 6)
-    schema = f"({_INPUTS}, Tensor grad_out, Tensor? grad_final_state) -> ({gradients})"
+    forward = define(name, _run_forward, schema=f"({_SCHEMA}, bool output_final_state) -> (Tensor, Tensor)")
+    gradients = ", ".join(["Tensor"] * _GRADIENTS)
+    schema = f"({_SCHEMA}, Tensor grad_out, Tensor? grad_final_state) -> ({gradients})"
     backward = define(f"{name}_backward", _run_backward, schema=schema)
     forward.register_fake(_forward_shapes)
     backward.register_fake(_backward_shapes)
@@ -129,5 +139,5 @@ def _register(name: str, *tags: torch.Tag) -> Any:
 
 
 _forward = _register("longfold::gated_delta_rule")
-# The host reads cu_seqlens, so a CUDA graph would go on with the first packing that it saw.
-_packed_forward = _register("longfold::gated_delta_rule_uncaptured", torch.Tag.cudagraph_unsafe)
+# For cu_seqlens that the host reads: a CUDA graph would go on with the first packing that it saw.
+_uncaptured_forward = _register("longfold::gated_delta_rule_uncaptured", torch.Tag.cudagraph_unsafe)

@@ -30,7 +30,7 @@ _WORKS = {
     "decode": (bench_attention.run, {*_CACHE, "queries", "append", "sweep", "plot", "paged", "serving"}),
     "prefill": (bench_attention.run, {*_CACHE, "queries", "append"}),
     "encode": (bench_attention.run, {*_CACHE}),
-    "delta-rule": (bench_delta_rule.run, {*_HEADS, "dtype"}),
+    "delta-rule": (bench_delta_rule.run, {*_HEADS, "dtype", "batch", "samples", "gate"}),
     "generate": (bench_generate.run, {"formats", "dtype", "model"}),
 }
 
@@ -63,7 +63,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"(default: {','.join(bench_attention.FORMATS)}; generate: {','.join(bench_generate.FORMATS)})",
     )
     add_count("--queries", "attend for the newest N tokens at once (default: 1; prefill: all)")
-    add_count("--batch", "sequences in one call (default: 1)")
+    add_count("--batch", "sequences in one call; delta-rule: in a decoding step (default: 1)")
+    add_count("--samples", "delta-rule: pack N samples of unequal lengths into the tokens")
+    add_switch("--gate", "delta-rule: compute the decay and the sigmoid of beta within the call")
     add_switch("--append", "also time the append of the queries' tokens")
     add_count("--chunk", "fill the cache N tokens at a time")
     add_switch("--sweep", "decode: also with other heads, groups, queries and batches, to show any cliff")

@@ -5,8 +5,9 @@ from dataclasses import asdict
 from importlib.util import find_spec
 
 import longfold as lf
-from longfold._bench.delta_jobs import Contestant, DeltaTiming, time_delta_rule
+from longfold._bench.delta_jobs import Contestant, DeltaTiming, GateRefusedError, time_delta_rule
 from longfold._bench.delta_ours import Ours
+from longfold._bench.delta_workload import Variant
 from longfold._bench.workload import Shape
 from longfold._device import describe, open_device
 from longfold._sizes import format_bytes
@@ -22,38 +23,47 @@ def run(args: argparse.Namespace) -> None:
     tokens, heads, dtype = (2048, 16, "f32") if device.backend == "cpu" else (8192, 32, "bf16")
     heads, dtype = args.heads or heads, args.dtype or dtype
     shapes = [Shape(count, heads, args.kv_heads or heads, args.head_dim) for count in args.tokens or [tokens]]
+    variant = Variant(args.batch or 1, args.samples or 1, bool(args.gate))
     for shape in shapes:
-        _check(shape)
+        _check(shape, variant)
 
-    contestants: list[Contestant] = [Ours(device), *([] if args.no_peers else _peers(device, dtype))]
+    contestants: list[Contestant] = [Ours(device), *([] if args.no_peers else _peers(device, dtype, variant))]
     timings = []
     with progress("Timing", len(contestants) * (1 + 2 * len(shapes))) as advance:
         for contestant in contestants:
-            for timing in time_delta_rule(contestant, shapes, dtype):
-                timings.append(timing)
-                advance(1)
+            try:
+                for timing in time_delta_rule(contestant, shapes, dtype, variant):
+                    timings.append(timing)
+                    advance(1)
+            except GateRefusedError as error:
+                raise CommandError(f"{contestant.name} refuses --gate here, so add --no-peers: {error}") from None
     ours, peers = [t for t in timings if t.name == Ours.name], [t for t in timings if t.name != Ours.name]
 
     settings = asdict(shapes[0]) | {"tokens": [shape.tokens for shape in shapes], "dtype": dtype}
     results = {"longfold": [asdict(t) for t in ours], "peers": [asdict(t) for t in peers]}
-    document = {"device": asdict(device), "shape": settings, **results}
+    document = {"device": asdict(device), "shape": settings, "variant": asdict(variant), **results}
     report(document, lambda: _print(shapes[0], dtype, device, ours, peers), args.json)
 
 
-def _check(shape: Shape) -> None:
+def _check(shape: Shape, variant: Variant) -> None:
+    if variant.samples > shape.tokens:
+        raise CommandError(f"--samples {variant.samples} need as many --tokens")
     if shape.heads % shape.kv_heads:
         raise CommandError(f"--heads {shape.heads} is not a multiple of --kv-heads {shape.kv_heads}")
     if shape.head_dim > _MAX_HEAD_DIM:
         raise CommandError(f"--head-dim may be at most {_MAX_HEAD_DIM}")
-    if max(shape.tokens, shape.head_dim) * shape.heads * shape.head_dim > _MAX_ELEMENTS:
-        raise CommandError(f"--tokens times --heads times --head-dim, and a state, may be at most {_MAX_ELEMENTS}")
+    if max(shape.tokens, variant.rows * shape.head_dim) * shape.heads * shape.head_dim > _MAX_ELEMENTS:
+        raise CommandError(f"--tokens times --heads times --head-dim, and the states, may be at most {_MAX_ELEMENTS}")
 
 
-def _peers(device: lf.Device, dtype: str) -> list[Contestant]:
+def _peers(device: lf.Device, dtype: str, variant: Variant) -> list[Contestant]:
     if device.backend not in _PEER_PACKAGES:
         return []
     if missing := [package for package in _PEER_PACKAGES[device.backend] if find_spec(package) is None]:
         note(f"Missing peer: {missing[0]} is not installed.")
+        return []
+    if device.backend == "cpu" and (variant.has_gate or variant.samples > 1):
+        note("Missing peer: Transformers' own code takes neither --gate nor --samples.")
         return []
     if device.backend == "cpu":
         from longfold._bench.delta_fallback import Fallback

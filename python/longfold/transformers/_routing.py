@@ -1,7 +1,7 @@
 """The stand-in for the `forward` of a model's head, of its multimodal part and of its decoder.
 
 The outermost of them that a call with Longfold's cache reaches makes that call one pass of the batch. Calls with any
-other cache, or none, go through untouched.
+other cache, or none, go through untouched, but for the packed samples of a model with delta rule layers.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from longfold.transformers import _compiled, _inputs, _pictures
+from longfold.transformers import _compiled, _inputs, _linear, _packing, _pictures
 from longfold.transformers._active import active, cache_parameter, call_with, install_views, uninstall_views
 from longfold.transformers._admission import Admission
 from longfold.transformers._batch import Batch
@@ -31,6 +31,7 @@ class RoutedForward(ForwardWrapper):
         self.is_head = module is not self.decoder and module.get_output_embeddings() is not None
         self.vision = None if module is self.decoder else _pictures.vision_of(module, self.decoder)
         self.other_inputs = _inputs.other_names(module, self.vision)
+        self.separates_samples = module is self.decoder and bool(_linear.delta_layers(module))
         self.rope_changes_at, self.rope_switches_at = changes_at(self.decoder), switches_at(self.decoder)
         self.handle = _compiled.register(self)
 
@@ -42,7 +43,8 @@ class RoutedForward(ForwardWrapper):
         arguments = self.by_name(args, kwargs)
         cache = cache_among(arguments)
         if cache is None:
-            return self.__wrapped__(*args, **kwargs)
+            packed = _packing.with_samples_apart(self.decoder, arguments) if self.separates_samples else None
+            return self.__wrapped__(*args, **kwargs) if packed is None else self.__wrapped__(**packed)
         if active() is cache._batch:
             return self._within_pass(cache, arguments)
         if torch.compiler.is_compiling():

@@ -19,7 +19,7 @@ static_assert(offsetof(longfold_paged_batch, exact_slots) + sizeof(void*) == siz
 static_assert(offsetof(longfold_paged_capacity, prefill_tokens) + sizeof(int64_t) == sizeof(longfold_paged_capacity));
 static_assert(offsetof(longfold_paged_attend_options, reuse_plan) + sizeof(int64_t) ==
               sizeof(longfold_paged_attend_options));
-static_assert(offsetof(longfold_delta_options, cu_seqlen_count) + sizeof(size_t) == sizeof(longfold_delta_options));
+static_assert(offsetof(longfold_delta_options, dt_bias_gradient) + sizeof(void*) == sizeof(longfold_delta_options));
 
 thread_local std::array<char, 4096> message{};  ///< Of a fixed size, so that it can tell of an exhausted heap.
 

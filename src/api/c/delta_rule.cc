@@ -16,12 +16,23 @@ DeltaInputs inputs_of(const longfold_delta_tensors* inputs) {
           given(g, "g")->value, given(beta, "beta")->value, value_if_given(initial_state)};
 }
 
-DeltaOptions options_of(const longfold_delta_options* given_options, bool wants_final_state) {
-  const auto options = options_or<longfold_delta_options>(given_options, LONGFOLD_DELTA_OPTIONS_INIT);
-  DeltaOptions native{unless_zero(options.scale), wants_final_state, options.use_qk_l2norm, std::nullopt,
-                      value_if_given(options.device)};
+longfold_delta_options given_or_default(const longfold_delta_options* options) {
+  return options_or<longfold_delta_options>(options, LONGFOLD_DELTA_OPTIONS_INIT);
+}
+
+DeltaOptions options_of(const longfold_delta_options& options, bool wants_final_state) {
+  DeltaOptions native{.scale = unless_zero(options.scale),
+                      .output_final_state = wants_final_state,
+                      .use_qk_l2norm = options.use_qk_l2norm,
+                      .device = value_if_given(options.device),
+                      .cu_seqlens_tensor = value_if_given(options.cu_seqlens_tensor),
+                      .use_beta_sigmoid = options.use_beta_sigmoid,
+                      .allow_neg_eigval = options.allow_neg_eigval,
+                      .state_v_first = options.state_v_first};
   if (options.cu_seqlen_count > 0)
     native.cu_seqlens = vector_of(options.cu_seqlens, options.cu_seqlen_count, "cu_seqlens");
+  if (options.a_log != nullptr || options.dt_bias != nullptr)
+    native.gate = {given(options.a_log, "a_log")->value, value_if_given(options.dt_bias)};
   return native;
 }
 
@@ -32,7 +43,7 @@ longfold_status longfold_gated_delta_rule(const longfold_delta_tensors* inputs, 
   return guarded([&] {
     Result first(given(out, "out"));
     Result second(final_state);
-    DeltaOutputs outputs = gated_delta_rule(inputs_of(inputs), options_of(options, final_state != nullptr));
+    DeltaOutputs outputs = gated_delta_rule(inputs_of(inputs), options_of(given_or_default(options), final_state != nullptr));
     first.give(std::move(outputs.out));
     if (outputs.final_state) second.give(std::move(*outputs.final_state));
   });
@@ -47,7 +58,13 @@ longfold_status longfold_gated_delta_rule_backward(const longfold_delta_tensors*
     auto& [q, k, v, g, beta, initial_state] = *given(gradients, "gradients");
     std::array results{Result(&q), Result(&k), Result(&v), Result(&g), Result(&beta), Result(&initial_state)};
     const DeltaOutputs upstream{given(out_gradient, "out_gradient")->value, value_if_given(final_state_gradient)};
-    DeltaInputs found = gated_delta_rule_backward(inputs_of(inputs), upstream, options_of(options, false));
+    const longfold_delta_options chosen = given_or_default(options);
+    Result of_a_log(chosen.a_log != nullptr ? chosen.a_log_gradient : nullptr);
+    Result of_dt_bias(chosen.dt_bias_gradient);
+    DeltaGate of_gate;
+    DeltaInputs found = gated_delta_rule_backward(inputs_of(inputs), upstream, options_of(chosen, false), &of_gate);
+    of_a_log.give(std::move(of_gate.a_log));
+    if (of_gate.dt_bias) of_dt_bias.give(std::move(*of_gate.dt_bias));
     const std::array tensors{&found.q, &found.k, &found.v, &found.g, &found.beta};
     for (std::size_t i = 0; i < tensors.size(); ++i) results.at(i).give(std::move(*tensors.at(i)));
     initial_state = nullptr;

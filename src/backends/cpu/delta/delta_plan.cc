@@ -151,7 +151,7 @@ void delta_forward(const DeltaCall& call, const DeltaOutputs& outputs) {
   const Load load(call);
   const Slices slices(call, load.sequences * call.heads());
   const std::optional<Tensor>& state = call.inputs.initial_state;
-  const bool can_step = !state || state->strides()[3] == 1;
+  const bool can_step = !state || state->strides()[call.state_v_first ? 2 : 3] == 1;
   share(slices.count(), thread_count(), load.work, [&](std::int64_t task, Worker& worker) {
     const DeltaSlice slice = slices[task];
     if (can_step && call.sequences[slice.sequence].count == 1) {

@@ -1,4 +1,5 @@
 // The gated delta rule for one token, straight from the caller's state to the new one.
+#include <algorithm>
 #include <cmath>
 
 #include "backends/cpu/delta/delta_task.h"
@@ -25,7 +26,7 @@ struct Step {
   float decay;
   float beta;
   const std::byte* state;
-  std::int64_t state_step;  ///< In bytes.
+  std::int64_t state_step;  ///< In bytes, between rows; with `state_v_first` between columns, as is the next stride.
   float* new_state;         ///< Null if it is not wanted.
   int new_state_stride;
 };
@@ -63,6 +64,32 @@ void step_columns(Step& step, int column, int count) {
   }
 }
 
+void step_key_first(Step& step, int columns) {
+  constexpr int kWide = HWY_REGISTERS / 4;
+  int column = 0;
+  for (; column + kWide * kLanes <= columns; column += kWide * kLanes) step_columns<kWide>(step, column, kLanes);
+  for (; column + 2 * kLanes <= columns; column += 2 * kLanes) step_columns<2>(step, column, kLanes);
+  for (; column < columns; column += kLanes) step_columns<1>(step, column, columns - column);
+}
+
+/// Each column lies in one piece.
+void step_value_first(Step& step, int columns) {
+  const float overlap = dot(step.q, step.k, step.key_dim);
+  HWY_ALIGN float state[kMaxDim];
+  std::fill_n(step.out, core::round_up(columns, kLanes), 0);
+  for (int column = 0; column < columns; ++column) {
+    const auto* from = reinterpret_cast<const float*>(step.state + column * step.state_step);
+    for (int i = 0; i < step.key_dim; i += kLanes) {
+      store(hn::Mul(splat(step.decay), load_first(from + i, std::min(kLanes, step.key_dim - i))), state + i);
+    }
+    const float update = step.beta * (step.v[column] - dot(state, step.k, step.key_dim));
+    step.out[column] = dot(state, step.q, step.key_dim) + overlap * update;
+    if (step.new_state == nullptr) continue;
+    add_row(step.k, update, step.key_dim, state);
+    std::copy_n(state, step.key_dim, step.new_state + column * step.new_state_stride);
+  }
+}
+
 void delta_step(const core::DeltaCall& call, const DeltaSlice& slice, const DeltaOutputs& outputs) {
   const DeltaInputs& inputs = call.inputs;
   const Place place{call, slice};
@@ -79,15 +106,10 @@ void delta_step(const core::DeltaCall& call, const DeltaSlice& slice, const Delt
   step.beta = place.gates(inputs.beta).gate(0);
   step.state =
       inputs.initial_state ? place.state(*inputs.initial_state)[0] : reinterpret_cast<const std::byte*>(kZeros);
-  step.state_step = inputs.initial_state ? core::byte_stride(*inputs.initial_state, 2) : 0;
+  step.state_step = inputs.initial_state ? core::byte_stride(*inputs.initial_state, call.state_v_first ? 3 : 2) : 0;
   step.new_state = outputs.final_state ? reinterpret_cast<float*>(place.state(*outputs.final_state)[0]) : nullptr;
-  step.new_state_stride = call.value_dim();
-
-  constexpr int kWide = HWY_REGISTERS / 4;
-  int column = 0;
-  for (; column + kWide * kLanes <= slice.columns; column += kWide * kLanes) step_columns<kWide>(step, column, kLanes);
-  for (; column + 2 * kLanes <= slice.columns; column += 2 * kLanes) step_columns<2>(step, column, kLanes);
-  for (; column < slice.columns; column += kLanes) step_columns<1>(step, column, slice.columns - column);
+  step.new_state_stride = call.state_v_first ? call.key_dim() : call.value_dim();
+  (call.state_v_first ? step_value_first : step_key_first)(step, slice.columns);
   place.values(outputs.out).write(0, step.out, call.scale);
 }
 

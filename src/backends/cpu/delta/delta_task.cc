@@ -35,7 +35,12 @@ struct State {
   }
   void write(const Place& place, Checkpoints to) const { write_matrix(matrix, place.call.key_dim(), place.state(to)); }
   void write(const Place& place, const std::optional<Tensor>& to) const {
-    if (to) write_matrix(matrix, place.call.key_dim(), place.state(*to));
+    if (!to) return;
+    const TensorRows rows = place.state(*to);
+    if (!place.call.state_v_first) return write_matrix(matrix, place.call.key_dim(), rows);
+    for (int j = 0; j < rows.columns; ++j) {
+      for (int i = 0; i < place.call.key_dim(); ++i) core::write_as(rows[i] + j * rows.column_step, matrix[i][j]);
+    }
   }
 
   int keys;

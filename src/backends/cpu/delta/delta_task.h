@@ -37,7 +37,7 @@ struct DeltaSegment {
   Checkpoints d_states;  ///< If they are rolling, a segment leaves what the one before it needs.
 };
 
-/// For a sequence of one token. The last stride of the initial state is one.
+/// For a sequence of one token. The initial state has a stride of one along the axis that the final one has.
 void delta_step(const core::DeltaCall& call, const DeltaSlice& slice, const DeltaOutputs& outputs);
 void delta_outputs(const core::DeltaCall& call, const DeltaSlice& slice, const DeltaOutputs& outputs,
                    Scratch<float>& scratch);

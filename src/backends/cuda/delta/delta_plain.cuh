@@ -21,8 +21,8 @@ __device__ inline void add(float4& sum, const float4& a, float by) {
   sum = {sum.x + a.x * by, sum.y + a.y * by, sum.z + a.z * by, sum.w + a.w * by};
 }
 
-__device__ inline bool is_skipped(const DeltaRound& round, int sequence) {
-  return round.marks != nullptr && round.marks[sequence] == 0;
+__device__ inline bool is_skipped(const DeltaRound& round, const Chunk& chunk) {
+  return !chunk.exists() || (round.marks != nullptr && round.marks[chunk.sequence] == 0);
 }
 
 template <typename Use>
@@ -95,9 +95,9 @@ struct Gates {
   __device__ void load(const DeltaRound& round, const Chunk& chunk, int head) {
     const int token = blockDim.x - 1 - threadIdx.x;  // In a step, the last warp has nothing else to load.
     if (token >= kTokens) return;
-    const float g = chunk.load(round.inputs.g, token, head);
-    beta[token] = chunk.load(round.inputs.beta, token, head);
-    decay[token] = expf(g);
+    const float2 gates = chunk.load_gates(round, token, head);
+    decay[token] = expf(gates.x);
+    beta[token] = gates.y;
   }
 };
 

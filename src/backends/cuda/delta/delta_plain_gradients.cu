@@ -201,14 +201,14 @@ class TokenGradients {
 
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads) find_token_gradients(const __grid_constant__ DeltaRound round) {
-  if (is_skipped(round, Chunk::sequence_of(round, blockIdx.x / (round.heads / round.group)))) return;
+  if (is_skipped(round, Chunk::numbered(round, blockIdx.x / (round.heads / round.group)))) return;
   TokenGradients<kWidth>(round).run();
 }
 
 }  // namespace
 
 void find_gradients(Call& call, const DeltaRound& round) {
-  const dim3 blocks(round.chunks() * (round.heads / round.group));
+  const dim3 blocks(round.chunks * (round.heads / round.group));
   with_width(round.key_dim, [&](auto width) {
     call.launch(find_token_gradients<width()>, {blocks, kThreads, sizeof(GradientMemory<width()>)}, round);
   });

@@ -1,4 +1,4 @@
-// The recurrence itself, token by token. A decoding step is one launch of it.
+// The recurrence itself, token by token.
 #include "backends/cuda/delta/delta_plain.cuh"
 #include "common/numbers.h"
 
@@ -74,7 +74,7 @@ __device__ void go_back(const DeltaRound& round, ScanMemory<kWidth>& shared, int
   }
 }
 
-/// A block takes 32 columns of one head's state through one sequence, token by token.
+/// A block takes 32 columns of one head's state through one span, token by token.
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads) scan_tokens(const __grid_constant__ DeltaRound round) {
   auto& shared = *shared_memory<ScanMemory<kWidth>>();
@@ -86,18 +86,18 @@ __global__ void __launch_bounds__(kThreads) scan_tokens(const __grid_constant__ 
 
   let_later_kernels_start();
   wait_for_earlier_kernels();
-  if (is_skipped(round, blockIdx.y)) return;
+  const auto span = DeltaSpan<kTokens>::numbered(round, blockIdx.y);
+  if (span.steps == 0 || is_skipped(round, span.start)) return;
+  const int keys = column < round.value_dim ? round.key_dim : 0;
 
   ColumnPart<kWidth> state;
-  const StateColumn source(round, round.states[blockIdx.z].source, blockIdx.y, head, column);
+  const StateColumn source(span.source(round, blockIdx.z), head, column, keys);
   state.for_each([&](float4& quad, int key) {
     quad = {source.load(key), source.load(key + 1), source.load(key + 2), source.load(key + 3)};
   });
 
-  const Chunk start(round, blockIdx.y);
-  const int chunks = start.chunks_left();
-  for (int step = 0; step < chunks; ++step) {
-    const Chunk chunk = start.later(is_reverse ? chunks - 1 - step : step);
+  for (int step = 0; step < span.steps; ++step) {
+    const Chunk chunk = span.start.later(is_reverse ? span.steps - 1 - step : step);
     const int count = chunk.count();
 
     shared.keys.load(round, chunk, head / round.group, count);
@@ -137,7 +137,7 @@ __global__ void __launch_bounds__(kThreads) scan_tokens(const __grid_constant__ 
     }
   }
 
-  const StateColumn target(round, round.states[blockIdx.z].target, blockIdx.y, head, column);
+  const StateColumn target(span.target(round, blockIdx.z), head, column, keys);
   state.for_each([&](float4& quad, int key) {
     target.store(key, quad.x);
     target.store(key + 1, quad.y);
@@ -155,7 +155,7 @@ int record_bytes(const DeltaRound& round) {
 }
 
 void scan(Call& call, const DeltaRound& round) {
-  const dim3 blocks(round.heads * core::ceil_div(round.value_dim, kColumns), round.sequences, round.directions());
+  const dim3 blocks(round.heads * core::ceil_div(round.value_dim, kColumns), round.spans(), round.directions());
   with_width(round.key_dim, [&](auto width) {
     call.launch(scan_tokens<width()>, {blocks, kThreads, sizeof(ScanMemory<width()>), true}, round);
   });

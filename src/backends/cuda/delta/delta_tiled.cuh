@@ -17,12 +17,12 @@
 
 namespace longfold::cuda::tiled {
 
-constexpr int kKeyWidth = 128;  ///< Shorter keys are filled with zeros.
-constexpr int kSlice = 32;      ///< The size of values is a multiple of this.
+constexpr int kSlice = 32;  ///< The size of values is a multiple of this.
 constexpr int kTokenBlocks = kTokens / kBlock;
 constexpr int kKeyBlocks = kKeyWidth / kBlock;
 
 using Chunk = DeltaChunk<kTokens>;
+using Span = DeltaSpan<kTokens>;
 using KeyTile = Tile<kTokens, kKeyWidth>;
 using ValueTile = Tile<kTokens, kSlice>;
 
@@ -130,5 +130,9 @@ __device__ inline float2 running_sums(float2 pair) {
 
 /// Fills the beginning of each record. `scan` calls it.
 void prepare(Call& call, const DeltaRound& round);
+
+/// Completes the states at a round's cuts, of which each lacks what has come through the piece before it. `scan` calls
+/// it. `transitions` is [piece, head, key, key]; see delta_tiled_cuts.cu.
+void join_pieces(Call& call, const DeltaRound& round, const View& transitions);
 
 }  // namespace longfold::cuda::tiled

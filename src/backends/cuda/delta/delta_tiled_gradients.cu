@@ -87,6 +87,7 @@ class ChunkGradients {
         chunk_(Chunk::numbered(round_, blockIdx.x / (round_.heads / round_.group))) {}
 
   __device__ void run() {
+    if (!chunk_.exists()) return;
     shared_.rows[0].fetch<kThreads>(key_rows(round_.inputs.q), threadIdx.x);
     shared_.rows[1].fetch<kThreads>(key_rows(round_.inputs.k), threadIdx.x);
     for (int head = key_head_ * round_.group; head < (key_head_ + 1) * round_.group; ++head) {
@@ -320,7 +321,7 @@ class ChunkGradients {
       // Whatever has overflowed f16 in the records or the pairs is a factor of these.
       bool is_finite = true;
       for_own_tokens([&](int, int, Sums(&gradient)[2], int) { is_finite = is_finite && are_finite(gradient); });
-      if (!is_finite) round_.marks[Chunk::sequence_of(round_, chunk_.index)] = 1;
+      if (!is_finite) round_.marks[chunk_.sequence] = 1;
     }
     if (round_.normalises) {
       for_own_tokens([&](int which, int i, Sums(&gradient)[2], int first) {
@@ -367,7 +368,7 @@ __global__ void __launch_bounds__(kThreads, 1) find_chunk_gradients(const __grid
 void find_gradients(Call& call, const DeltaRound& round) {
   const int stages =
       std::min<int>(kMaxStages, (call.properties().sharedMemPerBlockOptin - sizeof(Memory)) / sizeof(Stage));
-  const Launch shape{dim3(round.chunks() * (round.heads / round.group)), kThreads,
+  const Launch shape{dim3(round.chunks * (round.heads / round.group)), kThreads,
                      static_cast<int>(sizeof(Memory) + stages * sizeof(Stage))};
   call.launch(round.inputs.q.dtype == DType::kF16 ? find_chunk_gradients<__half> : find_chunk_gradients<__nv_bfloat16>,
               shape, Gradients{round, stages});

@@ -15,19 +15,27 @@ struct Memory {
   float diagonals[kTokenBlocks][kBlock][kBlock + 4];
 };
 
+/// The first warp takes g, and the second beta.
 __device__ void load_gates(const DeltaRound& round, const Chunk& chunk, int head, TokenTerms& terms) {
-  const auto pair_of = [&](const View& view) {
-    return float2{chunk.load(view, 2 * lane(), head), chunk.load(view, 2 * lane() + 1, head)};
-  };
-  const auto log_decay = [](float g) {
+  const auto in_bits = [](float g) {
     g *= 1.44269504F;
     return g < kLowestLogDecay ? kLowestLogDecay : g;  // Unlike fmaxf, this keeps a NaN.
   };
+  const HeadActivations activations(round.activations, head);
+  const auto load = [&](const View& view, int token) {
+    return PendingFloat(view, chunk.at(view, token, head), token < chunk.tokens_left);
+  };
+  const View& view = threadIdx.x < kWarp ? round.inputs.g : round.inputs.beta;
+  const PendingFloat pair[2] = {load(view, 2 * lane()), load(view, 2 * lane() + 1)};
+  const auto activated = [&](int i) {
+    if (2 * lane() + i >= chunk.tokens_left) return 0.F;
+    return threadIdx.x < kWarp ? in_bits(activations.log_decay(pair[i].get())) : activations.strength(pair[i].get());
+  };
+  const float2 gates{activated(0), activated(1)};
   if (threadIdx.x < kWarp) {
-    const float2 g = pair_of(round.inputs.g);
-    reinterpret_cast<float2*>(terms.log_decay)[lane()] = running_sums({log_decay(g.x), log_decay(g.y)});
-  } else if (threadIdx.x < 2 * kWarp) {
-    reinterpret_cast<float2*>(terms.beta)[lane()] = pair_of(round.inputs.beta);
+    reinterpret_cast<float2*>(terms.log_decay)[lane()] = running_sums(gates);
+  } else {
+    reinterpret_cast<float2*>(terms.beta)[lane()] = gates;
   }
 }
 
@@ -73,11 +81,13 @@ __global__ void __launch_bounds__(kThreads) prepare_chunk(const __grid_constant_
   const int warp = threadIdx.x / kWarp;
   for (int i = threadIdx.x; i < round.sequences && round.clears_marks && blockIdx.x == 0; i += kThreads)
     round.marks[i] = 0;
+  const bool goes_on = chunk.index + chunk.chunks_left() > round.chunks;
+  if (!chunk.exists() || (round.pass == DeltaPass::kStates && !goes_on)) return;
 
   rows[0].fetch<kThreads>(rows_of(round.inputs.q, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
   rows[1].fetch<kThreads>(rows_of(round.inputs.k, chunk, head / round.group, 0, round.key_dim), threadIdx.x);
   end_group_of_copies();
-  load_gates(round, chunk, head, terms);
+  if (warp < 2) load_gates(round, chunk, head, terms);
   terms.factors[threadIdx.x / kTokens][threadIdx.x % kTokens] = 1;
   wait_for_copies(0);
   __syncthreads();
@@ -140,7 +150,7 @@ int record_bytes(const DeltaRound& round) {
 
 void prepare(Call& call, const DeltaRound& round) {
   const auto kernel = round.inputs.q.dtype == DType::kF16 ? prepare_chunk<__half> : prepare_chunk<__nv_bfloat16>;
-  call.launch(kernel, {dim3(round.chunks() * round.heads), kThreads, sizeof(Memory)}, round);
+  call.launch(kernel, {dim3(round.chunks * round.heads), kThreads, sizeof(Memory)}, round);
 }
 
 bool takes(DType dtype, int key_dim, int value_dim) {

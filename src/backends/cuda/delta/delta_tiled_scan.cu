@@ -42,27 +42,55 @@ struct Handover {
 };
 
 /// What the warps that carry the state make besides.
-enum class Yield { kRecords, kOutputs, kHandovers };
+enum class Yield { kNothing, kRecords, kOutputs, kHandovers };
 
 constexpr int stage_bytes(int slices) { return sizeof(Stage) + slices * sizeof(ValueTile); }
 
+/// A launch that sums up each piece on its own has one of these in `blockIdx.z`. See delta_tiled_cuts.cu.
+enum Summary : std::uint8_t { kOfState, kOfTransition, kOfGradient };
+
 struct Scan {
   DeltaRound round;
-  int slices;  ///< Of a block.
+  View transitions;  ///< Present only in a launch of summaries.
+  int columns;       ///< That have blocks, of each head.
+  int slices;        ///< Of a block.
   int stages;
 };
 
 /// What one block does.
+template <Yield kYield>
 struct Task {
   __device__ explicit Task(const Scan& launch)
       : scan(launch),
-        head(blockIdx.x / (scan.round.value_dim / (kSlice * scan.slices))),
-        first_column(blockIdx.x * kSlice * scan.slices - head * scan.round.value_dim),
-        start(scan.round, blockIdx.y),
-        steps(start.chunks_left()) {}
+        head(blockIdx.x / (scan.columns / (kSlice * scan.slices))),
+        first_column(blockIdx.x * kSlice * scan.slices - head * scan.columns),
+        span(is_summary() ? summed_up() : Span::numbered(scan.round, blockIdx.y)) {}
 
-  __device__ static bool is_reverse() { return blockIdx.z == kReverse; }
-  __device__ Chunk chunk(int step) const { return start.later(is_reverse() ? steps - 1 - step : step); }
+  __device__ bool is_summary() const { return kYield == Yield::kNothing && scan.transitions.data != nullptr; }
+  __device__ bool is_transition() const { return is_summary() && blockIdx.z == kOfTransition; }
+  __device__ static bool is_reverse() {
+    return kYield == Yield::kNothing ? blockIdx.z == kOfGradient : kYield == Yield::kRecords && blockIdx.z == kReverse;
+  }
+  __device__ static bool gives_outputs() { return kYield == Yield::kOutputs || kYield == Yield::kHandovers; }
+  __device__ static int direction() { return is_reverse() ? kReverse : kForward; }
+
+  __device__ bool has_work() const {
+    if (span.steps == 0) return false;
+    if (!is_summary()) return true;
+    const DeltaRound& round = scan.round;
+    if (!is_transition()) return first_column < round.value_dim && span.follows_cut(round, 1 - direction());
+    return first_column < round.key_dim && span.follows_cut(round, kForward) && span.follows_cut(round, kReverse);
+  }
+  __device__ View source() const {
+    return is_summary() && span.follows_cut(scan.round, direction()) ? View{} : span.source(scan.round, direction());
+  }
+  __device__ View target() const {
+    if (!is_summary()) return span.target(scan.round, direction());
+    if (is_transition()) return state_at(scan.transitions, span.piece);
+    return state_at(scan.round.cuts[direction()], span.piece + 1 - direction());
+  }
+
+  __device__ Chunk chunk(int step) const { return span.start.later(is_reverse() ? span.steps - 1 - step : step); }
   __device__ Stage& stage(int slot) const {
     return *reinterpret_cast<Stage*>(shared_memory<std::byte>() + slot * stage_bytes(scan.slices));
   }
@@ -71,33 +99,40 @@ struct Task {
   const Scan& scan;
   int head;
   int first_column;
-  Chunk start;
-  int steps;
+  Span span;
+
+ private:
+  __device__ Span summed_up() const {
+    return is_reverse() ? Span::arriving(scan.round, blockIdx.y) : Span::leaving(scan.round, blockIdx.y);
+  }
 };
 
-__device__ void fetch(const Task& task, int step, Stage& stage, int thread) {
+template <Yield kYield>
+__device__ void fetch(const Task<kYield>& task, int step, Stage& stage, int thread) {
   const DeltaRound& round = task.scan.round;
   const Chunk chunk = task.chunk(step);
   const int key_head = task.head / round.group;
   stage.k.fetch<kCopiers>(rows_of(round.inputs.k, chunk, key_head, 0, round.key_dim), thread);
-  if (round.pass == DeltaPass::kOutputs || task.is_reverse()) {
+  if (task.gives_outputs() || task.is_reverse()) {
     stage.q.fetch<kCopiers>(rows_of(round.inputs.q, chunk, key_head, 0, round.key_dim), thread);
   }
   fetch_object<kCopiers>(stage.terms, &Record::of(round, chunk, task.head).scan, thread);
   const View& values = task.is_reverse() ? round.out : round.inputs.v;
+  const int width = task.is_transition() ? 0 : kSlice;  // A transition is that of values of zero.
   for (int slice = 0; slice < task.scan.slices; ++slice) {
     const int column = task.first_column + slice * kSlice;
-    stage.values(slice).fetch<kCopiers>(rows_of(values, chunk, task.head, column, kSlice), thread);
+    stage.values(slice).fetch<kCopiers>(rows_of(values, chunk, task.head, column, width), thread);
   }
 }
 
-__device__ void write_back(const Task& task, int step, Stage& stage, int thread) {
+template <Yield kYield>
+__device__ void write_back(const Task<kYield>& task, int step, Stage& stage, int thread) {
   const DeltaRound& round = task.scan.round;
   const Chunk chunk = task.chunk(step);
   for (int slice = 0; slice < task.scan.slices; ++slice) {
     const int column = task.first_column + slice * kSlice;
     const GlobalRows rows =
-        round.pass == DeltaPass::kOutputs || task.is_reverse()
+        task.gives_outputs() || task.is_reverse()
             ? rows_of(task.is_reverse() ? round.gradients.v : round.out, chunk, task.head, column, kSlice)
             : Record::of(round, chunk, task.head).errors(round, chunk, column);
     stage.values(slice).write_back<kCopiers>(rows, thread);
@@ -106,30 +141,33 @@ __device__ void write_back(const Task& task, int step, Stage& stage, int thread)
 
 /// All roles meet before each step and after the last. The step has then arrived, and the one before it is done.
 /// With helpers they also meet within each step, once the state has been read and the updates written.
-__device__ void copy_ahead(const Task& task, int thread, bool has_helpers) {
+template <Yield kYield>
+__device__ void copy_ahead(const Task<kYield>& task, int thread) {
   const int ahead = task.scan.stages - 1;
-  for (int step = -ahead, slot = 0; step <= task.steps; ++step, slot = task.slot_after(slot)) {
+  const int steps = task.span.steps;
+  for (int step = -ahead, slot = 0; step <= steps; ++step, slot = task.slot_after(slot)) {
     if (step >= 0) {
       wait_for_copies(ahead - 1);
       meet_other_roles();
     }
-    if (step > 0) write_back(task, step - 1, task.stage(slot), thread);
-    if (step + ahead < task.steps) fetch(task, step + ahead, task.stage(slot), thread);
+    if (kYield != Yield::kNothing && step > 0) write_back(task, step - 1, task.stage(slot), thread);
+    if (step + ahead < steps) fetch(task, step + ahead, task.stage(slot), thread);
     end_group_of_copies();
-    if (has_helpers && step >= 0 && step < task.steps) meet_other_roles();
+    if (kYield == Yield::kHandovers && step >= 0 && step < steps) meet_other_roles();
   }
 }
 
 /// One warp's columns of the state. Blocks over tokens have those columns as rows.
-template <typename T>
+template <typename T, Yield kYield>
 class Strip {
  public:
-  __device__ Strip(const Task& task, int warp) : task_(task), round_(task.scan.round), warp_(warp) {}
+  __device__ Strip(const Task<kYield>& task, int warp) : task_(task), round_(task.scan.round), warp_(warp) {}
 
-  template <Yield kYield>
   __device__ void carry() {
-    visit_state(round_.states[blockIdx.z].source, [](const StateColumn& own, int key, float& x) { x = own.load(key); });
-    for (int step = 0, slot = 0; step < task_.steps; ++step, slot = task_.slot_after(slot)) {
+    visit_state(task_.source(), [&](const StateColumn& own, int key, int column, float& x) {
+      x = task_.is_transition() ? static_cast<float>(key == column) : own.load(key);
+    });
+    for (int step = 0, slot = 0; step < task_.span.steps; ++step, slot = task_.slot_after(slot)) {
 #pragma unroll
       for (int b = 0; b < kKeyBlocks; ++b) {
         before_[b] = rounded<T>(state_[b]);
@@ -137,20 +175,21 @@ class Strip {
       }
       if constexpr (kYield == Yield::kRecords) record_state(step);
       meet_other_roles();
-      if (kYield == Yield::kRecords && task_.is_reverse()) {
+      if (task_.is_reverse()) {
         go_back(task_.stage(slot));
       } else {
-        go_forward<kYield>(task_.stage(slot));
+        go_forward(task_.stage(slot));
       }
     }
     meet_other_roles();
-    mark_unless_finite(state_);  // A state that has once met NaN or inf never becomes finite again.
-    visit_state(round_.states[blockIdx.z].target, [](const StateColumn& own, int key, float& x) { own.store(key, x); });
+    // A state that has once met NaN or inf never becomes finite again. So a later scan also finds that of a summary.
+    if (!task_.is_summary()) mark_unless_finite(state_);
+    visit_state(task_.target(), [](const StateColumn& own, int key, int, float& x) { own.store(key, x); });
   }
 
   /// In place of `carry`, for a helper.
   __device__ void help() {
-    for (int step = 0, slot = 0; step < task_.steps; ++step, slot = task_.slot_after(slot)) {
+    for (int step = 0, slot = 0; step < task_.span.steps; ++step, slot = task_.slot_after(slot)) {
       Stage& stage = task_.stage(slot);
       meet_other_roles();
 #pragma unroll
@@ -169,22 +208,22 @@ class Strip {
   __device__ Handover& handover() const { return reinterpret_cast<Handover*>(&task_.stage(task_.scan.stages))[warp_]; }
 
   template <typename Visit>
-  __device__ void visit_state(const View& states, Visit visit) {
+  __device__ void visit_state(const View& state, Visit visit) {
     const int first = task_.first_column + warp_ * kBlock;
-    const StateColumn upper(round_, states, blockIdx.y, task_.head, first + Sums::row(0));
-    const StateColumn lower(round_, states, blockIdx.y, task_.head, first + Sums::row(2));
+    const StateColumn upper(state, task_.head, first + Sums::row(0), round_.key_dim);
+    const StateColumn lower(state, task_.head, first + Sums::row(2), round_.key_dim);
 #pragma unroll
     for (int b = 0; b < kKeyBlocks; ++b) {
 #pragma unroll
       for (int e = 0; e < Sums::kSize; ++e) {
-        visit(e / 2 % 2 == 0 ? upper : lower, b * kBlock + Sums::column(e), state_[b].at[e]);
+        visit(e / 2 % 2 == 0 ? upper : lower, b * kBlock + Sums::column(e), first + Sums::row(e), state_[b].at[e]);
       }
     }
   }
 
   template <int kCount>
   __device__ void mark_unless_finite(const Sums (&blocks)[kCount]) const {
-    if (!are_finite(blocks) && round_.marks != nullptr) round_.marks[blockIdx.y] = 1;
+    if (!are_finite(blocks) && round_.marks != nullptr) round_.marks[task_.span.start.sequence] = 1;
   }
 
   __device__ void record_state(int step) const {
@@ -236,7 +275,6 @@ class Strip {
       add_product<T>(out[i], updates, stage.terms.scores.at(i, j).block().right_transposed());
   }
 
-  template <Yield kYield>
   __device__ void go_forward(Stage& stage) {
     ScanTerms& terms = stage.terms;
     Sums errors[kTokenBlocks]{};
@@ -269,7 +307,7 @@ class Strip {
       meet_other_roles();
 #pragma unroll
       for (int j = kTokenBlocks - kLag; j < kTokenBlocks; ++j) learn(stage.k, j, weights[j]);
-    } else {
+    } else if constexpr (kYield != Yield::kNothing) {
       give(stage, kYield == Yield::kOutputs ? out : errors);
     }
   }
@@ -307,10 +345,10 @@ class Strip {
       learn(stage.k, i, x[i] * beta * (of_tokens(terms.k_entering, i) * -gain));
     }
     scale_state(1 / gain);
-    give(stage, x);
+    if constexpr (kYield == Yield::kRecords) give(stage, x);
   }
 
-  const Task& task_;
+  const Task<kYield>& task_;
   const DeltaRound& round_;
   const int warp_;
   Sums state_[kKeyBlocks];
@@ -321,45 +359,72 @@ class Strip {
 template <typename T, Yield kYield>
 __global__ void __launch_bounds__(kMaxSlices* kSliceThreads + kCopiers, 1)
     scan_chunks(const __grid_constant__ Scan scan) {
-  const Task task(scan);
+  const Task<kYield> task(scan);
+  if (!task.has_work()) return;
   const int warp = threadIdx.x / kWarp;
   const int copier = static_cast<int>(threadIdx.x + kCopiers - blockDim.x);
   if (copier >= 0) {
-    copy_ahead(task, copier, kYield == Yield::kHandovers);
+    copy_ahead(task, copier);
   } else if (kYield == Yield::kHandovers && warp >= kSliceWarps) {
-    Strip<T>(task, warp - kSliceWarps).help();
+    Strip<T, kYield>(task, warp - kSliceWarps).help();
   } else {
-    Strip<T>(task, warp).template carry<kYield>();
+    Strip<T, kYield>(task, warp).carry();
   }
 }
 
 template <typename T>
-auto kernel_for(DeltaPass pass, bool has_helpers) {
-  if (pass != DeltaPass::kOutputs) return scan_chunks<T, Yield::kRecords>;
-  return has_helpers ? scan_chunks<T, Yield::kHandovers> : scan_chunks<T, Yield::kOutputs>;
+auto kernel_for(Yield yield) {
+  if (yield == Yield::kNothing) return scan_chunks<T, Yield::kNothing>;
+  if (yield == Yield::kRecords) return scan_chunks<T, Yield::kRecords>;
+  return yield == Yield::kOutputs ? scan_chunks<T, Yield::kOutputs> : scan_chunks<T, Yield::kHandovers>;
+}
+
+void launch_scan(Call& call, Scan scan, Yield yield, unsigned spans, unsigned kinds) {
+  const DeltaRound& round = scan.round;
+  const cudaDeviceProp& gpu = call.properties();
+  const auto room = static_cast<int>(gpu.sharedMemPerBlockOptin);
+  dim3 blocks(round.heads * scan.columns / kSlice, spans, kinds);
+  // Two slices share their copies of q and k, which pays once every multiprocessor has work.
+  const bool has_enough_work = std::int64_t{blocks.x} * blocks.y * blocks.z > gpu.multiProcessorCount;
+  const bool can_share = round.value_dim % (kMaxSlices * kSlice) == 0 && 2 * stage_bytes(kMaxSlices) <= room;
+  scan.slices = has_enough_work && can_share ? kMaxSlices : 1;
+  blocks.x /= scan.slices;
+  constexpr int kHandoverBytes = kSliceWarps * sizeof(Handover);
+  const bool has_helpers = yield == Yield::kOutputs && scan.slices == 1 && 2 * stage_bytes(1) + kHandoverBytes <= room;
+  const int handover_bytes = has_helpers ? kHandoverBytes : 0;
+  scan.stages = std::min(kMaxStages, (room - handover_bytes) / stage_bytes(scan.slices));
+  const Launch shape{blocks, (has_helpers ? 2 : scan.slices) * kSliceThreads + kCopiers,
+                     scan.stages * stage_bytes(scan.slices) + handover_bytes};
+  const auto choose = round.inputs.q.dtype == DType::kF16 ? kernel_for<__half> : kernel_for<__nv_bfloat16>;
+  call.launch(choose(has_helpers ? Yield::kHandovers : yield), shape, scan);
+}
+
+/// Fills `round.cuts`.
+void find_cuts(Call& call, DeltaRound& round) {
+  const auto one_for_each_piece = [&](std::int64_t columns) {
+    const std::int64_t head = round.key_dim * columns;
+    return View{call.scratch<float>(round.pieces * round.heads * head), DType::kF32, {round.heads * head, head, columns, 1}};
+  };
+  for (unsigned direction = 0; direction < round.directions(); ++direction) {
+    round.cuts.at(direction) = one_for_each_piece(round.value_dim);
+  }
+  const View transitions = one_for_each_piece(kKeyWidth);
+  const Scan summaries{round, transitions, std::max(round.value_dim, kKeyWidth)};
+  launch_scan(call, summaries, Yield::kNothing, round.pieces, 1 + round.directions());
+  join_pieces(call, round, transitions);
 }
 
 }  // namespace
 
 void scan(Call& call, const DeltaRound& round) {
-  if (round.chunks() > 0) prepare(call, round);
-  const cudaDeviceProp& gpu = call.properties();
-  const auto room = static_cast<int>(gpu.sharedMemPerBlockOptin);
-  dim3 blocks(round.heads * round.value_dim / kSlice, round.sequences, round.directions());
-  // Two slices share their copies of q and k, which pays once every multiprocessor has work.
-  const bool has_enough_work = static_cast<int>(blocks.x * blocks.y * blocks.z) > gpu.multiProcessorCount;
-  const bool can_share = round.value_dim % (kMaxSlices * kSlice) == 0 && 2 * stage_bytes(kMaxSlices) <= room;
-  const int slices = has_enough_work && can_share ? kMaxSlices : 1;
-  blocks.x /= slices;
-  constexpr int kHandoverBytes = kSliceWarps * sizeof(Handover);
-  const bool has_helpers =
-      round.pass == DeltaPass::kOutputs && slices == 1 && 2 * stage_bytes(1) + kHandoverBytes <= room;
-  const int handover_bytes = has_helpers ? kHandoverBytes : 0;
-  const int stages = std::min(kMaxStages, (room - handover_bytes) / stage_bytes(slices));
-  const Launch shape{blocks, (has_helpers ? 2 : slices) * kSliceThreads + kCopiers,
-                     stages * stage_bytes(slices) + handover_bytes};
-  const auto choose = round.inputs.q.dtype == DType::kF16 ? kernel_for<__half> : kernel_for<__nv_bfloat16>;
-  call.launch(choose(round.pass, has_helpers), shape, Scan{round, slices, stages});
+  prepare(call, round);
+  call.reusing_memory([&] {
+    Scan scan{round, {}, round.value_dim};
+    if (round.pieces > 1) find_cuts(call, scan.round);
+    const Yield yield = round.pass == DeltaPass::kGradients ? Yield::kRecords : Yield::kOutputs;
+    launch_scan(call, scan, round.pass == DeltaPass::kStates ? Yield::kNothing : yield, round.spans(),
+                round.directions());
+  });
 }
 
 }  // namespace longfold::cuda::tiled

@@ -52,9 +52,9 @@ Vector load(const Tensor& tensor, std::int64_t i, std::int64_t j) {
 }
 
 void store(const Tensor& tensor, std::int64_t i, std::int64_t j, const Vector& row) {
-  for (std::size_t k = 0; k < row.size(); ++k) {
-    core::store_element(tensor.dtype(), core::row_of(tensor, i, j) + k * size_of(tensor.dtype()),
-                        static_cast<float>(row[k]));
+  const std::int64_t step = row.size() > 1 ? core::byte_stride(tensor, 2) : 0;  // Gates have no third axis.
+  for (std::int64_t k = 0; k < std::ssize(row); ++k) {
+    core::store_element(tensor.dtype(), core::row_of(tensor, i, j) + k * step, static_cast<float>(row[k]));
   }
 }
 

@@ -21,8 +21,10 @@ struct Source {
 };
 
 /// `Results` in delta/columns.wgsl.
-TableEntry describe_results(const Operand& final_states, const Operand& out, DType dtype) {
-  return to_entry(final_states.start(), static_cast<int>(dtype), out.strides[0], out.strides[1]);
+std::array<TableEntry, 2> describe_results(const core::DeltaCall& call, const Operand& final_states,
+                                           const Operand& out) {
+  return {to_entry(final_states.start(), static_cast<int>(call.inputs.v.dtype()), out.strides[0], out.strides[1]),
+          to_entry(word(call.state_v_first), 0, 0, 0)};
 }
 
 /// The params of a kernel that needs nothing but the workspace and the chunks.
@@ -72,7 +74,8 @@ std::array<TableEntry, 6> DeltaKernels::describe(std::span<const Operand> inputs
 void DeltaKernels::step(std::span<const Operand> inputs, std::int64_t sequences, const Operand& out,
                         const Operand& final_states) {
   struct Params {
-    TableEntry sizes, results;
+    TableEntry sizes;
+    std::array<TableEntry, 2> results;
     std::array<TableEntry, 6> inputs;
     Source state;
     std::array<std::uint32_t, 6> starts;
@@ -89,7 +92,7 @@ void DeltaKernels::step(std::span<const Operand> inputs, std::int64_t sequences,
   });
   context_.stream.begin_dispatch(0, work(sequences));
   const Params params{sizes_,
-                      describe_results(final_states, out, call_.inputs.q.dtype()),
+                      describe_results(call_, final_states, out),
                       describe(inputs, DType::kF32),
                       Source(inputs[kExtra]),
                       {inputs[kQ].start(), inputs[kK].start(), inputs[kV].start(), out.start(), inputs[kG].start(),
@@ -152,7 +155,7 @@ void DeltaKernels::scan(std::span<const Operand> sources, const Operand& target,
   struct Params {
     TableEntry sizes;
     DeltaWorkspace workspace;
-    TableEntry results;
+    std::array<TableEntry, 2> results;
     std::array<Source, 2> sources;
     std::uint32_t pieces, sequences, last_direction;
     float scale;
@@ -174,7 +177,7 @@ void DeltaKernels::scan(std::span<const Operand> sources, const Operand& target,
   Tables tables = context_.stream.begin_dispatch(pieces.size(), work(slot));
   const Params params{sizes_,
                       layout_,
-                      describe_results(target, out, call_.inputs.q.dtype()),
+                      describe_results(call_, target, out),
                       {Source(sources.front()), Source(sources.back())},
                       tables.add(pieces),
                       word(pieces.size()),
@@ -203,19 +206,21 @@ void DeltaKernels::gradients(const Results& results) {
     TableEntry sizes;
     DeltaWorkspace workspace;
     TableEntry strides;
-    std::uint32_t chunks, dtype, normalises;
+    std::uint32_t chunks, normalises;
+    alignas(sizeof(TableEntry)) std::array<std::uint32_t, 4> dtypes;
   };
   if (chunks_ == 0) return;
   const Pipeline& pipeline = context_.pipelines.get(ShaderKey("delta gradients"), [] {
     return round_shader("delta/gradients.wgsl", 0, 4).include("lib/reduce_portable.wgsl");
   });
   Tables tables = context_.stream.begin_dispatch(2 * chunks_);
+  const auto dtype_of = [](const Tensor& tensor) { return static_cast<std::uint32_t>(tensor.dtype()); };
   const Params params{sizes_,
                       layout_,
                       {results[kQ].strides[0], results[kQ].strides[1], results[kV].strides[0], results[kV].strides[1]},
                       tables.add(list_chunks(results.operands().first(kG))),
-                      static_cast<std::uint32_t>(call_.inputs.q.dtype()),
-                      word(call_.normalises)};
+                      word(call_.normalises),
+                      {dtype_of(call_.inputs.q), dtype_of(call_.inputs.k), dtype_of(call_.inputs.v)}};
   context_.stream.dispatch(params, {pipeline,
                                     {workspace_, results[kQ].buffer, results[kK].buffer, results[kV].buffer},
                                     {call_.key_heads() * kWorkgroupsPerChunk, chunks_}});

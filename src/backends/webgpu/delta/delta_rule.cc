@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <deque>
 
+#include "backends/webgpu/delta/delta_activations.h"
 #include "backends/webgpu/delta/delta_kernels.h"
 #include "common/text.h"
 #include "ops/strided.h"
@@ -29,13 +30,13 @@ class Runner {
       const auto view = [&](const Tensor& tensor) {
         Shape shape(tensor.shape().begin() + 1, tensor.shape().end());
         Shape strides(tensor.strides().begin() + 1, tensor.strides().end());
-        if (shape[0] == 1) strides[0] = tensor.strides()[0];
+        if (tensor.shape()[0] > 1) strides[0] = tensor.strides()[0];
         shape[0] = count;
         return Views{core::slice(tensor.as_strided(std::move(shape), std::move(strides)), group.first, group.count)};
       };
       const std::vector<Operand> inputs =
           place_inputs(context_, views_of(call_.inputs, view, states_of(call_.inputs.initial_state, group)));
-      Results results(context_, {view(outputs.out), states_of(outputs.final_state, group)});
+      Results results(context_, {view(outputs.out), states_to_fill(outputs.final_state, group)});
       kernels_.step(inputs, group.count, results[0], results[1]);
       results.fetch();
     }
@@ -48,7 +49,7 @@ class Runner {
         const bool is_last = &round == &group.rounds.back();
         const Operand source = load_round(group, round, false, nullptr, state).front();
         Results results(context_,
-                        {tokens_of(outputs.out, round), is_last ? states_of(outputs.final_state, group) : Views()});
+                        {tokens_of(outputs.out, round), is_last ? states_to_fill(outputs.final_state, group) : Views()});
         state = is_last ? results[1] : carried(group, round);
         kernels_.scan({&source, 1}, *state, results[0]);
         results.fetch();
@@ -74,7 +75,7 @@ class Runner {
         const std::array sources = load_round(group, round, true, &upstream, states[index], d_state);
         const auto view = [&](const Tensor& tensor) { return tokens_of(tensor, round); };
         Results results(context_,
-                        views_of(gradients, view, index == 0 ? states_of(gradients.initial_state, group) : Views()));
+                        views_of(gradients, view, index == 0 ? states_to_fill(gradients.initial_state, group) : Views()));
         d_state = index == 0 ? results[kExtra] : carried(group, round);
         kernels_.scan(sources, *d_state, unwritten());
         kernels_.products();
@@ -117,6 +118,11 @@ class Runner {
 
   static Views states_of(const std::optional<Tensor>& states, const SequenceGroup& group) {
     return states ? Views{core::slice(*states, group.first, group.count)} : Views();
+  }
+
+  /// Row-major, as `Results` takes them.
+  Views states_to_fill(const std::optional<Tensor>& states, const SequenceGroup& group) const {
+    return states_of(states && call_.state_v_first ? core::transposed(*states) : states, group);
   }
 
   std::size_t state_bytes() const { return sizeof(float) * call_.heads() * call_.key_dim() * call_.value_dim(); }
@@ -165,7 +171,9 @@ class Runner {
 
   Operand as_states(WGPUBuffer buffer) const {
     const int head = call_.key_dim() * call_.value_dim();
-    return {buffer, to_entry(call_.heads() * head, head, call_.value_dim(), 1), {0}};
+    const int between_rows = call_.state_v_first ? 1 : call_.value_dim();
+    const int between_columns = call_.state_v_first ? call_.key_dim() : 1;
+    return {buffer, to_entry(call_.heads() * head, head, between_rows, between_columns), {0}};
   }
 
   /// Where a round leaves its states for the next. Rounds take turns with two buffers.
@@ -184,7 +192,8 @@ class Runner {
 }  // namespace
 
 void delta_forward(Context& context, const core::DeltaCall& call, const DeltaOutputs& outputs) {
-  Runner runner(context, call);
+  const core::DeltaCall activated = activate(context, call);
+  Runner runner(context, activated);
   if (std::ranges::all_of(call.sequences, [](const core::DeltaSequence& tokens) { return tokens.count == 1; })) {
     runner.steps(outputs);
   } else {
@@ -194,7 +203,9 @@ void delta_forward(Context& context, const core::DeltaCall& call, const DeltaOut
 
 void delta_backward(Context& context, const core::DeltaCall& call, const DeltaOutputs& upstream,
                     const DeltaInputs& gradients) {
-  Runner(context, call).backward(upstream, gradients);
+  const core::DeltaCall activated = activate(context, call);
+  Runner(context, activated).backward(upstream, gradients);
+  differentiate_activations(context, call, gradients);
 }
 
 }  // namespace longfold::webgpu

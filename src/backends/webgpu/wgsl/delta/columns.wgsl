@@ -27,11 +27,13 @@ struct Source {
 }
 
 struct Results {
-    // Of the first sequence in `final_states`, which is row-major; or NONE.
+    // Of the first sequence in `final_states`, which is row-major, or with `is_v_first` column-major; or NONE.
     final_start: u32,
     out_dtype: u32,
     // Between tokens and heads.
     out_strides: vec2u,
+    is_v_first: u32,
+    unused: vec2u,
 }
 
 @group(0) @binding(RESULTS_BINDING) var<storage, read_write> output: array<u32>;
@@ -77,14 +79,15 @@ fn store_columns(seat: Seat) {
         return;
     }
     let start = params.results.final_start + (seat.sequence * s.heads + seat.head) * s.key_dim * s.value_dim;
+    let strides = select(vec2(s.value_dim, 1u), vec2(1u, s.key_dim), params.results.is_v_first != 0u);
     for (var i = 0u; i < QUADS; i++) {
         for (var j = 0u; j < 4u; j++) {
             let row = 4u * quad_of(seat, i) + j;
-            let at = start + row * s.value_dim + seat.column;
+            let at = start + dot(vec2(row, seat.column), strides);
             if row < s.key_dim {
                 final_states[at] = left[i][j];
                 if seat.column + 1u < s.value_dim {
-                    final_states[at + 1u] = right[i][j];
+                    final_states[at + strides.y] = right[i][j];
                 }
             }
         }

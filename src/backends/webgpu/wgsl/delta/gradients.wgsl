@@ -13,8 +13,9 @@ struct Params {
     strides: vec4u,
     // For each chunk: (d_q, d_k, d_v, its tokens) and (d_g, d_beta, 0, 0), each where its first token begins.
     chunks: u32,
-    dtype: u32,
     normalises: u32,
+    // Of d_q, d_k and d_v.
+    dtypes: vec4u,
 }
 
 const THREADS = 128u;
@@ -27,8 +28,9 @@ const TOKENS = THREADS / 16u;
 
 // To d_q, d_k or d_v, for `which` of 0, 1 or 2.
 fn write_quad(which: u32, row: u32, quad: u32, dim: u32, elements: vec4f) {
-    let shift = u32(params.dtype != F32);
-    let words = pack_four(params.dtype, elements);
+    let dtype = pick(params.dtypes, which);
+    let shift = u32(dtype != F32);
+    let words = pack_four(dtype, elements);
     for (var i = 0u; i < 4u; i++) {
         if (i << shift) < 4u && 4u * quad + (i << shift) < dim {
             let at = ((row + 4u * quad) >> shift) + i;
