@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
-from devtools import aarch64, builds, chromium, environment, linters, llama, packages, sanitizers, serving
+from devtools import aarch64, builds, environment, linters, llama, packages, sanitizers, serving, web
 from devtools.process import ROOT, DevError, run
 
 
@@ -24,11 +24,12 @@ def demo(arguments: list[str]) -> None:
 
 
 def build(arguments: list[str]) -> None:
-    """Build the library, the Python module and the C++ tests. Takes release (the default), sanitize or threads."""
+    """Build the library, its Python module and its tests. Takes release (the default), sanitize, threads or web."""
     trees: dict[str, Callable[[], object]] = {
         "release": builds.build_release,
         "sanitize": sanitizers.build_for_memory,
         "threads": sanitizers.build_for_threads,
+        "web": web.build,
     }
     _refuse([argument for argument in arguments if argument not in trees])
     for tree in arguments or ["release"]:
@@ -91,9 +92,9 @@ def cuda(arguments: list[str]) -> None:
     run("the Python tests", [environment.PYTHON, "-m", "pytest", *tests], env=variables)
 
 
-def browser(arguments: list[str]) -> None:
-    """Compile every kind of shader in headless Chromium, and run some there. Takes GoogleTest's arguments."""
-    chromium.run_tests(arguments)
+def javascript(arguments: list[str]) -> None:
+    """Build the JavaScript package and its page, and test them in Node and in Chromium. Takes pytest's arguments."""
+    web.run_tests(arguments)
 
 
 def vllm(arguments: list[str]) -> None:
@@ -127,9 +128,11 @@ def lint(arguments: list[str]) -> None:
 
 
 def format_sources(arguments: list[str]) -> None:
-    """Format the C++ and the Python in place. Takes the files or folders to format; all by default."""
+    """Format the C++ and the Python in place. Takes files or folders; by default all, and the TypeScript too."""
     environment.prepare()
     linters.reformat(linters.sources(arguments))
+    if not arguments:
+        web.reformat()
 
 
 def run_command(arguments: list[str]) -> NoReturn:
@@ -160,7 +163,7 @@ COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "fuzz": fuzz,
     "subgroups": subgroups,
     "cuda": cuda,
-    "browser": browser,
+    "web": javascript,
     "vllm": vllm,
     "llama": llama_cpp,
     "arm": arm,

@@ -121,6 +121,12 @@ DEPENDENCIES: dict[str, CondaPackages | NvidiaWheels | WgpuWheel] = {
     # For `./dev arm`. This build of Highway needs a newer libgcc than GCC 12's, so it brings one.
     "highway-aarch64": CondaPackages(("libhwy ==1.3.0", "libgcc >=14"), platform="linux-aarch64"),
     "wgpu-native-aarch64": WgpuWheel("0.32.0", platform="manylinux_2_28_aarch64"),
+    # For `./dev web`. Emscripten's package asks for an older Binaryen than it can link with, so that has its own prefix.
+    "emscripten": CondaPackages(("emscripten ==4.0.9",), with_dependencies=True),
+    "web-tools": CondaPackages(
+        ("binaryen ==121", "biome ==2.4.10", "esbuild ==0.28.0", "nodejs ==26.10.0", "typescript ==5.9.3"),
+        with_dependencies=True,
+    ),
     "lavapipe": CondaPackages(
         ("mesa-lavapipe ==26.2.3", "libvulkan-loader ==1.4.357.0", "libllvm23 ==23.1.3", "spirv-tools ==2026.4"),
         with_dependencies=True,

@@ -9,6 +9,7 @@
 
 #include "common/text.h"
 #include "formats/latent.h"
+#include "ops/growing_buffer.h"
 #include "ops/mapped_buffer.h"
 
 namespace longfold::core {
@@ -141,6 +142,7 @@ void PagePool::add_slab(std::size_t needed, std::size_t most) {
   needed = std::min(needed, most);
   const std::size_t least = slab_pages_ == 0 ? options_.first_slab_pages : options_.later_slab_pages;
   Slab slab{nullptr, nullptr, std::min(std::max({needed, least, slab_pages_ / 8}), most), {}, 0};
+  if (grow_newest_slab(slab.pages)) return;
   if (keeps_spares_ && kUsedPagesPerSpare * spares_.capacity() <= slab_pages_) spares_.reserve(slab_pages_ + 1);
   while (!slab.buffer) {
     try {
@@ -157,6 +159,26 @@ void PagePool::add_slab(std::size_t needed, std::size_t most) {
   const Slab& added = open_.emplace(slabs_made_++, std::move(slab)).first->second;
   slab_pages_ += added.pages;
   discardable_pages_ += added.discardable();
+}
+
+bool PagePool::grow_newest_slab(std::size_t pages) {
+  if (full_.empty() || options_.keeps_spare) return false;
+  auto& [age, slab] = *full_.rbegin();
+  auto* buffer = dynamic_cast<GrowingBuffer*>(slab.buffer.get());
+  const std::size_t most = std::min(options_.most_slab_pages, backend_->max_buffer_bytes() / page_bytes_);
+  if (buffer == nullptr || !buffer->prefers_to_grow() || slab.pages + pages > most) return false;
+  slab.free.reserve(slab.pages + pages);
+  try {
+    buffer->move_into(backend_->allocate((slab.pages + pages) * page_bytes_), slab.pages * page_bytes_);
+  } catch (const OutOfMemory&) {
+    return false;  // A slab of its own needs less.
+  }
+  slab.free.resize(pages);
+  std::iota(slab.free.rbegin(), slab.free.rend(), slab.pages);
+  slab.pages += pages;
+  slab_pages_ += pages;
+  open_.insert(full_.extract(age));
+  return true;
 }
 
 void PagePool::give_back(Slabs::value_type& entry, std::size_t page) noexcept {

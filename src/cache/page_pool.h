@@ -23,6 +23,7 @@ class MappedBuffer;
 /// - On CUDA, whose kernels find each page by its address, slabs are small.
 /// - On WebGPU a dispatch binds few buffers, so slabs are large. A long append takes a few of growing sizes, and a deep
 ///   truncation frees the later ones.
+/// - In a browser a dispatch binds one slab, so a full slab grows instead, by a copy that keeps its pages' offsets.
 class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
   struct Options {
@@ -77,6 +78,8 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   /// In pages, for a call that takes so many for each sequence.
   std::size_t largest_slab(std::size_t for_each_sequence) const;
   void add_slab(std::size_t needed, std::size_t most);
+  /// By so many pages, if its buffer prefers that and has room. All slabs are full.
+  bool grow_newest_slab(std::size_t pages);
   void give_back(Slabs::value_type& entry, std::size_t page) noexcept;
   std::pair<Slabs::value_type*, std::size_t> take_from_slab(std::size_t still_needed, std::size_t count,
                                                             std::size_t sequences);

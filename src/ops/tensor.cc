@@ -2,6 +2,7 @@
 
 #include <array>
 #include <functional>
+#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -46,6 +47,9 @@ Tensor Tensor::empty(DType dtype, Shape shape, const std::optional<Device>& devi
   tensor.strides_ = row_major_strides(shape);
   tensor.shape_ = std::move(shape);
   tensor.capacity_ = tensor.size();
+  if (std::cmp_greater(tensor.size(), std::numeric_limits<std::size_t>::max() / 2 / size_of(dtype))) {
+    throw OutOfMemory(core::text("out of memory: a tensor of ", tensor.shape_, " has more bytes than can be addressed"));
+  }
   const std::size_t bytes = tensor.size() * size_of(dtype);
   if (device && !device->backend()->uses_host_memory()) {
     tensor.device_ = device;

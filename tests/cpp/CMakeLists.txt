@@ -1,4 +1,4 @@
-# What the tests share with those in the browser, which link another WebGPU.
+# What the tests share.
 add_library(longfold_test_support STATIC arithmetic.cc delta_problem.cc support.cc values.cc)
 target_include_directories(longfold_test_support PUBLIC "$<TARGET_PROPERTY:longfold,INTERFACE_INCLUDE_DIRECTORIES>")
 target_link_libraries(longfold_test_support PUBLIC GTest::gtest)
@@ -39,6 +39,14 @@ target_link_libraries(from_cpp PRIVATE longfold)
 add_executable(embedded_decode ../../examples/embedded_decode.cc)
 target_link_libraries(embedded_decode PRIVATE longfold longfold::wgpu)
 add_test(NAME c_api COMMAND from_c cpu saved.safetensors)
+
+# What LONGFOLD_WEBGPU=OFF links. The stand-in comes first, so the linker takes none of that back end from the library.
+add_executable(without_webgpu ../install/from_c.c "${PROJECT_SOURCE_DIR}/src/backends/webgpu/absent.cc")
+target_include_directories(without_webgpu PRIVATE "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")
+target_link_libraries(without_webgpu PRIVATE "$<TARGET_FILE:longfold>" hwy::hwy OpenMP::OpenMP_CXX m
+                                             $<$<BOOL:${LONGFOLD_CUDA}>:CUDA::cudart_static>)
+add_dependencies(without_webgpu longfold)
+add_test(NAME without_webgpu COMMAND without_webgpu cpu saved_without_webgpu.safetensors)
 
 # One process for each device, so that a shader is compiled once. A device that is missing fails its tests.
 set(host_cases "-*/webgpu*")

@@ -101,8 +101,8 @@ def _prepare_clang_tidy() -> tuple[Path, str]:
 def _clang_tidy(units: Sequence[Path]) -> None:
     folder, built = _prepare_clang_tidy()
     # A build has either src/backends/cuda or its stand-in, and no command for the other. Nor has it any for the ggml
-    # back end, which needs llama.cpp's headers.
-    units = [unit for unit in units if not re.search("cuda|ggml", str(unit)) or str(unit) in built]
+    # back end or the JavaScript package, which need the headers of llama.cpp and Emscripten.
+    units = [unit for unit in units if not re.search("cuda|ggml|integrations/web", str(unit)) or str(unit) in built]
     command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", folder]
     command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{folder}")]
 

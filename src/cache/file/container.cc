@@ -198,9 +198,9 @@ Element Reader::check_entry(const TensorEntry& entry) const {
     if (!holds) fail(Cause::kDamaged, core::text("the tensor ", quote(entry.name.start), fault));
   };
   require(entry.is_complete, " has no type, shape or offsets that a tensor could have");
-  const auto* name = std::ranges::find(kElementNames, entry.dtype);
-  require(name != kElementNames.end(), " has an unknown type");
-  const auto element = static_cast<Element>(name - kElementNames.begin());
+  const auto index = std::ranges::find(kElementNames, entry.dtype) - kElementNames.begin();
+  require(index < std::ssize(kElementNames), " has an unknown type");
+  const auto element = static_cast<Element>(index);
   require(entry.begin + entry.elements * size_of(element) == entry.end, " has a shape that does not fit its offsets");
   const bool fits_a_layer = entry.name.start.size() <= kMaxLayerName && entry.shape.size() <= kMaxLayerAxes &&
                             tensors_.size() < kMaxLayerTensors;

@@ -51,7 +51,7 @@ std::string_view verdict_of(Cause cause) {
   }
 }
 
-#ifdef O_TMPFILE
+#ifdef __linux__
 /// Linux can give an unnamed file only a name that is free, so to replace a file takes two calls.
 struct Naming {
   const char* source;
@@ -137,7 +137,7 @@ Replacement::Replacement(std::string path) : path_(std::move(path)) {
   std::random_device random;
   temporary_ = target_.parent_path() / core::text(".longfold-", random(), "-", random(), ".tmp");
 
-#ifdef O_TMPFILE
+#ifdef __linux__
   if (access("/proc/self/fd", X_OK) == 0) {
     descriptor_.number = open(target_.parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kPrivateMode);
   }
@@ -199,7 +199,7 @@ void Replacement::commit() {
     check(std::rename(temporary_.c_str(), target_.c_str()) == 0);
     is_named_ = false;
   } else {
-#ifdef O_TMPFILE
+#ifdef __linux__
     const std::string self = core::text("/proc/self/fd/", descriptor_.number);
     if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, target_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
       check(errno == EEXIST);

@@ -1,7 +1,10 @@
-// Threads come from OpenMP, so that a process that also runs PyTorch has one pool and one thread count.
+// Threads come from OpenMP, so that a process that also runs PyTorch has one pool and one thread count. A build
+// without OpenMP works on the calling thread.
 #pragma once
 
+#ifdef _OPENMP
 #include <omp.h>
+#endif
 
 #include <cstdint>
 #include <exception>
@@ -9,6 +12,8 @@
 #include "common/process.h"
 
 namespace longfold::cpu {
+
+#ifdef _OPENMP
 
 /// Waking the other threads costs about as much as this many multiply-adds.
 constexpr std::int64_t kWorkWorthSharing = 100'000;
@@ -37,5 +42,16 @@ void parallel_for(std::int64_t count, std::int64_t work, const Body& body) {
   }
   if (failure) std::rethrow_exception(failure);
 }
+
+#else
+
+inline int thread_count() { return 1; }
+
+template <typename Body>
+void parallel_for(std::int64_t count, std::int64_t /*work*/, const Body& body) {
+  for (std::int64_t i = 0; i < count; ++i) body(i);
+}
+
+#endif
 
 }  // namespace longfold::cpu

@@ -44,7 +44,7 @@ HWY_INLINE void keep_in_register([[maybe_unused]] Vector& vector) {
 template <typename Halves>
 HWY_INLINE Floats widen(Halves halves) {
   const Floats wide = hn::PromoteTo(kFloats, halves);
-  constexpr bool kIsEmulated = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128;
+  constexpr bool kIsEmulated = HWY_TARGET == HWY_SSE2 || HWY_TARGET == HWY_EMU128 || HWY_TARGET == HWY_WASM;
   if constexpr (kIsEmulated && std::is_same_v<hn::TFromV<Halves>, hwy::float16_t>) {
     // Highway's emulation takes the exponent of inf and NaN for an ordinary one.
     return hn::Or(wide, hn::IfThenElseZero(hn::Ge(hn::Abs(wide), splat(65536)), splat(INFINITY)));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/webgpu/runtime/runtime.h"
 #include "common/numbers.h"
 #include "formats/quad_layout.h"
 
@@ -19,7 +20,18 @@ GpuBuffer::GpuBuffer(std::shared_ptr<Context> context, WGPUBuffer buffer)
 
 GpuBuffer::~GpuBuffer() {
   const std::scoped_lock lock(context_->mutex);
-  context_->stream.forget(handle());
+  if (handle_) context_->stream.forget(handle_.get());
+}
+
+bool GpuBuffer::prefers_to_grow() const { return runtime::is_browser(); }
+
+void GpuBuffer::move_into(std::shared_ptr<core::Buffer> larger, std::size_t bytes) {
+  context_->run([&] {
+    context_->stream.copy({handle(), 0}, {handle_of(larger.get()), 0}, bytes);
+    context_->stream.forget(handle());
+  });
+  handle_.reset();
+  larger_ = std::static_pointer_cast<GpuBuffer>(std::move(larger));
 }
 
 std::vector<WGPUBuffer> handles_of(const SlabList& list) {

@@ -7,6 +7,7 @@
 #include "backends/webgpu/runtime/slabs.h"
 #include "backends/webgpu/runtime/stream.h"
 #include "ops/backend.h"
+#include "ops/growing_buffer.h"
 
 namespace longfold::webgpu {
 
@@ -45,18 +46,22 @@ struct Context : std::enable_shared_from_this<Context> {
   Scratch unused_result;
 };
 
-class GpuBuffer final : public core::Buffer {
+class GpuBuffer final : public core::GrowingBuffer {
  public:
   GpuBuffer(std::shared_ptr<Context> context, std::size_t bytes);
   /// Shares a buffer of the caller's.
   GpuBuffer(std::shared_ptr<Context> context, WGPUBuffer buffer);
   ~GpuBuffer() override;
 
-  WGPUBuffer handle() const { return handle_.get(); }
+  WGPUBuffer handle() const { return larger_ ? larger_->handle_.get() : handle_.get(); }
+
+  bool prefers_to_grow() const override;
+  void move_into(std::shared_ptr<core::Buffer> larger, std::size_t bytes) override;
 
  private:
   std::shared_ptr<Context> context_;
-  Handle<WGPUBuffer> handle_;
+  Handle<WGPUBuffer> handle_;  ///< Null once there is a larger one.
+  std::shared_ptr<GpuBuffer> larger_;
 };
 
 inline WGPUBuffer handle_of(const core::Buffer* buffer) { return static_cast<const GpuBuffer*>(buffer)->handle(); }

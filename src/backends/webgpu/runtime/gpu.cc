@@ -54,8 +54,8 @@ std::size_t buffer_limit(const WGPULimits& offered, const DeviceOptions& options
   const std::size_t asked = options.max_buffer_bytes.value_or(kLargestBufferBytes);
   core::require(asked >= kSmallestBufferLimit, "Device: max_buffer_bytes must be at least ", kSmallestBufferLimit,
                 " on WebGPU, not ", asked);
-  return std::min<std::size_t>({asked, options.portable ? kDefaultBindingBytes : kLargestBufferBytes,
-                                offered.maxStorageBufferBindingSize, offered.maxBufferSize}) /
+  return std::min<std::uint64_t>({asked, options.portable ? kDefaultBindingBytes : kLargestBufferBytes,
+                                  offered.maxStorageBufferBindingSize, offered.maxBufferSize}) /
          256 * 256;
 }
 

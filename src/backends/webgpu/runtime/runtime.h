@@ -1,4 +1,5 @@
-// What the standard webgpu.h leaves to each implementation. wgpu_native.cc is the only file that knows which is used.
+// What the standard webgpu.h leaves to each implementation. wgpu_native.cc is the only file that knows which is used,
+// and the JavaScript package has its own in place of that.
 #pragma once
 
 #include <cstdint>
@@ -32,6 +33,8 @@ Extension fill_binding_array(WGPUBindGroupEntry& entry, std::span<const WGPUBuff
 /// Without bounds checks where that can be had: the host plans every index that the kernels use.
 Handle<WGPUShaderModule> compile(WGPUDevice device, const WGPUShaderModuleDescriptor& descriptor);
 
+/// A browser lets no thread wait for the GPU, and never has binding arrays.
+bool is_browser();
 /// Runs the callbacks of finished work, and does not wait for any.
 void poll(WGPUDevice device);
 double seconds_per_tick(WGPUQueue queue);

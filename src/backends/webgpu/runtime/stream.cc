@@ -269,6 +269,11 @@ void Stream::submit() {
 }
 
 void Stream::wait() {
+  if (runtime::is_browser()) {  // The queue's order keeps results right. A wait only bounds the memory of its writes.
+    submit();
+    finished_submits_ = statistics_.submits;
+    return;
+  }
   std::array<std::byte, 4> unread{};
   download(std::array{Readback{{table_buffer_.get(), 0}, unread}});
 }

@@ -79,6 +79,8 @@ Handle<WGPUShaderModule> compile(WGPUDevice device, const WGPUShaderModuleDescri
       wgpuDeviceCreateShaderModuleTrusted(device, &descriptor, WGPUShaderRuntimeChecks_None));
 }
 
+bool is_browser() { return false; }
+
 void poll(WGPUDevice device) { wgpuDevicePoll(device, 0, nullptr); }
 
 double seconds_per_tick(WGPUQueue queue) { return 1e-9 * wgpuQueueGetTimestampPeriod(queue); }

@@ -44,7 +44,8 @@ fn write_quad(which: u32, row: u32, quad: u32, dim: u32, elements: vec4f) {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
+    let workgroup = workgroup_of(builtins, thread);
     let s = params.sizes;
     let w = params.workspace;
     let starts = tables[params.chunks + 2u * workgroup.id.y];

@@ -17,7 +17,8 @@ const TOKENS = THREADS / 16u;
 @group(0) @binding(8) var<storage, read_write> workspace: array<vec4f>;
 
 @compute @workgroup_size(THREADS)
-fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
+    let workgroup = workgroup_of(builtins, thread);
     let s = params.sizes;
     let w = params.workspace;
     let starts = tables[params.chunks + 2u * workgroup.id.y];

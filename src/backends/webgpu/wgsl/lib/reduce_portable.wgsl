@@ -1,7 +1,15 @@
 // Reductions over each 16 consecutive threads, through workgroup memory. The whole workgroup must call them.
 
-struct Workgroup {
+struct Builtins {
     @builtin(workgroup_id) id: vec3u,
+}
+
+struct Workgroup {
+    id: vec3u,
+}
+
+fn workgroup_of(builtins: Builtins, thread: u32) -> Workgroup {
+    return Workgroup(builtins.id);
 }
 
 var<workgroup> lane_values: array<vec4f, THREADS>;

@@ -213,7 +213,8 @@ fn finish(workgroup: Workgroup, thread: u32, item: Item, softmax: ptr<function, 
 }
 
 @compute @workgroup_size(THREADS)
-fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
+    let workgroup = workgroup_of(builtins, thread);
     let assigned = tables[params.items + 2u * workgroup.id.y];
     let details = tables[params.items + 2u * workgroup.id.y + 1u];
     let head = workgroup.id.x;

@@ -46,7 +46,8 @@ fn query_element(tile: vec4u, kv_head: u32, row: u32, j: u32) -> f32 {
 }
 
 @compute @workgroup_size(THREADS)
-fn main(workgroup: Workgroup, @builtin(local_invocation_index) thread: u32) {
+fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
+    let workgroup = workgroup_of(builtins, thread);
     let kv_head = workgroup.id.x;
     let tile = tables[params.tiles + workgroup.id.y / params.row_blocks * 2u];
     if tile.z == 0u {

@@ -1,0 +1,24 @@
+// The page's model, tokenizer and benchmark, for Python to check.
+import { timeDecode } from "../../page/benchmark.js";
+import { loadLlama } from "../../page/demo/llama.js";
+import { readJson } from "../../page/demo/model-files.js";
+import { Tokenizer } from "../../page/demo/tokenizer.js";
+
+export async function tokenizes(_device, { source, texts }) {
+  const tokenizer = new Tokenizer(await readJson(source, "tokenizer.json"));
+  return texts.map((text) => {
+    const ids = tokenizer.encode(text);
+    return { ids, text: new TextDecoder().decode(Uint8Array.from(ids.flatMap((id) => [...tokenizer.bytes(id)]))) };
+  });
+}
+
+/** The logits after each chunk. */
+export async function givesLogits(device, { source, chunks, options }) {
+  const model = await loadLlama(device, source, () => {});
+  const sequence = model.makeCache(options).sequence();
+  const logits = [];
+  for (const tokens of chunks) logits.push([...(await model.read(sequence, tokens))]);
+  return { logits, nbytes: sequence.cache.nbytes };
+}
+
+export const timesDecode = timeDecode;
