@@ -32,6 +32,7 @@ endif()
 
 # The programs of the outside project, so that the sanitizers and clang-tidy see them too.
 enable_language(C)
+set_source_files_properties(../install/from_c.c PROPERTIES COMPILE_DEFINITIONS "EXPECTED_VERSION=\"${PROJECT_VERSION}\"")
 add_executable(from_c ../install/from_c.c)
 add_library(from_cpp OBJECT ../install/from_cpp.cc)
 target_link_libraries(from_c PRIVATE longfold m)
