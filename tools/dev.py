@@ -80,6 +80,7 @@ def cuda(arguments: list[str]) -> None:
     run("the C++ tests", [builds.RELEASE_TREE / "tests/cpp/longfold_tests", "--gtest_filter=*/cuda*"], env=variables)
     names = (
         "bench.py::test_flashinfer_computes_the_same_attention",
+        "cache_latent.py",
         "cuda.py",
         "cuda_graphs.py",
         "cuda_memory.py",
@@ -87,6 +88,7 @@ def cuda(arguments: list[str]) -> None:
         "paged.py",
         "operators.py",
         "manual.py::test_python[cuda]",
+        "transformers_architectures.py::TestLatent",
     )
     tests = [f"tests/python/test_{name}" for name in names]
     run("the Python tests", [environment.PYTHON, "-m", "pytest", *tests], env=variables)

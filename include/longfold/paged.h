@@ -91,7 +91,8 @@ class PagedKernels {
   /// The same for an exact page; zero if neither side is quantized.
   std::size_t exact_head_bytes() const;
   std::size_t workspace_bytes(const PagedCapacity& capacity) const;
-  /// The kernel that serves a row of so many queries of this type: on CUDA "decode", "prefill" or the slow "general".
+  /// The kernel that serves a row of so many queries of this type: on CUDA "decode", "sliced", "prefill" or
+  /// the slow "general".
   std::string_view kernel(int heads, std::int64_t queries, DType dtype) const;
 
   /// Writes the new tokens: keys of [tokens, kv_heads, head_dim], after RoPE, and values of [tokens, kv_heads,

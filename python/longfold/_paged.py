@@ -87,7 +87,10 @@ class PagedKernels:
         )
 
     def kernel(self, *, heads: int, queries: int, dtype: Any) -> str:
-        """The kernel that serves a row of so many queries: on CUDA "decode", "prefill" or the slow "general"."""
+        """The kernel that serves a row of so many queries.
+
+        On CUDA it is "decode", "sliced", "prefill" or the slow "general".
+        """
         counts = _options.integer("heads", heads), _options.integer("queries", queries, 64)
         return self._native.kernel(*counts, _options.dtype_name(dtype))
 

@@ -145,8 +145,8 @@ def test_a_model_on_the_gpu_generates_as_with_its_own_cache(architecture, beams)
 
 def test_a_model_whose_keys_are_not_finite_is_stopped():
     model = tiny_model("llama").cuda()
-    model.model.layers[0].self_attn.k_proj.weight.data[0] = float("inf")
     cache = longfold.transformers.enable(model)
+    model.model.layers[0].self_attn.k_proj.weight.data[0] = float("inf")
     with torch.no_grad(), pytest.raises(ValueError, match="held NaN, inf"):
         model(torch.tensor([[1, 2, 3]], device="cuda"), past_key_values=cache)
     assert cache.get_seq_length() == 0

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from cuda_support import NEEDS_CUDA
 from architecture_sweep import VOCABULARY, WINDOW, small_model, verdict, worst_error
 from plug_in_support import assert_same_generation, assert_same_logits, exact_cache, feed, generate, relative_error
 from tiny_models import random_tokens, tiny_model
@@ -170,13 +171,24 @@ class TestLatent:
         assert expanded == [1, 32, 1, 1]  # A projection with a hook is also asked for its matrix, once.
         assert_same_logits(found, model(TOKENS[:1, :103]).logits[:, 100:])
 
-    def test_int4_takes_under_30_percent_of_transformers_latents(self):
+    @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+    def test_int4_takes_under_30_percent_of_transformers_latents(self, device):
         sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_hidden_layers": 1}
-        model = small_model("deepseek_v3", num_attention_heads=1, num_key_value_heads=1, **sizes).bfloat16()
-        cache, own, tokens = enable(model, "int4"), DynamicCache(), random_tokens(1, 6144)
+        model = small_model("deepseek_v3", num_attention_heads=1, num_key_value_heads=1, **sizes)
+        model.to(device, torch.bfloat16)
+        cache, own, tokens = enable(model, "int4"), DynamicCache(), random_tokens(1, 6144).to(device)
         model(tokens[:, :64], past_key_values=own)
         model(tokens, past_key_values=cache, logits_to_keep=1)
         assert cache.nbytes < 0.3 * (own.layers[0].keys.nbytes + own.layers[0].values.nbytes) * 6144 / 64
+
+    @NEEDS_CUDA
+    def test_generating_on_a_gpu_gives_transformers_logits(self):
+        sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 100}
+        model, prompt = small_model("deepseek_v3", **sizes).to("cuda", torch.float16), random_tokens(2, 400).cuda()
+        options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        result = model.generate(prompt, past_key_values=enable(model, "int8"), max_new_tokens=70, **options)
+        found, want = torch.stack(result.logits, dim=1), model.float()(result.sequences).logits[:, 399:-1]
+        assert (found - want).norm() < 0.03 * want.norm()
 
     @pytest.mark.parametrize("options", [{"values": "int4"}, {"device": "webgpu"}], ids=str)
     def test_values_that_are_stored_apart(self, options):

@@ -57,14 +57,20 @@ def rotaries(module: Any) -> list[tuple[str, Any, str]]:
 
 
 def numbers_in_use(rotary: Any, prefix: str) -> tuple[Any, ...]:
-    """All that says how it will turn keys. A decoding step waits for this."""
-    buffers = rotary._buffers[prefix + _FREQUENCIES], rotary._buffers.get(f"{prefix}original_{_FREQUENCIES}")
-    return vars(rotary).get(f"{prefix}attention_scaling"), *(None if x is None else x.tolist() for x in buffers)
+    """All that says how it will turn keys. A decoding step waits for this, and on a GPU for each buffer's copy."""
+    original = _original(rotary, prefix) if _type_of(rotary, prefix) in _CHANGING_TYPES else None
+    return vars(rotary).get(f"{prefix}attention_scaling"), rotary._buffers[prefix + _FREQUENCIES].tolist(), original
+
+
+def _original(rotary: Any, prefix: str) -> Any:
+    """The frequencies that it was made with, to which one that changes with the length goes back."""
+    buffer = rotary._buffers.get(f"{prefix}original_{_FREQUENCIES}")
+    return None if buffer is None else buffer.tolist()
 
 
 def lasting_numbers(rotary: Any, prefix: str) -> list[Any]:
     """What of them belongs to the model, whatever its type and whatever lengths it has seen."""
-    scaling, used, original = numbers_in_use(rotary, prefix)
+    (scaling, used, _), original = numbers_in_use(rotary, prefix), _original(rotary, prefix)
     if (kind := _type_of(rotary, prefix)) not in _CHANGING_TYPES:
         return [scaling, torch.tensor(used).bfloat16().tolist(), used if original not in (None, used) else None]
     config, options = rotary.config, {"layer_type": prefix[:-1]} if prefix else {}
