@@ -105,7 +105,6 @@ class NvidiaWheels:
 DEPENDENCIES: dict[str, CondaPackages | NvidiaWheels | WgpuWheel] = {
     "highway": CondaPackages(("libhwy ==1.4.0",)),
     "googletest": CondaPackages(("gtest ==1.15.2",)),
-    "google-benchmark": CondaPackages(("benchmark ==1.9.1",)),
     "nlohmann-json": CondaPackages(("nlohmann_json ==3.12.0",)),
     "xxhash": CondaPackages(("xxhash ==0.8.3",)),
     "wgpu-native": WgpuWheel("0.32.0"),
@@ -121,7 +120,7 @@ DEPENDENCIES: dict[str, CondaPackages | NvidiaWheels | WgpuWheel] = {
     # For `./dev arm`. This build of Highway needs a newer libgcc than GCC 12's, so it brings one.
     "highway-aarch64": CondaPackages(("libhwy ==1.3.0", "libgcc >=14"), platform="linux-aarch64"),
     "wgpu-native-aarch64": WgpuWheel("0.32.0", platform="manylinux_2_28_aarch64"),
-    # For `./dev web`. Emscripten's package asks for an older Binaryen than it can link with, so that has its own prefix.
+    # For `./dev web`. Emscripten's package asks for an older Binaryen than it can link with, so that is kept apart.
     "emscripten": CondaPackages(("emscripten ==4.0.9",), with_dependencies=True),
     "web-tools": CondaPackages(
         ("binaryen ==121", "biome ==2.4.10", "esbuild ==0.28.0", "nodejs ==26.10.0", "typescript ==5.9.3"),
