@@ -163,7 +163,7 @@ def test_eval(longfold, model_folder, document):
     assert all(f"{row['kl_divergence']:.2e}" in table and f"{row['perplexity']:#.4g}" in table for row in rows[1:])
     assert " transformers " in table  # Not folded.
     assert table.splitlines()[-1].startswith("The smallest of these formats that is safe for this model is int8")
-    assert "At least 55% of each one's context is in the cold tier" in table
+    assert "At least 55% of each scored token's context is compressed" in table
 
 
 def test_eval_pools_texts_and_adds_rows_for_chunks_and_outliers(longfold, model_folder, document):
@@ -240,6 +240,8 @@ def test_a_peer_that_is_not_installed_is_reported(longfold, model_folder, monkey
         ("ask notes.txt", "no terminal to type one in"),
         ("ask notes.txt --json", "needs a question"),
         ("ask notes.txt nots.pdf", "cannot read nots.pdf"),
+        ("ask notes.txt Who likes tea?", "there is no file Who; if that word is part of the question"),
+        ("ask notes.txt .", "cannot read .: Is a directory"),
         ("ask notes.txt Who? --dtype f64", "invalid choice"),
         ("ask notes.txt Who? --format int5", "unknown format 'int5'; the formats are f16"),
         ("ask notes.txt Who? --format int4/", "unknown format ''"),

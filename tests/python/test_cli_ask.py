@@ -8,7 +8,7 @@ import sys
 
 import pytest
 import torch
-from cli_support import TEXT, result_of
+from cli_support import TEXT, assert_refused, result_of
 from tiny_models import save_checkpoint, tiny_model
 
 from longfold.cli.conversation import Conversation
@@ -27,6 +27,17 @@ def test_several_files_and_a_pipe_are_read_under_their_names(longfold, model_fol
         longfold("ask", "both", "Who?", *options)
     )
     assert result_of(longfold("ask", "both", "--question", "a", *options))["answer_tokens"] == 6
+
+
+def test_a_named_pipe_after_the_files_is_a_document_and_no_question(longfold, model_folder, document):
+    """As a shell passes `<(command)`."""
+    reader, writer = os.pipe()
+    os.write(writer, b"Ada likes coffee.")
+    os.close(writer)
+    with os.fdopen(reader, "rb") as pipe:
+        outcome = longfold("ask", document, f"/dev/fd/{reader}", "--model", model_folder, "--json")
+        assert pipe.read() == b""
+    assert_refused(outcome, "needs a question")
 
 
 def conversation_about(text, folder, longest=1024):

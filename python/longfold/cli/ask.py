@@ -113,9 +113,16 @@ def run(args: argparse.Namespace) -> int:
 def _files_and_question(args: argparse.Namespace) -> tuple[list[Path], str | None]:
     """A last word that looks like a file's name is one, so that a slip in it is not asked as a question."""
     *others, last = args.words
-    is_file = args.question is not None or not others or _FILE_NAME.fullmatch(last) or os.path.isfile(last)  # noqa: PTH113
+    is_file = args.question is not None or not others or _may_name_a_file(last)
     names, question = (args.words, args.question) if is_file else (others, last)
+    if stray := [name for name in names[1:] if name.isalpha() and not _may_name_a_file(name)]:
+        raise CommandError(f"there is no file {stray[0]}; if that word is part of the question, put it all in quotes")
     return list(dict.fromkeys(map(Path, names))), question
+
+
+def _may_name_a_file(word: str) -> bool:
+    """What exists need not be a regular file: a shell's `<(command)` is a pipe."""
+    return bool(_FILE_NAME.fullmatch(word)) or os.path.exists(word)  # noqa: PTH110  Path's raises for a long word.
 
 
 def _check_question(question: str) -> None:

@@ -46,7 +46,7 @@ def read_document(path: Path, encoding: str | None = None) -> str:
     else:
         raise CommandError(
             f"{name} is a binary file ({found['mime_type']}), and not text, a PDF or a DOCX; "
-            "if it is text after all, name its encoding, as in --encoding utf-16-le"
+            "if it is text after all, name its encoding, as in --encoding utf-8 or --encoding utf-16-le"
         )
 
     text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

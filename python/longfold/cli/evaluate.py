@@ -166,10 +166,14 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _text_name(file: Path | None) -> str:
+    return name_of(file) if file else "the built-in text"
+
+
 def _divide(
     file: Path | None, token_ids: list[int], scored: int, needles: int, tiers: Tiers, checkpoint: Checkpoint
 ) -> _Text:
-    name, prompt_tokens = name_of(file) if file else "the built-in text", len(token_ids) - scored - 1
+    name, prompt_tokens = _text_name(file), len(token_ids) - scored - 1
     cold_share = tiers.least_cold_share(range(prompt_tokens, len(token_ids) - 1)) if prompt_tokens > 0 else 0
     if cold_share <= 0.5:
         raise CommandError(
@@ -228,12 +232,12 @@ def _choose_tokens(args: argparse.Namespace, checkpoint: Checkpoint, file: Path 
             return token_ids[: min(_DEFAULT_TOKENS, limit)]
         if len(token_ids) > limit:
             raise CommandError(
-                f"{file} has at least {len(token_ids):,} tokens, more than {context}; "
+                f"{name_of(file)} has at least {len(token_ids):,} tokens, more than {context}; "
                 f"pass --tokens {limit} to use its start"
             )
         return token_ids
     if args.tokens > limit:
         raise CommandError(f"--tokens {args.tokens} is more than {context}")
     if args.tokens > len(token_ids):
-        raise CommandError(f"--tokens is {args.tokens}, but {file or 'the built-in text'} has {len(token_ids):,}")
+        raise CommandError(f"--tokens is {args.tokens}, but {_text_name(file)} has {len(token_ids):,}")
     return token_ids[: args.tokens]

@@ -63,11 +63,11 @@ def print_scores(rows: Sequence[Row], setting: Mapping[str, Any], columns: Mappi
     """`columns` maps fields to their headings."""
     caption = [
         f"The last {setting['scored_tokens']:,} tokens of each text are scored, against Transformers' own cache.",
-        "The 95% interval of a KL divergence reaches about as far as its ± says.",
-        f"At least {int(100 * setting['cold_share'])}% of each one's context is in the cold tier.",
+        "The ± of a KL divergence is about how far its 95% interval reaches.",
+        f"At least {int(100 * setting['cold_share'])}% of each scored token's context is compressed.",
     ]
     if needles := setting.get("needles"):
-        caption.append(f"Needles: of {needles} facts planted in the cold tier, the share retrieved exactly.")
+        caption.append(f"Needles is the share that the model repeats of {needles} facts in the compressed text.")
     if missing := dict.fromkeys(row["missing"] for row in rows if "missing" in row):
         caption.append(f"For the missing peers: pip install {' '.join(missing)}")
     print_table(

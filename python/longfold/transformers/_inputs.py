@@ -6,7 +6,7 @@ import torch
 from torch.utils import _pytree as pytree
 from transformers import Cache
 
-from longfold.transformers._active import parameter_names
+from longfold.transformers._active import cache_parameter, parameter_names
 from longfold.transformers._columns import NewColumns
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
@@ -57,7 +57,7 @@ def refuse_what_cannot_be_served(decoder: Any, names: list[str], cache: Cache, a
         if value is None:
             continue
         if value is cache and name not in names and name != "past_key_values":
-            raise ValueError(f"the model would ignore a cache given as {name}; pass it as past_key_values")
+            raise ValueError(f"the model would ignore a cache given as {name}; pass it as {cache_parameter(decoder)}")
         if isinstance(value, Cache) and value is not cache:
             raise ValueError(
                 "the model was given two caches, and would ignore one; PEFT's prefix tuning, which adds its own, "
