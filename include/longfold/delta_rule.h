@@ -8,7 +8,7 @@
 
 namespace longfold {
 
-/// Each may have any float type. Head h reads key head h / (heads / key_heads). Both sizes are at most 256.
+/// Each may have any float type. Head h reads key head h / (heads / key_heads). key_dim <= 256 and value_dim <= 512.
 struct DeltaInputs {
   Tensor q;     ///< [batch, tokens, key_heads, key_dim]
   Tensor k;     ///< [batch, tokens, key_heads, key_dim]
@@ -60,7 +60,8 @@ DeltaOutputs gated_delta_rule(const DeltaInputs& inputs, const DeltaOptions& opt
 
 /// The gradient of each input, from those of the outputs; one of the final state that is unset counts as zeros.
 /// Nothing need be kept from the forward call. The gradients lie where q lies. Those of q, k and v have their type, the
-/// others are f32, and the initial state has one only if it was given. `gate_gradients` receives those of `options.gate`.
+/// others are f32, and the initial state has one only if it was given. `gate_gradients` receives those of
+/// `options.gate`.
 DeltaInputs gated_delta_rule_backward(const DeltaInputs& inputs, const DeltaOutputs& gradients,
                                       const DeltaOptions& options = {}, DeltaGate* gate_gradients = nullptr);
 

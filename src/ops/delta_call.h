@@ -28,7 +28,8 @@ struct DeltaActivations {
 /// Inputs have any strides. Results are to be filled; they are row-major, but for what `empty_output` adds on WebGPU,
 /// and for `state_v_first`. States always come as views of [sequences, heads, key_dim, value_dim].
 struct DeltaCall {
-  static constexpr int kMaxDim = 256;
+  static constexpr int kMaxKeyDim = 256;
+  static constexpr int kMaxValueDim = 512;
   static constexpr int kMaxHeads = 1024;
   static constexpr float kNormFloor = 1e-6F;  ///< Added to a sum of squares.
 

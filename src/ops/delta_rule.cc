@@ -153,20 +153,20 @@ class Arguments {
     return shape;
   }
 
-  void check_axes(std::string_view name, const Shape& shape) const {
+  void check_axes(std::string_view name, const Shape& shape, int max_dim) const {
     require(shape.size() == 4, operation_, ": ", name, " has the shape ", shape,
             ", but needs four axes: [batch, tokens, heads, dim]");
     require(shape[2] > 0 && shape[2] <= DeltaCall::kMaxHeads, operation_, ": ", name, " has the shape ", shape,
             ", but its heads, the third axis, must number from 1 to ", DeltaCall::kMaxHeads);
-    require(shape[3] > 0 && shape[3] <= DeltaCall::kMaxDim, operation_, ": ", name, " has the shape ", shape,
-            ", but its head size must be from 1 to ", DeltaCall::kMaxDim);
+    require(shape[3] > 0 && shape[3] <= max_dim, operation_, ": ", name, " has the shape ", shape,
+            ", but its head size must be from 1 to ", max_dim);
   }
 
   void check_vectors() {
     const Shape& q = inputs_.q.shape();
     const Shape& v = inputs_.v.shape();
-    check_axes("q", q);
-    check_axes("v", v);
+    check_axes("q", q, DeltaCall::kMaxKeyDim);
+    check_axes("v", v, DeltaCall::kMaxValueDim);
     expect("q", inputs_.q, q, "");
     expect("k", inputs_.k, q, "that of q");
     expect("v", inputs_.v, {q[0], q[1], v[2], v[3]}, "with the batch and tokens of q");

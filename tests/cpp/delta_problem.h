@@ -10,8 +10,9 @@
 
 namespace longfold::test {
 
-/// By the names of the fields of `DeltaInputs`, `DeltaGate` and `DeltaOutputs`. Arguments are the inputs and the gradients of the
-/// outputs; results are the outputs and the gradients of the inputs. So both have the same names and shapes.
+/// By the names of the fields of `DeltaInputs`, `DeltaGate` and `DeltaOutputs`. Arguments are the inputs and the
+/// gradients of the outputs; results are the outputs and the gradients of the inputs. So both have the same names and
+/// shapes.
 using DeltaValues = std::map<std::string, Values>;
 
 struct DeltaSpec {
@@ -23,14 +24,14 @@ struct DeltaSpec {
   int group = 2;
   int key_dim = 32;
   int value_dim = 32;
-  DType dtype = DType::kF32;  ///< Of q, k and v.
+  DType dtype = DType::kF32;       ///< Of q, k and v.
   std::optional<DType> q_dtype{};  ///< In place of that.
   std::optional<DType> k_dtype{};
   DType gate_dtype = DType::kF32;
   std::optional<DType> gradient_dtype{};  ///< Of the gradient of out; `dtype` if unset.
   bool normalises = true;
   std::optional<float> scale{};
-  float decay = 0.03F;  ///< g is -decay |N(0, 1)|. The default keeps a fifth of the state over 64 tokens.
+  float decay = 0.03F;    ///< g is -decay |N(0, 1)|. The default keeps a fifth of the state over 64 tokens.
   bool has_gate = false;  ///< The call then computes about that g from "g", "a_log" and "dt_bias".
   bool has_dt_bias = true;
   int beta_limit = 0;  ///< If it is 1 or 2, the call takes the sigmoid of beta, times this.

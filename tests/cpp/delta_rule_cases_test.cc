@@ -1,5 +1,5 @@
 // The one list of delta rule cases, on every device and on every instruction set that this CPU has.
-// A GPU compiles a shader for each multiple of 32 that a size rounds up to, so the sizes keep to four of those.
+// A GPU compiles a shader for each multiple of 32 that a size rounds up to, so the sizes keep to a few of those.
 #include <algorithm>
 #include <cmath>
 
@@ -71,6 +71,8 @@ std::vector<Case> cases_of_any_length() {
       {"dims_256_1", {.tokens = 70, .key_dim = 256, .value_dim = 1}},
       {"dims_1_256", {.tokens = 70, .key_dim = 1, .value_dim = 256, .normalises = false}},
       {"dims_256", {.tokens = 66, .group = 1, .key_dim = 256, .value_dim = 256}},
+      {"dims_256_512", {.tokens = 66, .group = 1, .key_dim = 256, .value_dim = 512, .state_v_first = true}},
+      {"dims_7_499", {.tokens = 67, .key_dim = 7, .value_dim = 499}},
       {"no_norm", {.key_heads = 2, .normalises = false}},
       {"given_scale", {.scale = -0.7F}},
       {"no_final_state", {.has_final_state = false}},
@@ -166,7 +168,12 @@ std::vector<Case> cases() {
   for (Case c : std::vector<Case>{
            {"ends_early", ending_early},
            {"ends_early_f16_odd",
-            {.cu_seqlens = uneven, .unused_tokens = 3, .group = 1, .key_dim = 7, .value_dim = 19, .dtype = DType::kF16}},
+            {.cu_seqlens = uneven,
+             .unused_tokens = 3,
+             .group = 1,
+             .key_dim = 7,
+             .value_dim = 19,
+             .dtype = DType::kF16}},
            {"ends_early_equal_lengths", {.cu_seqlens = starts_of({70, 70}), .unused_tokens = 9}},
            {"ends_early_after_steps", {.cu_seqlens = steps, .unused_tokens = 2}},
            {"ends_at_once", {.cu_seqlens = starts_of({0, 0}), .unused_tokens = 70, .has_gate = true}},
@@ -237,6 +244,7 @@ std::vector<Case> tensor_core_cases() {
       {"keys_64", {.key_dim = 64, .value_dim = 64}},
       {"keys_104_values_96", {.key_dim = 104, .value_dim = 96}},
       {"values_256", {.key_dim = 128, .value_dim = 256}},
+      {"values_512", {.key_dim = 128, .value_dim = 512}},
       {"more_blocks_than_multiprocessors", {.tokens = 70, .key_heads = 9, .group = 8, .key_dim = 64, .value_dim = 64}},
       {"many_sequences", {.batch = 131, .tokens = 17, .group = 1, .key_dim = 64}},
       {"slow_decay", {.tokens = 4000, .group = 1, .key_dim = 128, .decay = 1e-4F}},

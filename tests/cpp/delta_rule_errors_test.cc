@@ -45,9 +45,9 @@ TEST(DeltaErrors, NameAWrongNumberOfAxesOrHeads) {
 }
 
 TEST(DeltaErrors, NameAHeadSizeOutOfRange) {
-  const std::string size = ", but its head size must be from 1 to 256";
-  expect_refusal(&DeltaInputs::q, zeros({3, 5, 2, 257}), "q has the shape [3, 5, 2, 257]" + size);
-  expect_refusal(&DeltaInputs::v, zeros({3, 5, 4, 257}), "v has the shape [3, 5, 4, 257]" + size);
+  const std::string size = ", but its head size must be from 1 to ";
+  expect_refusal(&DeltaInputs::q, zeros({3, 5, 2, 257}), "q has the shape [3, 5, 2, 257]" + size + "256");
+  expect_refusal(&DeltaInputs::v, zeros({3, 5, 4, 513}), "v has the shape [3, 5, 4, 513]" + size + "512");
   expect_refusal(&DeltaInputs::v, zeros({3, 5, 4, 0}), "v has the shape [3, 5, 4, 0]" + size);
 }
 

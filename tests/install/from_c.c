@@ -1,6 +1,7 @@
 /* The C API, from C. Takes the name of a device and a path that it may write. */
 #include <longfold/longfold.h>
 #include <math.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -200,6 +201,12 @@ static void run_the_delta_rule(void) {
   EXPECT(is_near(last_element(gradients.beta), 15) && last_element(a_log_gradient) == 0);
   longfold_tensor_free(gradients.q), longfold_tensor_free(gradients.k), longfold_tensor_free(gradients.v);
   longfold_tensor_free(gradients.g), longfold_tensor_free(a_log);
+
+  /* The struct of an earlier header ends before the sigmoid, so nothing from there on is read. */
+  options.size = offsetof(longfold_delta_options, use_beta_sigmoid);
+  options.scale = 2;
+  CALL(longfold_gated_delta_rule(&inputs, &options, &out, NULL));
+  EXPECT(is_near(last_element(out), 30));
   longfold_tensor_free(inputs.q), longfold_tensor_free(inputs.k), longfold_tensor_free(inputs.v);
   longfold_tensor_free(inputs.g), longfold_tensor_free(inputs.beta);
 }

@@ -275,17 +275,21 @@ def test_cu_seqlens_on_the_gpu_are_not_waited_for_and_may_change_in_a_graph(inde
 
 @NEEDS_CUDA
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("is_packed", [False, True], ids=["batch", "packed"])
-def test_flash_linear_attentions_layer_trains_and_decodes_as_with_its_own_functions(is_packed, monkeypatch):
+@pytest.mark.parametrize(
+    ("heads", "is_packed"),
+    [({}, False), ({"expand_v": 1, "head_dim": 128, "num_v_heads": 4, "allow_neg_eigval": True}, True)],
+    ids=["default", "packed"],
+)
+def test_flash_linear_attentions_layer_trains_and_decodes_as_with_its_own_functions(heads, is_packed, monkeypatch):
     layers = pytest.importorskip("fla.layers.gated_deltanet")
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "expand_v": 1, "head_dim": 128, "num_heads": 2, "num_v_heads": 4}
-    start = layers.GatedDeltaNet(**sizes, allow_neg_eigval=True, layer_idx=0).cuda()
+    settings = {"hidden_size": 256, "num_heads": 2, "layer_idx": 0, **heads}  # By default, states of 256 x 512.
+    start = layers.GatedDeltaNet(**settings).cuda()
     x, target = torch.randn(2, *((1, 600) if is_packed else (2, 300)), 256, device="cuda")
     options = {"cu_seqlens": torch.tensor([0, 20, 400, 407, 600], device="cuda").int()} if is_packed else {}
 
     def run():
-        layer = layers.GatedDeltaNet(**sizes, allow_neg_eigval=True, layer_idx=0).cuda()
+        layer = layers.GatedDeltaNet(**settings).cuda()
         layer.load_state_dict(start.state_dict())
         optimizer, found, losses = torch.optim.Adam(layer.parameters(), 1e-3), {}, []
         with torch.autocast("cuda", torch.bfloat16), torch.no_grad():

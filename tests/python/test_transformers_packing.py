@@ -113,7 +113,9 @@ def test_the_trainer_takes_the_steps_of_separate_samples(kind, place, tmp_path):
     optimizer = torch.optim.SGD(twin.parameters(), rate)
     for _ in range(steps):
         optimizer.zero_grad()
-        losses = [F.cross_entropy(twin(x[None].to(place)).logits[0, :-1], x[1:].to(place), reduction="none") for x in SAMPLES]
+        losses = [
+            F.cross_entropy(twin(x[None].to(place)).logits[0, :-1], x[1:].to(place), reduction="none") for x in SAMPLES
+        ]
         torch.cat(losses).mean().backward()
         optimizer.step()
 

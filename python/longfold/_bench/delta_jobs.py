@@ -93,7 +93,9 @@ def time_delta_rule(
     The variant's rows are those of the step, and its samples those of the passes.
     """
     if not contestant.on_gpu:  # What a library sets up once is not the memory of a call.
-        contestant.forward_and_backward(_loaded(contestant, make_arrays(replace(shapes[0], tokens=2), dtype, Variant())))
+        contestant.forward_and_backward(
+            _loaded(contestant, make_arrays(replace(shapes[0], tokens=2), dtype, Variant()))
+        )
     jobs = _prepare(contestant, replace(shapes[0], tokens=1), dtype, variant, {"decode": contestant.step})
     passes = {"forward": contestant.forward, "fwd+bwd": contestant.forward_and_backward}
     for shape in shapes:

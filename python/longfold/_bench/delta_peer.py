@@ -38,7 +38,9 @@ class Peer:
         return {"out": out, "state": state}
 
     def differentiate(self, kernel: Kernel, inputs: Tensors) -> Tensors:
-        leaves = {name: inputs[name].detach().requires_grad_() for name in (*INPUTS, "A_log", "dt_bias") if name in inputs}
+        leaves = {
+            name: inputs[name].detach().requires_grad_() for name in (*INPUTS, "A_log", "dt_bias") if name in inputs
+        }
         out, _ = self.call(kernel, inputs | leaves)
         gradients = torch.autograd.grad(out, list(leaves.values()), inputs["grad_out"])
         return {"out": out, **{name: x for name, x in zip(leaves, gradients, strict=True) if name in INPUTS}}

@@ -126,7 +126,9 @@ def _solve(arrays: Arrays, row: int, first: int, key_head: int, margin: int) -> 
         heads = slice(key_head * width, (key_head + 1) * width)
         if name in ("A_log", "dt_bias"):
             return (heads,)
-        return (slice(row, row + 1), heads) if name.endswith("state") else (slice(row, row + 1), slice(begin, end), heads)
+        return (
+            (slice(row, row + 1), heads) if name.endswith("state") else (slice(row, row + 1), slice(begin, end), heads)
+        )
 
     lead = min(first, margin)
     begin, end = first - lead, first + _WINDOW + margin

@@ -63,7 +63,9 @@ def with_channel_gates(
             state = state if value_decay is None else state * value_decay[along_values]
             piece = _piece(inputs, token, state)
             out, state = (
-                _step_by_column(forward, piece, options, along_values) if has_column_beta else forward(piece, options, True)
+                _step_by_column(forward, piece, options, along_values)
+                if has_column_beta
+                else forward(piece, options, True)
             )
             outs.append(_cast(out, zeros.dtype))
         states.append(state)

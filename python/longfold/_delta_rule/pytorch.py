@@ -49,12 +49,13 @@ def differentiable_forward(inputs: Inputs, options: Options, output_final_state:
 
 def _needs_no_operator(inputs: Inputs) -> bool:
     """On CUDA, the dispatcher alone takes many times as long as a decoding step."""
-    if not inputs.q.is_cuda or not inputs.q.dtype == getattr(inputs.k, "dtype", None) == getattr(inputs.v, "dtype", None):
+    if not inputs.q.is_cuda or not inputs.q.dtype == getattr(inputs.k, "dtype", None) == getattr(
+        inputs.v, "dtype", None
+    ):
         return False
     records = torch.is_grad_enabled()
     return all(
-        x is None
-        or (_core.is_plain_cuda_tensor(x) and not (records and x.requires_grad) and not _has_tangent(x))
+        x is None or (_core.is_plain_cuda_tensor(x) and not (records and x.requires_grad) and not _has_tangent(x))
         for x in inputs[:-1]
     )
 

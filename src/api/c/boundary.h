@@ -68,13 +68,15 @@ std::optional<T> unless_zero(T value) {
 
 DType dtype_of(longfold_dtype dtype);
 
-/// The caller's struct, or `defaults`. It is the first release's, so there is no smaller one to fill up yet.
+/// The caller's struct, or `defaults`. One that an earlier header made with `earlier_size` has defaults for the rest.
 template <typename Options>
-Options options_or(const Options* options, const Options& defaults) {
+Options options_or(const Options* options, Options defaults, std::size_t earlier_size = sizeof(Options)) {
   if (options == nullptr) return defaults;
-  core::require(options->size == sizeof(Options), "a struct of options has the size ", options->size, ", not ",
-                sizeof(Options), ": start it from its _INIT macro, and use a library as new as the header");
-  return *options;
+  core::require(options->size == sizeof(Options) || options->size == earlier_size, "a struct of options has the size ",
+                options->size, ", not ", sizeof(Options),
+                ": start it from its _INIT macro, and use a library as new as the header");
+  std::memcpy(&defaults, options, options->size);
+  return defaults;
 }
 
 /// A tensor for the caller, if it has asked for one. The handle is made first, so that nothing can fail after the work.

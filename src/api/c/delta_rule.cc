@@ -2,6 +2,7 @@
 #include "longfold/delta_rule.h"
 
 #include <array>
+#include <cstddef>
 
 #include "api/c/boundary.h"
 
@@ -17,7 +18,8 @@ DeltaInputs inputs_of(const longfold_delta_tensors* inputs) {
 }
 
 longfold_delta_options given_or_default(const longfold_delta_options* options) {
-  return options_or<longfold_delta_options>(options, LONGFOLD_DELTA_OPTIONS_INIT);
+  return options_or<longfold_delta_options>(options, LONGFOLD_DELTA_OPTIONS_INIT,
+                                            offsetof(longfold_delta_options, use_beta_sigmoid));
 }
 
 DeltaOptions options_of(const longfold_delta_options& options, bool wants_final_state) {
@@ -43,7 +45,8 @@ longfold_status longfold_gated_delta_rule(const longfold_delta_tensors* inputs, 
   return guarded([&] {
     Result first(given(out, "out"));
     Result second(final_state);
-    DeltaOutputs outputs = gated_delta_rule(inputs_of(inputs), options_of(given_or_default(options), final_state != nullptr));
+    DeltaOutputs outputs =
+        gated_delta_rule(inputs_of(inputs), options_of(given_or_default(options), final_state != nullptr));
     first.give(std::move(outputs.out));
     if (outputs.final_state) second.give(std::move(*outputs.final_state));
   });

@@ -14,7 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kMaxDim = core::DeltaCall::kMaxDim;
+constexpr int kMaxDim = std::max(core::DeltaCall::kMaxKeyDim, core::DeltaCall::kMaxValueDim);
 HWY_ALIGN constexpr float kZeros[kMaxDim] = {};
 
 struct Step {

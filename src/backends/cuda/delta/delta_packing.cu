@@ -110,8 +110,8 @@ __global__ void __launch_bounds__(kThreads) fill_unreached(const __grid_constant
   for (std::int64_t i = warp() * gridDim.x + blockIdx.x; i < heads; i += kWarps * gridDim.x) {
     const auto sequence = static_cast<int>(i / whole.heads);
     const auto head = static_cast<int>(i % whole.heads);
-    const bool has_tokens = bounds.starts != nullptr ? start_of(bounds, sequence) < start_of(bounds, sequence + 1)
-                                                     : whole.tokens_each > 0;
+    const bool has_tokens =
+        bounds.starts != nullptr ? start_of(bounds, sequence) < start_of(bounds, sequence + 1) : whole.tokens_each > 0;
     if (has_tokens && is_valid) continue;
     for (int column = lane(); column < whole.value_dim; column += kWarp) {
       const StateColumn source(state_at(states.source, sequence), head, column, whole.key_dim);

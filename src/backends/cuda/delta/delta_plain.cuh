@@ -29,7 +29,7 @@ template <typename Use>
 void with_width(int key_dim, Use use) {
   if (key_dim <= 64) return use(std::integral_constant<int, 64>());
   if (key_dim <= 128) return use(std::integral_constant<int, 128>());
-  use(std::integral_constant<int, core::DeltaCall::kMaxDim>());
+  use(std::integral_constant<int, core::DeltaCall::kMaxKeyDim>());
 }
 
 /// Loads `count` elements that lie `step` apart, and zeros after them. All the loads are in flight at once.

@@ -11,9 +11,9 @@
 // may overflow that f32 holds. The chunked form marks each sequence in which it meets a number that is not finite, and
 // the recurrence then takes those sequences again.
 //
-// The chunks of all sequences form one list. A round takes as much of it as the workspace holds, so at most one sequence
-// crosses the edge between two rounds. A round may be cut further, into pieces that are scanned side by side. No launch
-// depends on the lengths of packed sequences, so the host need not know them.
+// The chunks of all sequences form one list. A round takes as much of it as the workspace holds, so at most one
+// sequence crosses the edge between two rounds. A round may be cut further, into pieces that are scanned side by side.
+// No launch depends on the lengths of packed sequences, so the host need not know them.
 #pragma once
 
 #include <array>

@@ -60,7 +60,8 @@ struct PlacedCall {
   /// At least as many as there are.
   std::int64_t chunks(int chunk_tokens) const {
     if (delta.device_bounds != nullptr) {
-      return std::min(bounds.tokens, (bounds.tokens + std::int64_t{whole.sequences} * (chunk_tokens - 1)) / chunk_tokens);
+      return std::min(bounds.tokens,
+                      (bounds.tokens + std::int64_t{whole.sequences} * (chunk_tokens - 1)) / chunk_tokens);
     }
     std::int64_t count = 0;
     for (const core::DeltaSequence& sequence : delta.sequences) count += core::ceil_div(sequence.count, chunk_tokens);
@@ -71,7 +72,8 @@ struct PlacedCall {
     const bool is_short = longest < kFewestTiledTokens ||
                           (delta.device_bounds != nullptr && bounds.tokens <= kTokensOfSteps * whole.sequences);
     const DType dtype = whole.inputs.v.dtype;
-    const bool has_one_type = whole.inputs.q.dtype == dtype && whole.inputs.k.dtype == dtype && whole.out.dtype == dtype;
+    const bool has_one_type =
+        whole.inputs.q.dtype == dtype && whole.inputs.k.dtype == dtype && whole.out.dtype == dtype;
     return !(is_short && whole.pass == DeltaPass::kOutputs) && has_one_type &&
            tiled::takes(dtype, whole.key_dim, whole.value_dim);
   }
@@ -156,8 +158,8 @@ class Rounds {
   int most_chunks(std::size_t chunk_bytes, std::size_t budget) const {
     if (chunk_bytes == 0) return kMaxChunks;
     if (chunk_bytes > budget && budget < kWorkspaceBytes) {
-      throw OutOfMemory(core::text("gated_delta_rule: ", method_.chunk_tokens, " tokens of all heads need ", chunk_bytes,
-                                   " bytes of working memory, but a buffer may have only ", budget));
+      throw OutOfMemory(core::text("gated_delta_rule: ", method_.chunk_tokens, " tokens of all heads need ",
+                                   chunk_bytes, " bytes of working memory, but a buffer may have only ", budget));
     }
     return static_cast<int>(std::clamp<std::size_t>(budget / chunk_bytes, 1, kMaxChunks));
   }

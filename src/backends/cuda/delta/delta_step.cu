@@ -1,8 +1,8 @@
 // A decoding step: one token of each sequence. The state is read once and written once.
 //
-// A block takes 32 columns of one head's state, and each of its warps 32 keys of those. A thread has two tiles of 4 x 4.
-// For few sequences the time is one trip to memory and the instructions around it. So addresses are worked out while
-// the kernel before this one ends, and every load is issued before any is used.
+// A block takes 32 columns of one head's state, and each of its warps 32 keys of those. A thread has two tiles of 4
+// x 4. For few sequences the time is one trip to memory and the instructions around it. So addresses are worked out
+// while the kernel before this one ends, and every load is issued before any is used.
 #include <algorithm>
 
 #include "backends/cuda/delta/delta_chunk.cuh"
@@ -12,7 +12,7 @@
 namespace longfold::cuda {
 namespace {
 
-constexpr int kMaxWarps = core::DeltaCall::kMaxDim / kWarp;
+constexpr int kMaxWarps = core::DeltaCall::kMaxKeyDim / kWarp;
 constexpr int kMaxSequences = 65535;  ///< Of a launch.
 
 /// The first axis of each tensor is the sequences.
@@ -193,7 +193,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, 3) take_step(const __grid_co
     }
   }
   target.store(state);
-  if (out.halves != nullptr) store_element(out.halves, out.dtype, 0, step.scale * norm(qq) * (decay * by_q + qk * update));
+  if (out.halves != nullptr)
+    store_element(out.halves, out.dtype, 0, step.scale * norm(qq) * (decay * by_q + qk * update));
 }
 
 /// Whether four neighbours along `axis` are an aligned vector.

@@ -4,7 +4,6 @@
 // once finds B and C by starting from zeros, and the transition M by starting from the identity with values of zero.
 // Here these are chained in f32, which gives the true state at each cut. The scan proper then starts from those.
 #include <algorithm>
-#include <cstdlib>
 
 #include "backends/cuda/delta/delta_tiled.cuh"
 #include "common/numbers.h"
@@ -104,13 +103,12 @@ void join_pieces(Call& call, const DeltaRound& round, const View& transitions) {
 }
 
 int piece_chunks(const DeltaRound& round, int multiprocessors, int chunks, int longest) {
-  constexpr int kMaxPieces = 32;
+  constexpr int kMaxPieces = 16;  // They are chained one after the other.
   constexpr int kFewestChunks = 8;
   // The first scan makes about three times the work in all, so a sequence must be cut well finer than that.
   constexpr int kFewestPieces = 6;
   const int blocks = round.heads * core::ceil_div(round.value_dim, 2 * kSlice);
-  int pieces = std::clamp(multiprocessors / blocks, 1, kMaxPieces);
-  if (const char* knob = std::getenv("LF_PIECES")) pieces = std::atoi(knob);  // KNOB
+  const int pieces = std::clamp(multiprocessors / blocks, 1, kMaxPieces);
   const int length = std::max(core::ceil_div(chunks, pieces), kFewestChunks);
   return std::min(longest, chunks) >= kFewestPieces * length ? length : chunks;
 }

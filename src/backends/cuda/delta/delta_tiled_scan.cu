@@ -403,7 +403,8 @@ void launch_scan(Call& call, Scan scan, Yield yield, unsigned spans, unsigned ki
 void find_cuts(Call& call, DeltaRound& round) {
   const auto one_for_each_piece = [&](std::int64_t columns) {
     const std::int64_t head = round.key_dim * columns;
-    return View{call.scratch<float>(round.pieces * round.heads * head), DType::kF32, {round.heads * head, head, columns, 1}};
+    return View{
+        call.scratch<float>(round.pieces * round.heads * head), DType::kF32, {round.heads * head, head, columns, 1}};
   };
   for (unsigned direction = 0; direction < round.directions(); ++direction) {
     round.cuts.at(direction) = one_for_each_piece(round.value_dim);

@@ -30,8 +30,12 @@ void dispatch(Context& context, const core::DeltaCall& call, const char* file, c
   if (gate != nullptr && gate->dt_bias) views[3] = {*gate->dt_bias};
   const std::vector<Operand> inputs = place_inputs(context, views);
 
-  Params params{
-      {}, {}, word(call.heads()), word(call.inputs.g.shape()[1]), word(call.used_tokens()), call.activations.beta_limit};
+  Params params{{},
+                {},
+                word(call.heads()),
+                word(call.inputs.g.shape()[1]),
+                word(call.used_tokens()),
+                call.activations.beta_limit};
   std::vector<WGPUBuffer> buffers;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const auto [first, second, third] = inputs[i].three_strides();

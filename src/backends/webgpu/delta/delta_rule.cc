@@ -21,8 +21,10 @@ class Runner {
 
   void steps(const DeltaOutputs& outputs) {
     const auto count = std::ssize(call_.sequences);
-    // Inputs from the host share one buffer. Those of a token take less than three rows of the largest state.
-    const std::size_t token_bytes = sizeof(float) * call_.heads() * (3 * core::DeltaCall::kMaxDim + 2);
+    // Inputs from the host share one buffer.
+    constexpr int kMostFloats =
+        2 * core::DeltaCall::kMaxKeyDim + core::DeltaCall::kMaxValueDim + 2;  // Of a head's token.
+    const std::size_t token_bytes = sizeof(float) * call_.heads() * kMostFloats;
     const std::int64_t batch = capacity(state_bytes() + token_bytes, 1);
     for (SequenceGroup group{0, 0, {}}; group.first < count; group.first += batch) {
       group.count = std::min(batch, count - group.first);
@@ -48,8 +50,8 @@ class Runner {
       for (const Round& round : group.rounds) {
         const bool is_last = &round == &group.rounds.back();
         const Operand source = load_round(group, round, false, nullptr, state).front();
-        Results results(context_,
-                        {tokens_of(outputs.out, round), is_last ? states_to_fill(outputs.final_state, group) : Views()});
+        Results results(
+            context_, {tokens_of(outputs.out, round), is_last ? states_to_fill(outputs.final_state, group) : Views()});
         state = is_last ? results[1] : carried(group, round);
         kernels_.scan({&source, 1}, *state, results[0]);
         results.fetch();
@@ -74,8 +76,8 @@ class Runner {
         const Round& round = group.rounds[index];
         const std::array sources = load_round(group, round, true, &upstream, states[index], d_state);
         const auto view = [&](const Tensor& tensor) { return tokens_of(tensor, round); };
-        Results results(context_,
-                        views_of(gradients, view, index == 0 ? states_to_fill(gradients.initial_state, group) : Views()));
+        Results results(
+            context_, views_of(gradients, view, index == 0 ? states_to_fill(gradients.initial_state, group) : Views()));
         d_state = index == 0 ? results[kExtra] : carried(group, round);
         kernels_.scan(sources, *d_state, unwritten());
         kernels_.products();

@@ -15,7 +15,8 @@ const GROUPS = 8u;
 const ROW_QUADS = 16u;
 const THREADS = GROUPS * ROW_QUADS;
 const VALUE_QUADS = GROUPS * QUADS;
-const STAGE = 2u;
+// The tokens between two barriers. Each thread loads at most one quad of their vectors.
+const STAGE = min(2u, THREADS / VALUE_QUADS);
 
 // The vectors of a token, in the order of their products.
 const D_OUT = 0u;
