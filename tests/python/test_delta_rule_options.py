@@ -16,14 +16,14 @@ COMMON = {"use_qk_l2norm_in_kernel": True, "output_final_state": True}
 ACTIVATED = {"use_gate_in_kernel": True, "use_beta_sigmoid_in_kernel": True}
 
 
-def recurrence(q, k, v, g=None, beta=None, initial_state=None, gk=None, gv=None, A_log=None, dt_bias=0, **options):
+def recurrence(q, k, v, g=None, beta=None, initial_state=None, gk=None, gv=None, dt_bias=0, **options):
     """Returns the output, the final states, and the state before each token."""
     q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
     g = torch.zeros_like(v[..., 0]) if g is None else g
     beta = torch.ones_like(v[..., 0]) if beta is None else beta
     if options.get("use_gate_in_kernel"):
-        g = -A_log.exp() * F.softplus(g + dt_bias)
+        g = -options["A_log"].exp() * F.softplus(g + dt_bias)
     if options.get("use_beta_sigmoid_in_kernel"):
         beta = beta.sigmoid() * (2 if options.get("allow_neg_eigval") else 1)
     beta = beta if beta.ndim == 4 else beta[..., None]

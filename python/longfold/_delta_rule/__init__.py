@@ -37,7 +37,7 @@ def gated_delta_rule(
     max_num_seqs: int | None = None,
     *,
     use_gate_in_kernel: bool = False,
-    A_log: Array | None = None,
+    A_log: Array | None = None,  # noqa: N803
     dt_bias: Array | None = None,
     gk: Array | None = None,
     gv: Array | None = None,
@@ -121,7 +121,7 @@ def gated_delta_rule_backward(
     state_v_first: bool = False,
     cu_seqlens: Iterable[int] | None = None,
     use_gate_in_kernel: bool = False,
-    A_log: Array | None = None,
+    A_log: Array | None = None,  # noqa: N803
     dt_bias: Array | None = None,
     device: Device | str = "auto",
 ) -> tuple[Array, ...]:
@@ -186,6 +186,6 @@ def _graph_chunks(inputs: Inputs, max_num_seqs: int | None, chunk_size: int) -> 
     sequences = len(inputs.cu_seqlens) - 1
     if max_num_seqs not in (None, sequences):
         raise ValueError(
-            f"max_num_seqs is {max_num_seqs}, but cu_seqlens has {sequences} sequences; repeat its last entry to fill it"
+            f"max_num_seqs is {max_num_seqs}, but cu_seqlens has {sequences} sequences; fill it with its last entry"
         )
     return int(-(-inputs.q.shape[1] // chunk_size) + sequences - 1)
