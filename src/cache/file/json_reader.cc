@@ -27,6 +27,15 @@ bool convert(std::string_view word, Number& number, Base... base) {
   return stop == end && error == std::errc();
 }
 
+#ifndef __cpp_lib_to_chars
+/// LLVM's standard library may have no `from_chars` for floats, and `strtod` goes by the locale.
+bool convert(std::string_view word, double& number) {
+  const Json parsed = Json::parse(word, nullptr, false);
+  if (parsed.is_number()) number = parsed.get<double>();
+  return parsed.is_number();
+}
+#endif
+
 Json value_of(std::string_view word) {
   if (word == "null") return nullptr;
   if (word == "true" || word == "false") return word == "true";
