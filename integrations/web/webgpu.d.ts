@@ -43,7 +43,7 @@ interface GPUDevice {
   }): Promise<GPUComputePipeline>;
   createBindGroup(descriptor: {
     layout: GPUBindGroupLayout;
-    entries: { binding: number; resource: { buffer: GPUBuffer } }[];
+    entries: { binding: number; resource: { buffer: GPUBuffer; size?: number } }[];
   }): GPUBindGroup;
   pushErrorScope(filter: "validation" | "out-of-memory" | "internal"): void;
   popErrorScope(): Promise<GPUError | null>;

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/webgpu/runtime/gpu.h"
 #include "backends/webgpu/runtime/runtime.h"
 #include "longfold/error.h"
 #include "webgpu_objects.h"
@@ -49,7 +50,9 @@ val view_of(const void* data, std::size_t bytes) {
   return val(emscripten::typed_memory_view(bytes, static_cast<const std::uint8_t*>(data)));
 }
 
-[[noreturn]] void refuse() { throw longfold::DeviceError("the library has asked a browser for what only a native GPU has"); }
+[[noreturn]] void refuse() {
+  throw longfold::DeviceError("the library has asked a browser for what only a native GPU has");
+}
 
 }  // namespace
 
@@ -110,6 +113,7 @@ void wgpuBufferRelease(WGPUBuffer buffer) {
 WGPUStatus wgpuAdapterGetInfo(WGPUAdapter adapter, WGPUAdapterInfo* info) {
   adapter->name = adapter->object["name"].as<std::string>();
   info->device = longfold::webgpu::to_wgpu(adapter->name);
+  info->vendorID = adapter->object["isNvidia"].isTrue() ? longfold::webgpu::kNvidia : 0;
   info->adapterType = adapter->object["isDiscrete"].isTrue() ? WGPUAdapterType_DiscreteGPU : WGPUAdapterType_Unknown;
   return WGPUStatus_Success;
 }
@@ -128,7 +132,8 @@ WGPUStatus wgpuDeviceGetLimits(WGPUDevice device, WGPULimits* limits) {
 }
 
 WGPUBool wgpuDeviceHasFeature(WGPUDevice device, WGPUFeatureName feature) {
-  return feature == WGPUFeatureName_Subgroups && device->object["device"]["features"].call<bool>("has", val("subgroups"));
+  return feature == WGPUFeatureName_Subgroups &&
+         device->object["device"]["features"].call<bool>("has", val("subgroups"));
 }
 
 WGPUQueue wgpuDeviceGetQueue(WGPUDevice device) { return wrap<WGPUQueueImpl>(device->object); }
@@ -167,18 +172,21 @@ const void* wgpuBufferGetConstMappedRange(WGPUBuffer buffer, std::size_t /*offse
 
 void wgpuBufferUnmap(WGPUBuffer buffer) { buffer->mapped = std::vector<std::byte>(); }
 
-void wgpuQueueWriteBuffer(WGPUQueue queue, WGPUBuffer buffer, std::uint64_t offset, const void* data, std::size_t size) {
+void wgpuQueueWriteBuffer(WGPUQueue queue, WGPUBuffer buffer, std::uint64_t offset, const void* data,
+                          std::size_t size) {
   queue->object["device"]["queue"].call<void>("writeBuffer", buffer->object, number(offset), view_of(data, size));
 }
 
 // Pipelines.
 
-WGPUBindGroupLayout wgpuDeviceCreateBindGroupLayout(WGPUDevice device, const WGPUBindGroupLayoutDescriptor* descriptor) {
+WGPUBindGroupLayout wgpuDeviceCreateBindGroupLayout(WGPUDevice device,
+                                                    const WGPUBindGroupLayoutDescriptor* descriptor) {
   const val entries = array_of(descriptor->entries, descriptor->entryCount, [](const WGPUBindGroupLayoutEntry& entry) {
     const char* type = entry.buffer.type == WGPUBufferBindingType_Storage ? "storage" : "read-only-storage";
     if (entry.buffer.type == WGPUBufferBindingType_Uniform) type = "uniform";
     const val buffer = object_of({{"type", val(type)}, {"hasDynamicOffset", val(entry.buffer.hasDynamicOffset != 0)}});
-    return object_of({{"binding", val(entry.binding)}, {"visibility", val(number(entry.visibility))}, {"buffer", buffer}});
+    return object_of(
+        {{"binding", val(entry.binding)}, {"visibility", val(number(entry.visibility))}, {"buffer", buffer}});
   });
   return create<WGPUBindGroupLayoutImpl>(device, "createBindGroupLayout", object_of({{"entries", entries}}));
 }
@@ -189,7 +197,8 @@ WGPUPipelineLayout wgpuDeviceCreatePipelineLayout(WGPUDevice device, const WGPUP
   return create<WGPUPipelineLayoutImpl>(device, "createPipelineLayout", object_of({{"bindGroupLayouts", layouts}}));
 }
 
-WGPUComputePipeline wgpuDeviceCreateComputePipeline(WGPUDevice device, const WGPUComputePipelineDescriptor* descriptor) {
+WGPUComputePipeline wgpuDeviceCreateComputePipeline(WGPUDevice device,
+                                                    const WGPUComputePipelineDescriptor* descriptor) {
   const val compute = object_of({{"module", descriptor->compute.module->object},
                                  {"entryPoint", val(longfold::webgpu::to_string(descriptor->compute.entryPoint))}});
   return create<WGPUComputePipelineImpl>(device, "createComputePipeline",
@@ -197,13 +206,12 @@ WGPUComputePipeline wgpuDeviceCreateComputePipeline(WGPUDevice device, const WGP
 }
 
 WGPUBindGroup wgpuDeviceCreateBindGroup(WGPUDevice device, const WGPUBindGroupDescriptor* descriptor) {
-  const val entries = array_of(descriptor->entries, descriptor->entryCount, [](const WGPUBindGroupEntry& entry) {
-    val resource = object_of({{"buffer", entry.buffer->object}});
-    if (entry.size != WGPU_WHOLE_SIZE) resource.set("size", number(entry.size));
-    return object_of({{"binding", val(entry.binding)}, {"resource", resource}});
-  });
-  return create<WGPUBindGroupImpl>(device, "createBindGroup",
-                                   object_of({{"layout", descriptor->layout->object}, {"entries", entries}}));
+  const val parts = val::array();
+  for (const WGPUBindGroupEntry& entry : std::span(descriptor->entries, descriptor->entryCount)) {
+    parts.call<void>("push", entry.binding, entry.buffer->object,
+                     entry.size == WGPU_WHOLE_SIZE ? val::undefined() : val(number(entry.size)));
+  }
+  return wrap<WGPUBindGroupImpl>(device->object.call<val>("bindGroup", descriptor->layout->object, parts));
 }
 
 // Commands.
@@ -253,7 +261,9 @@ void wgpuQueueSubmit(WGPUQueue queue, std::size_t count, const WGPUCommandBuffer
 
 WGPUStatus wgpuAdapterGetLimits(WGPUAdapter, WGPULimits*) { refuse(); }
 WGPUBool wgpuAdapterHasFeature(WGPUAdapter, WGPUFeatureName) { refuse(); }
-WGPUFuture wgpuAdapterRequestDevice(WGPUAdapter, const WGPUDeviceDescriptor*, WGPURequestDeviceCallbackInfo) { refuse(); }
+WGPUFuture wgpuAdapterRequestDevice(WGPUAdapter, const WGPUDeviceDescriptor*, WGPURequestDeviceCallbackInfo) {
+  refuse();
+}
 WGPUQuerySet wgpuDeviceCreateQuerySet(WGPUDevice, const WGPUQuerySetDescriptor*) { refuse(); }
 void wgpuCommandEncoderResolveQuerySet(WGPUCommandEncoder, WGPUQuerySet, std::uint32_t, std::uint32_t, WGPUBuffer,
                                        std::uint64_t) {
@@ -274,7 +284,8 @@ void poll(WGPUDevice /*device*/) {}
 
 Handle<WGPUShaderModule> compile(WGPUDevice device, const WGPUShaderModuleDescriptor& descriptor) {
   const val code(to_string(reinterpret_cast<const WGPUShaderSourceWGSL*>(descriptor.nextInChain)->code));
-  return Handle<WGPUShaderModule>(create<WGPUShaderModuleImpl>(device, "createShaderModule", object_of({{"code", code}})));
+  return Handle<WGPUShaderModule>(
+      create<WGPUShaderModuleImpl>(device, "createShaderModule", object_of({{"code", code}})));
 }
 
 std::vector<Handle<WGPUAdapter>> enumerate_adapters(WGPUInstance) { refuse(); }

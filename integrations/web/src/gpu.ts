@@ -6,12 +6,20 @@ import { RetiredBuffers } from "./retired.js";
 
 const FILTERS = ["validation", "internal", "out-of-memory"] as const;
 
+/** A path through these is a layout and then its buffers. */
+interface BindGroups {
+  group?: GPUBindGroup;
+  after: WeakMap<object, BindGroups>;
+}
+
 export class Gpu {
   readonly device: GPUDevice;
   readonly name: string;
+  readonly isNvidia: boolean;
   readonly isDiscrete: boolean;
   isRecording = false;
   readonly #retired: RetiredBuffers;
+  readonly #bindGroups: BindGroups = { after: new WeakMap() };
   /** It lasts: the caches have counted tokens that the GPU did not store. */
   #failure: LongfoldError | undefined;
   #errorsKnown: Promise<unknown> = Promise.resolve();
@@ -20,20 +28,40 @@ export class Gpu {
   constructor(device: GPUDevice, info: GPUAdapterInfo | undefined, isDiscrete: boolean | undefined) {
     this.device = device;
     this.name = info?.description || [info?.vendor, info?.architecture].join(" ").trim() || "an unnamed GPU";
+    this.isNvidia = /nvidia/i.test(`${info?.vendor} ${this.name}`);
     // WebGPU does not tell. The other makers' GPUs may be integrated, and then need short submits.
-    this.isDiscrete = isDiscrete ?? /nvidia/i.test(`${info?.vendor} ${this.name}`);
+    this.isDiscrete = isDiscrete ?? this.isNvidia;
     this.#retired = new RetiredBuffers(device);
     device.lost.then(({ reason, message }) => {
       this.#failure = new DeviceError(`${this.name} is lost, with all that it held: ${message || reason}`);
     });
   }
 
-  // These three are for native/webgpu.cc.
+  // These four are for native/webgpu.cc.
 
   createBuffer(size: number, usage: number): GPUBuffer {
     // `map` reads a copy, since the library goes on to reuse the buffer.
     const own = usage & GPUBufferUsage.MAP_READ ? GPUBufferUsage.COPY_SRC | GPUBufferUsage.COPY_DST : usage;
     return this.device.createBuffer({ size, usage: own });
+  }
+
+  /**
+   * `parts` are each entry's binding, buffer and size. The layout settles all but the buffers. The library forgets a
+   * caller's buffer after each call, so its groups are kept here for as long as the buffers live.
+   */
+  bindGroup(layout: GPUBindGroupLayout, parts: unknown[]): GPUBindGroup {
+    const entries = Array.from({ length: parts.length / 3 }, (_, index) => {
+      const [binding, buffer, size] = parts.slice(3 * index) as [number, GPUBuffer, number | undefined];
+      return { binding, resource: { buffer, size } };
+    });
+    let known = this.#bindGroups;
+    for (const key of [layout, ...entries.map((entry) => entry.resource.buffer)]) {
+      const next = known.after.get(key) ?? { after: new WeakMap() };
+      known.after.set(key, next);
+      known = next;
+    }
+    known.group ??= this.device.createBindGroup({ layout, entries });
+    return known.group;
   }
 
   retire(buffer: GPUBuffer): void {

@@ -24,13 +24,21 @@ std::int64_t span_count(const core::AttendItem& item) {
   return spans;
 }
 
-/// How many workgroups a multiprocessor runs at once, going by the registers that NVIDIA's compiler gives each shader.
-/// A dispatch of a few more would take up to half as long again.
-std::size_t resident_workgroups(const core::PageFormat& format, Tiling tiling) {
+/// How many workgroups a multiprocessor runs at once, going by the registers that NVIDIA's compiler gives each shader,
+/// and by 48 KiB of workgroup memory for all. A dispatch of a few more would take up to half as long again.
+std::size_t resident_workgroups(const core::PageFormat& format, Tiling tiling, const PlanLimits& limits) {
   const int query_items = tiling.row_blocks * format.keys.dim;
   const bool is_large = query_items > 128 && query_items <= 256;
-  if (!format.is_quantized()) return is_large ? 3 : 4;
-  return is_large && (has_table(format.keys) || has_table(format.values)) ? 2 : 3;
+  if (format.is_quantized()) return is_large ? 2 : 3;
+  return is_large || (limits.has_warps && !limits.has_subgroups) ? 3 : 4;
+}
+
+/// On NVIDIA's GPUs a few blocks of rows are faster as a tile each, since one block's shader needs fewer registers and
+/// the others find its codes in the L2 cache. Two blocks still gain from sharing the look-ups of a table. Other head
+/// sizes have not been timed so.
+bool prefers_single_blocks(const core::PageFormat& format, std::uint64_t blocks) {
+  const bool looks_up = has_table(format.keys) || has_table(format.values);
+  return format.keys.dim == 128 && !format.keys.basis && (blocks == 4 || (blocks == 2 && !looks_up));
 }
 
 /// The bytes of a host mask that an item's queries need uploaded: some once, and some for each.
@@ -115,6 +123,8 @@ AttendPlanner::AttendPlanner(const core::AttendCall& call, const PlanLimits& lim
   }
   const auto blocks = std::bit_ceil(static_cast<std::uint64_t>(core::ceil_div(most_rows, 4)));
   tiling_.row_blocks = static_cast<int>(std::min<std::uint64_t>(blocks, kPagesTimesBlocks));
+  if (limits.has_warps && cold_format_ != nullptr && prefers_single_blocks(*cold_format_, blocks))
+    tiling_.row_blocks = 1;
   while (tiling_.row_blocks > 1 && bytes_per_tile() > scratch_bytes_) tiling_.row_blocks /= 2;
   tiling_.pages = kPagesTimesBlocks / tiling_.row_blocks;
   const unsigned threads_per_column = std::max(16 * tiling_.pages / (padded(call.value_dim()) / 4), 1);
@@ -152,7 +162,7 @@ std::int64_t AttendPlanner::most_slots() const {
 }
 
 std::size_t AttendPlanner::workgroups(const core::PageFormat& format) const {
-  return limits_.multiprocessors * resident_workgroups(format, tiling_);
+  return limits_.multiprocessors * resident_workgroups(format, tiling_, limits_);
 }
 
 int AttendPlanner::pages_per_step(const core::PageFormat& format,
@@ -258,9 +268,13 @@ void AttendPlanner::plan_items(Batch& batch, PageSet& set, std::span<const std::
     const std::size_t wanted = steps_per_item > 4 ? std::max<std::size_t>(steps * places / total_steps, 1)
                                                   : core::ceil_div(steps, steps_per_item);
     const std::size_t splits = std::min({wanted, steps, most_splits});
+    // The longer splits come first, so that they are dealt out to different multiprocessors.
+    const auto edge = [&](std::size_t split) {
+      return (steps / splits * split + std::min(split, steps % splits)) * pages;
+    };
     for (std::size_t split = 0; split < splits; ++split) {
-      const std::size_t begin = steps * split / splits * pages;
-      const std::size_t end = std::min(steps * (split + 1) / splits * pages, count);
+      const std::size_t begin = edge(split);
+      const std::size_t end = std::min(edge(split + 1), count);
       set.items.push_back({static_cast<std::size_t>(&seen[index][begin] - set.spans.data()), end - begin, index,
                            split * tiles + index, static_cast<int>(split) < slots});
     }

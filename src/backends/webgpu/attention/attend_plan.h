@@ -77,10 +77,13 @@ struct PlanLimits {
   std::int64_t work;
   int multiprocessors;
   std::size_t slabs;
+  bool has_warps = false;
+  bool has_subgroups = false;
 };
 
 inline PlanLimits limits_of(const Capabilities& device) {
-  return {device.max_buffer_bytes, device.work_per_submit, device.multiprocessors, device.slabs_per_dispatch};
+  return {device.max_buffer_bytes,   device.work_per_submit, device.multiprocessors,
+          device.slabs_per_dispatch, device.has_warps,       device.has_subgroups};
 }
 
 /// The kernels take head sizes in eights.

@@ -20,7 +20,7 @@ int first_staged_item(const core::SideFormat& keys) { return keys.is_quantized()
 
 void add_reduction(Shader& shader, const Capabilities& device) {
   shader.include(device.has_subgroups ? "lib/reduce_subgroup.wgsl" : "lib/reduce_portable.wgsl");
-  if (device.has_subgroups) shader.begin_with(runtime::subgroups_directive());
+  if (device.has_subgroups) shader.begin_with(runtime::subgroups_directive()).define("HAS_WARPS", device.has_warps);
 }
 
 Shader& add_query_digits(Shader& shader, std::size_t stages) {
@@ -116,8 +116,8 @@ const Pipeline& prepare_pipeline(Context& context, int dim, std::size_t stages, 
 
 bool can_stage(const Capabilities& device, int key_dim, const core::PageFormat& cold, int query_stride, Tiling tiling) {
   const int items = query_stride - first_staged_item(cold.keys);
-  const int bytes = kFixedBytes + key_dim + 4 * (level_pairs(cold.keys) + level_pairs(cold.values)) +
-                    16 * items * tiling.row_blocks;
+  const int bytes =
+      kFixedBytes + key_dim + 4 * (level_pairs(cold.keys) + level_pairs(cold.values)) + 16 * items * tiling.row_blocks;
   return padded(key_dim) * tiling.row_blocks <= kExchangeItems && std::cmp_less_equal(bytes, device.workgroup_bytes);
 }
 

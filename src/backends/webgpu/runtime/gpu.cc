@@ -71,6 +71,7 @@ Capabilities capabilities_of(const Adapter& adapter, const DeviceOptions& option
                                       options.portable ? kDefaultWorkgroupBytes : kMostWorkgroupBytes),
           .slabs_per_dispatch = !options.portable && grants(runtime::binding_array_features()) ? kSlabsInArray : 1,
           .has_subgroups = !options.portable && grants({runtime::subgroups_feature()}),
+          .has_warps = adapter.vendor == kNvidia,
           .has_timestamps = !options.portable && grants({WGPUFeatureName_TimestampQuery}),
           .work_per_submit = work,
           .multiprocessors = is_discrete ? 132 : 32};
@@ -89,7 +90,8 @@ std::optional<Adapter> describe(WGPUAdapter adapter) {
   wgpuAdapterAddRef(adapter);
   Adapter described{Handle<WGPUAdapter>(adapter),
                     {"webgpu:adopted", "webgpu", to_string(info.device), info.adapterType == WGPUAdapterType_CPU},
-                    info.adapterType};
+                    info.adapterType,
+                    info.vendorID};
   wgpuAdapterInfoFreeMembers(info);
   return described;
 }

@@ -15,10 +15,13 @@
 
 namespace longfold::webgpu {
 
+constexpr std::uint32_t kNvidia = 0x10DE;
+
 struct Adapter {
   Handle<WGPUAdapter> handle;
   DeviceInfo info;
   WGPUAdapterType type;
+  std::uint32_t vendor;  ///< Its PCI id.
 };
 
 /// It takes a reference of its own. The id is that of an adopted device. Nothing, if the adapter does not answer.
@@ -37,6 +40,7 @@ struct Capabilities {
 
   std::size_t slabs_per_dispatch = 1;  ///< For each side. More than one takes binding arrays.
   bool has_subgroups = false;
+  bool has_warps = false;  ///< NVIDIA's subgroups, each of which is 32 consecutive threads.
   bool has_timestamps = false;
   /// WebGPU tells neither a GPU's speed nor its size, so these two go by its kind. They are the multiply-adds that
   /// may go into one submit without nearing a driver's watchdog, and the units that run workgroups.

@@ -14,11 +14,16 @@ struct Workgroup {
 
 var<workgroup> strays: atomic<u32>;
 var<workgroup> has_strays: bool;
-var<workgroup> subgroup_values: array<vec4f, THREADS>;
+// NVIDIA's compiler keeps it though no code reaches it, and then a workgroup fewer fits a multiprocessor.
+var<workgroup> subgroup_values: array<vec4f, select(THREADS, 1u, HAS_WARPS)>;
 
 // WGSL does not say which threads share a subgroup, in which order, or that it is full. So each thread looks at whom
-// its shuffles reach, and unless all of them find their neighbours, the workgroup uses none.
+// its shuffles reach, and unless all of them find their neighbours, the workgroup uses none. NVIDIA does say, and
+// there the look would add a tenth to a step of decode at 32k tokens.
 fn workgroup_of(builtins: Builtins, thread: u32) -> Workgroup {
+    if HAS_WARPS {
+        return Workgroup(builtins.id, 16u);
+    }
     let width = min(builtins.subgroup_size, 16u);
     var faults = subgroupAdd(1u) ^ builtins.subgroup_size;
     faults |= subgroupShuffleXor(thread, 1u) ^ thread ^ 1u;
@@ -29,6 +34,10 @@ fn workgroup_of(builtins: Builtins, thread: u32) -> Workgroup {
     if width > 8u {
         faults |= subgroupShuffleXor(thread, 8u) ^ thread ^ 8u;
     }
+    if thread == 0u {
+        atomicStore(&strays, 0u);  // wgpu-native does not clear workgroup memory.
+    }
+    workgroupBarrier();
     if faults != 0u {
         atomicStore(&strays, 1u);
     }
