@@ -22,7 +22,11 @@ def _build_module() -> None:
     _fetch("emscripten", "web-tools", "highway", "nlohmann-json", "wgpu-native", "xxhash")
     os.environ["EM_BINARYEN_ROOT"] = str(_TOOLS)
     (toolchain,) = (_DOWNLOADS / "emscripten" / "lib").glob("emscripten-*/cmake/Modules/Platform/Emscripten.cmake")
-    options = {"CMAKE_TOOLCHAIN_FILE": str(toolchain), "LONGFOLD_DOWNLOAD_DIR": str(_DOWNLOADS), "LONGFOLD_WERROR": "ON"}
+    options = {
+        "CMAKE_TOOLCHAIN_FILE": str(toolchain),
+        "LONGFOLD_DOWNLOAD_DIR": str(_DOWNLOADS),
+        "LONGFOLD_WERROR": "ON",
+    }
     announce("Compiling the library to WebAssembly")
     builds.build_tree(_MODULE_TREE, _SOURCE, options, "module")
 

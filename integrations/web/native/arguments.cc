@@ -132,7 +132,8 @@ Tensor Value::host_tensor() const {
   double size = 1;
   for (const std::int64_t extent : shape) size *= extent < 0 ? NAN : static_cast<double>(extent);
   const auto length = data["length"].as<double>();
-  require(!shape.empty() && size == length, "has ", static_cast<std::int64_t>(length), " elements, but the shape ", shape);
+  require(!shape.empty() && size == length, "has ", static_cast<std::int64_t>(length), " elements, but the shape ",
+          shape);
   Tensor tensor = Tensor::empty(dtype, shape);
   if (length > 0) {
     const val bytes = val::global("Uint8Array").new_(data["buffer"], data["byteOffset"], data["byteLength"]);

@@ -48,7 +48,8 @@ val open_device(Arguments& arguments) {
 
 val record(Arguments& arguments) {
   const val calls = arguments["calls"].raw();
-  webgpu::record(arguments["device"].object<Device>(), wrap_encoder(arguments["encoder"].raw()).get(), [&] { calls(); });
+  webgpu::record(arguments["device"].object<Device>(), wrap_encoder(arguments["encoder"].raw()).get(),
+                 [&] { calls(); });
   return val::undefined();
 }
 
@@ -63,7 +64,8 @@ const std::vector<Function>& functions() {
   static const std::vector<Function> all = [] {
     std::vector<Function> list{
         {"openDevice", open_device}, {"record", record}, {"release", release_object}, {"heapBytes", heap_bytes}};
-    for (const auto& more : {cache_functions(), operation_functions()}) list.insert(list.end(), more.begin(), more.end());
+    for (const auto& more : {cache_functions(), operation_functions()})
+      list.insert(list.end(), more.begin(), more.end());
     return list;
   }();
   return all;

@@ -67,13 +67,23 @@ val attend_over_basis(Arguments& arguments) {
 struct DeltaArguments {
   explicit DeltaArguments(Arguments& arguments)
       : device(arguments["device"].object<Device>()),
-        inputs{arguments["q"].on(device),     arguments["k"].tensor(device),
-               arguments["v"].tensor(device), arguments["g"].tensor(device),
+        inputs{arguments["q"].on(device),        arguments["k"].tensor(device),
+               arguments["v"].tensor(device),    arguments["g"].tensor(device),
                arguments["beta"].tensor(device), arguments["initialState"].optional_tensor(device)} {
     options.device = device;
     arguments["scale"].set(options.scale);
     arguments["useQkL2normInKernel"].set(options.use_qk_l2norm);
+    arguments["useBetaSigmoidInKernel"].set(options.use_beta_sigmoid);
+    arguments["allowNegEigval"].set(options.allow_neg_eigval);
+    arguments["stateVFirst"].set(options.state_v_first);
     arguments["cuSeqlens"].set(options.cu_seqlens);
+    const Value a_log = arguments["ALog"];
+    const Value dt_bias = arguments["dtBias"];
+    if (arguments["useGateInKernel"].optional<bool>().value_or(false)) {
+      options.gate = {a_log.tensor(device), dt_bias.optional_tensor(device)};
+    }
+    for (const Value& given : {a_log, dt_bias})
+      given.require(options.gate || !given.is_given(), "needs useGateInKernel");
   }
 
   const Device& device;
@@ -97,7 +107,9 @@ val delta_backward(Arguments& arguments) {
   const DeltaOutputs upstream{arguments["gradOut"].tensor(call.device),
                               arguments["gradFinalState"].optional_tensor(call.device)};
   arguments.refuse_others();
-  const DeltaInputs gradients = gated_delta_rule_backward(call.inputs, upstream, call.options);
+  DeltaGate gate;
+  const DeltaInputs gradients =
+      gated_delta_rule_backward(call.inputs, upstream, call.options, call.options.gate ? &gate : nullptr);
   val result = val::object();
   result.set("q", to_js(gradients.q));
   result.set("k", to_js(gradients.k));
@@ -105,6 +117,8 @@ val delta_backward(Arguments& arguments) {
   result.set("g", to_js(gradients.g));
   result.set("beta", to_js(gradients.beta));
   if (gradients.initial_state) result.set("initialState", to_js(*gradients.initial_state));
+  if (call.options.gate) result.set("ALog", to_js(gate.a_log));
+  if (gate.dt_bias) result.set("dtBias", to_js(*gate.dt_bias));
   return result;
 }
 

@@ -9,7 +9,7 @@ import {
   openDevice,
   type Sequence,
 } from "longfold";
-import { readBuffer } from "../src/read-buffer.js";
+import { GpuTimer } from "./gpu-timer.js";
 
 const [HEADS, KV_HEADS, DIM] = [32, 8, 128];
 /** The cache grows by so many tokens at a time, as it does when a prompt is read. */
@@ -30,7 +30,7 @@ export interface Setting {
 export interface Timing {
   /** Of one layer. */
   bytes: number;
-  /** By the wall clock, with many calls in each submit. */
+  /** By the wall clock, with many calls in each submit: the host's time or the device's, whichever is longer. */
   microseconds: number;
   /** By the GPU's own clock, where the device has timestamp queries. */
   gpuMicroseconds?: number;
@@ -86,26 +86,6 @@ async function checkOutput(sequence: Sequence, format: Format, k: Floats, v: Flo
   }
 }
 
-/** Records some calls into one encoder, and gives their nanoseconds on the GPU if it can tell. */
-async function submitRound(device: Device, gpu: GPUDevice, calls: () => GpuTensor[]): Promise<number | undefined> {
-  const encoder = gpu.createCommandEncoder();
-  const querySet = gpu.features.has("timestamp-query") && gpu.createQuerySet({ type: "timestamp", count: 2 });
-  const stamp = (endOfPassWriteIndex: number) =>
-    querySet && encoder.beginComputePass({ timestampWrites: { querySet, endOfPassWriteIndex } }).end();
-  const ticks = gpu.createBuffer({ size: 16, usage: GPUBufferUsage.QUERY_RESOLVE | GPUBufferUsage.COPY_SRC });
-  stamp(0);
-  const results = device.record(encoder, calls);
-  stamp(1);
-  if (querySet) encoder.resolveQuerySet(querySet, 0, 2, ticks, 0);
-  gpu.queue.submit([encoder.finish()]);
-  const reading = readBuffer(gpu, ticks, 16);
-  for (const buffer of [ticks, ...results.map((result) => result.buffer)]) buffer.destroy();
-  const [begin, end] = new BigInt64Array((await reading).buffer);
-  if (!querySet) return undefined;
-  querySet.destroy();
-  return Number(end - begin);
-}
-
 /** `tokens` is a multiple of 2,048, and the format has no basis. */
 export async function timeDecode(device: Device, setting: Setting): Promise<Timing> {
   const { format, tokens } = setting;
@@ -122,33 +102,42 @@ export async function timeDecode(device: Device, setting: Setting): Promise<Timi
     }
     await checkOutput(sequence, format, k, v, q);
 
-    const onDevice: number[] = [];
-    let next = 0;
+    const timer = gpu && (await GpuTimer.open(gpu));
+    let onDevice: number[] = [];
+    let [calls, submits, next] = [1, 1, 0];
     /** Microseconds a call. A GPU gets several submits at once, so that recording overlaps with its work. */
-    const round = async (calls: number, submits: number) => {
+    const round = async (busyMicroseconds = 0) => {
       const start = performance.now();
-      const attend = () => Array.from({ length: calls }, () => sequence.attend(next++ % layers, onGpu[2]));
+      const attend = () => Array.from({ length: calls }, () => sequence.attend(next++ % layers, onGpu[2]).buffer);
       const submit = async () => {
-        if (gpu) return submitRound(device, gpu, attend);
-        for (let call = 0; call < calls; call++) await sequence.attend(next++ % layers, q);
+        for (let call = 0; !timer && call < calls; call++) await sequence.attend(next++ % layers, q);
+        const microseconds = await timer?.submit((encoder) => device.record(encoder, attend), busyMicroseconds);
+        if (microseconds) onDevice.push(microseconds / calls);
       };
-      for (const nanoseconds of await Promise.all(Array.from({ length: submits }, submit))) {
-        if (nanoseconds) onDevice.push(nanoseconds / 1000 / calls);
-      }
+      await Promise.all(Array.from({ length: submits }, submit));
       return (1000 * (performance.now() - start)) / calls / submits;
     };
-    let [calls, submits] = [1, 1];
-    const warmUntil = performance.now() + 1000 * setting.warmUpSeconds;
-    do {
-      const fitting = Math.ceil(100_000 / (await round(calls, submits))); // In a tenth of a second.
+    const measure = async (each: () => Promise<number>) => {
+      const warmUntil = performance.now() + 1000 * setting.warmUpSeconds;
+      do await each();
+      while (performance.now() < warmUntil);
+      onDevice = [];
+      const onWall: number[] = [];
+      while (onWall.length < ROUNDS) onWall.push(await each());
+      return median(onWall);
+    };
+
+    const microseconds = await measure(async () => {
+      const took = await round();
+      const fitting = Math.ceil(100_000 / took); // In a tenth of a second.
       calls = Math.min(fitting, 32);
       submits = Math.min(Math.ceil(fitting / calls), 32);
-    } while (performance.now() < warmUntil);
-    onDevice.length = 0;
-    const onWall: number[] = [];
-    while (onWall.length < ROUNDS) onWall.push(await round(calls, submits));
+      return took;
+    });
+    // A GPU that waits for the host lowers its clock. Inside a model it would have other work, so it gets some here.
+    if (median(onDevice) < 0.8 * microseconds) await measure(() => round(1.2 * microseconds * calls));
     await device.finish();
-    return { bytes: cache.nbytes / layers, microseconds: median(onWall), gpuMicroseconds: median(onDevice) };
+    return { bytes: cache.nbytes / layers, microseconds, gpuMicroseconds: median(onDevice) };
   } finally {
     cache.dispose();
     for (const { buffer } of onGpu) buffer.destroy();

@@ -50,7 +50,17 @@ export interface DeltaOptions {
   scale?: number;
   /** f32 [sequences, heads, keyDim, valueDim]; zeros if unset. */
   initialState?: Tensor;
+  /** Each row of q and k is first normalised. */
   useQkL2normInKernel?: boolean;
+  /** beta first becomes sigmoid(beta), or twice that with `allowNegEigval`. */
+  useBetaSigmoidInKernel?: boolean;
+  allowNegEigval?: boolean;
+  /** States are [sequences, heads, valueDim, keyDim]. */
+  stateVFirst?: boolean;
+  /** g first becomes -exp(ALog) * softplus(g + dtBias). Both are [heads], and dtBias is zeros if unset. */
+  useGateInKernel?: boolean;
+  ALog?: Tensor;
+  dtBias?: Tensor;
   /** For a batch of one that packs several sequences: where each begins, and last the number of tokens. */
   cuSeqlens?: ArrayLike<number>;
 }
@@ -63,7 +73,10 @@ export interface DeltaOutputs<Query extends Tensor> {
 export interface DeltaGradients<Query extends Tensor> extends Record<"q" | "k" | "v", Like<Query>> {
   g: Floats<Query>;
   beta: Floats<Query>;
+  /** These three are there if the call had them. */
   initialState?: Floats<Query>;
+  ALog?: Floats<Query>;
+  dtBias?: Floats<Query>;
 }
 
 function compute<Result>(

@@ -29,6 +29,8 @@ def calls():
     delta = [normal(1, 70, 2, 128), normal(1, 70, 2, 128), normal(1, 70, 2, 128), -normal(1, 70, 2).abs() / 9]
     delta.append(normal(1, 70, 2).sigmoid())
     packed = {"initial_state": normal(2, 2, 128, 128), "cu_seqlens": [0, 30, 70], "use_qk_l2norm_in_kernel": True}
+    gated = packed | {"use_gate_in_kernel": True, "A_log": normal(2) - 2, "dt_bias": normal(2), "state_v_first": True}
+    gated |= {"use_beta_sigmoid_in_kernel": True, "allow_neg_eigval": True}
     both = ["out", "lse"]
     return {
         "attention": (
@@ -39,7 +41,13 @@ def calls():
             1e-4,
         ),
         "f16_of_odd_size": (lf.attention, [normal(1, 2, 9, 21).half() for _ in "qkv"], {}, ["out"], 2e-3),
-        "merge": (lf.merge, [[normal(5, 3, 21).bfloat16() for _ in "ab"], [normal(5, 3) for _ in "ab"]], {}, both, 1e-2),
+        "merge": (
+            lf.merge,
+            [[normal(5, 3, 21).bfloat16() for _ in "ab"], [normal(5, 3) for _ in "ab"]],
+            {},
+            both,
+            1e-2,
+        ),
         "basis": (lf.basis_attention, basis, scores | {"k_scales": normal(90, 2) / 99, "window": 800}, both, 1e-4),
         "delta": (lf.gated_delta_rule, delta, packed | {"output_final_state": True}, ["out", "final_state"], 1e-4),
         "delta_backward": (
@@ -47,6 +55,14 @@ def calls():
             [*delta, normal(1, 70, 2, 128)],
             packed | {"grad_final_state": normal(2, 2, 128, 128), "scale": 0.3},
             ["q", "k", "v", "g", "beta", "initial_state"],
+            1e-4,
+        ),
+        "gated_delta": (lf.gated_delta_rule, delta, gated | {"output_final_state": True}, ["out", "final_state"], 1e-4),
+        "gated_delta_backward": (
+            lf.gated_delta_rule_backward,
+            [*delta, normal(1, 70, 2, 128)],
+            gated | {"grad_final_state": normal(2, 2, 128, 128)},
+            ["q", "k", "v", "g", "beta", "initial_state", "A_log", "dt_bias"],
             1e-4,
         ),
     }

@@ -65,7 +65,7 @@ def test_the_cpu_in_a_browser(chromium):
 
 def test_chromium_compiles_every_shader(chromium):
     files = {str(path.relative_to(WGSL)): path.read_text() for path in WGSL.rglob("*.wgsl")}
-    # Only the native benchmark makes this one.
+    # Only `longfold bench` makes this one, to find how fast a device reads.
     read_probe = "const WORKGROUP_BYTES = 65536u;\n" + files["lib/common.wgsl"] + files["ops/sum_words.wgsl"]
     result = chromium("compilesEveryShader", {"formats": list(lf.FORMATS), "files": files, "others": [read_probe]})
     assert sorted(result["unused"]) == NATIVE_ONLY

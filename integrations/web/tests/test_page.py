@@ -7,6 +7,7 @@ import shutil
 import pytest
 import torch
 from playwright.sync_api import expect
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
 from web_support import BUILT, ROOT, encode
 
@@ -17,11 +18,15 @@ MARKUP = "<img src=x onerror=\"document.title='run'\">"
 
 @pytest.fixture
 def page(browser, site):
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], viewport={"width": 1000, "height": 800})
+    context = browser.new_context(
+        permissions=["clipboard-read", "clipboard-write"], viewport={"width": 1000, "height": 800}
+    )
     page = context.new_page()
     faults = []
-    page.on("pageerror", lambda error: faults.append(error))
+    page.on("pageerror", lambda error: faults.append(error.message))
     page.goto(f"{site}/page/")
+    # Without a GPU, drawing a bar that moves takes more time than the work that it stands for.
+    page.locator("progress").evaluate_all("bars => bars.forEach(bar => { bar.style.visibility = 'hidden' })")
     yield page
     context.close()
     assert not faults
@@ -55,7 +60,9 @@ def logits_of_both(chromium, folder, source, chunks, format_name, **options):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     cache = longfold.transformers.enable(model, format_name, device="cpu", **options)
     with torch.no_grad():
-        want = torch.stack([model(torch.tensor([chunk]), past_key_values=cache).logits[0, -1] for chunk in chunks])
+        # Asked for all the logits, the cache would compress between the pages of a chunk, as it does in decoding.
+        passes = [model(torch.tensor([chunk]), past_key_values=cache, logits_to_keep=1) for chunk in chunks]
+    want = torch.stack([each.logits[0, -1] for each in passes])
     own = encode({"keys": format_name, "values": format_name, **options})
     return torch.tensor(chromium("givesLogits", {"source": source, "chunks": chunks, "options": own})["logits"]), want
 
@@ -66,11 +73,13 @@ def relative_error(got, want):
 
 
 def test_the_tokenizer_is_pythons(chromium, site, model_folder):
-    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    # Transformers would put GPT-2's rule for digits in place of the file's.
+    tokenizer = Tokenizer.from_file(str(model_folder / "tokenizer.json"))
+    tokenizer.encode_special_tokens = True
     odd = "It's  2024:\t12.5%,\r\n\n  Zoë'll pay ½ €…   世界 🙂\u00a0x\u0085 I'M  7 " + "=" * 200 + " <|im_end|> "
     texts = [(ROOT / "docs" / "cache.md").read_text(), odd, ""]
     results = chromium("tokenizes", {"source": f"{site}/model", "texts": texts})
-    assert [result["ids"] for result in results] == tokenizer(texts, split_special_tokens=True).input_ids
+    assert [result["ids"] for result in results] == [tokenizer.encode(text).ids for text in texts]
     assert [result["text"] for result in results] == texts
 
 
@@ -79,9 +88,8 @@ def test_smollm2_has_pythons_logits_through_int4(chromium, site, model_folder):
     # The second page is the shortest that holds codes and leaves the first token exact.
     chunks, options = [ids[:128], ids[128:129], ids[129:130]], {"hot_tokens": 0}
     got, want = logits_of_both(chromium, model_folder, f"{site}/model", chunks, "int4", **options)
-    print("errors", [relative_error(*pair) for pair in zip(got, want, strict=True)])
-    assert relative_error(got[0], want[0]) < 2e-3
-    assert relative_error(got, want) < 2e-2
+    assert relative_error(got[0], want[0]) < 1e-4
+    assert relative_error(got, want) < 5e-3
 
 
 def test_a_long_text_gives_pythons_logits(chromium, site, project):
@@ -89,7 +97,6 @@ def test_a_long_text_gives_pythons_logits(chromium, site, project):
     ids = torch.randint(256, (513,)).tolist()
     chunks = [ids[start : start + 128] for start in range(0, len(ids), 128)]
     got, want = logits_of_both(chromium, project / "tiny", f"{site}/tiny", chunks, "int4")
-    print("errors", [relative_error(*pair) for pair in zip(got, want, strict=True)])
     assert relative_error(got, want) < 1e-2
 
 
@@ -111,7 +118,7 @@ def test_a_folders_model_reads_the_long_text_and_its_markup_stays_text(page, mod
     # Its layers add nothing, and its embeddings make a newline lead to the markup, and that to the end.
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight *= "o_proj" not in name and "down_proj" not in name and "embed" not in name
+            weight.mul_("o_proj" not in name and "down_proj" not in name and "embed" not in name)
         embeddings = model.model.embed_tokens.weight
         embeddings[vocabulary["Ċ"], :2] = torch.tensor([1.0, 0])
         embeddings[-1, :2] = torch.tensor([2.0, 2])
@@ -121,7 +128,7 @@ def test_a_folders_model_reads_the_long_text_and_its_markup_stays_text(page, mod
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
 
     page.locator("#folder").set_input_files(tmp_path)
-    page.locator("#text").fill(page.locator("#text").input_value()[:4000] + MARKUP)
+    page.locator("#text").fill(page.locator("#text").input_value()[:2000] + MARKUP)
     press(page, "Ask")
     expect(page.locator("#demo-output")).to_have_text(MARKUP)
     assert page.locator("img").count() == 0

@@ -137,6 +137,8 @@ export async function rejectsWrongArguments(device) {
     [() => cache.attend(0, [cache], queries(1)), /sequences\[0\] is an object of the wrong class/],
     [() => lf.attention(k, k, k), /device/],
     [() => lf.gatedDeltaRule(k, k, k, k, k, { device }), /gated_delta_rule/],
+    [() => lf.gatedDeltaRule(k, k, k, k, k, { device, ALog: random(2) }), /ALog needs useGateInKernel/],
+    [() => lf.gatedDeltaRule(k, k, k, k, k, { device, useGateInKernel: true }), /ALog is missing/],
     [() => lf.openDevice("cuda"), /unknown device 'cuda'/],
   ];
   for (const [call, pattern] of calls) await expectRejection(call(), lf.InvalidArgument, pattern);

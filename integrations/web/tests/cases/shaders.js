@@ -79,11 +79,11 @@ async function paged(device) {
   await kernels.attend(batch, q, q, workspace, { window: 100, sinkLogits: random(8) });
 }
 
-async function deltaRule(device, tokens, dim) {
+async function deltaRule(device, tokens, dim, options) {
   const [vectors, gates] = [zeros("f32", 1, tokens, 2, dim), zeros("f32", 1, tokens, 2)];
   const inputs = [vectors, vectors, vectors, gates, gates];
-  await lf.gatedDeltaRule(...inputs, { device, outputFinalState: true });
-  await lf.gatedDeltaRuleBackward(...inputs, vectors, { device });
+  await lf.gatedDeltaRule(...inputs, { ...options, device, outputFinalState: true });
+  await lf.gatedDeltaRuleBackward(...inputs, vectors, { ...options, device });
 }
 
 const CACHES = [
@@ -123,6 +123,8 @@ async function useEveryKind(device, formats) {
   await lf.basisAttention(random(1, 8, 64), basis, residuals, random(9, 2, 64), residuals, [[1, 2, 3]], options);
   await paged(device);
   for (const tokens of [1, 70]) for (const dim of [64, 128, 256]) await deltaRule(device, tokens, dim);
+  const gated = { useGateInKernel: true, ALog: random(2), useBetaSigmoidInKernel: true, stateVFirst: true };
+  for (const tokens of [1, 70]) await deltaRule(device, tokens, 128, gated);
 }
 
 /** Returns the names of those `files` that are in no shader. `others` are shaders that the package never makes. */

@@ -134,7 +134,8 @@ export async function recordsPagedOperationsOnTheCallersBuffers(device) {
   gpu.queue.submit([encoder.finish()]);
   const want = await lf.attention(q, k, v, { device: await lf.openDevice("reference"), layout: "shd" });
   expectClose("out", await download(gpu, out), want, 2e-3);
-  await expectThrow(() => kernels.attend(batch, out, out, workspace), lf.InvalidArgument, /buffer/);
+  const inWorkspace = { ...out, buffer: workspace.buffer };
+  await expectThrow(() => kernels.attend(batch, out, inWorkspace, workspace), lf.InvalidArgument, /lie in one buffer/);
   kernels.dispose();
 }
 
