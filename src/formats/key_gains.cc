@@ -28,14 +28,21 @@ double mean_of(const Vector& ratios, const Term& term) {
          static_cast<double>(ratios.size());
 }
 
+double level_of(Vector ratios) {
+  const auto quartile = ratios.begin() + rank_of_level(static_cast<int>(ratios.size()));
+  std::ranges::nth_element(ratios, quartile);
+  return *quartile;
+}
+
 /// For each channel, the ratio that its gain should take out.
-Vector excesses_of(Vector ratios, float widest_spread) {
-  const double level = mean_of(ratios, [](double ratio) { return std::min<double>(ratio, kMostCountedRatio); });
-  const auto stands_out = [level](double ratio) { return ratio > kLargeRatio * level || ratio < kSmallRatio; };
-  const double spread = mean_of(ratios, [&](double ratio) { return stands_out(ratio) ? 1 : ratio; }) *
-                        mean_of(ratios, [&](double ratio) { return stands_out(ratio) ? 1 : 1 / ratio; });
-  if (spread > widest_spread || std::ranges::count_if(ratios, stands_out) > std::ssize(ratios) / 4) return ratios;
-  for (double& ratio : ratios) ratio = stands_out(ratio) ? ratio / (ratio > 1 ? level : 1) : 1;
+Vector excesses_of(Vector ratios, double level) {
+  const auto is_large = [level](double ratio) { return ratio > kLargeRatio * level; };
+  const auto counted = [&](double x) {
+    return is_large(x) ? 1 : std::clamp<double>(x, kSmallRatio, kMostCountedRatio);
+  };
+  const double inverse = std::max(mean_of(ratios, [&](double ratio) { return 1 / counted(ratio); }), 1.0);
+  if (mean_of(ratios, counted) * inverse * inverse * inverse > kWidestSpread) return ratios;
+  for (double& ratio : ratios) ratio = is_large(ratio) ? ratio / level : (ratio < kSmallRatio ? ratio : 1);
   return ratios;
 }
 
@@ -69,9 +76,10 @@ void choose_gains(const GainTable& table, const KeySpread& spread, std::span<std
   // over and over. So of the two ratios that one counts which is nearer to one, and none if one lies between them.
   const Vector of_all = ratios_of(spread.variances);
   Vector ratios = ratios_of(spread.near_variances);
+  const double level = std::min(level_of(of_all), level_of(ratios));
   std::ranges::transform(of_all, ratios, ratios.begin(),
                          [](double a, double b) { return std::clamp(1.0, std::min(a, b), std::max(a, b)); });
-  const Vector excesses = excesses_of(std::move(ratios), table.widest_spread);
+  const Vector excesses = excesses_of(std::move(ratios), level);
 
   // The nearest gain, or else the least that takes the ratio of all keys below `kOutlierRatio`.
   std::vector<int> indices(excesses.size());

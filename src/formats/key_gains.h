@@ -19,27 +19,31 @@ constexpr float kMeanRounding = 0x1p-16F;
 /// A page with an element of this size has no gain below one, lest a key overflow.
 constexpr float kHugeElement = 0x1p64F;
 
-// A channel's ratio is its variance over the median channel's. These limits leave about 98% of the pages of models
-// without QK norms or key biases with no gains at all, and such pages are the fastest to read.
+// A channel's ratio is its variance over the median channel's. A gain multiplies its channel's noise, which does harm
+// if the queries are large there too. That is so in some trained heads, where a third of the channels have ratios near
+// 100. These limits leave such heads alone, and with them 97% of the pages of models without QK norms or key biases.
 
-/// A page's level is its mean ratio, with none counted as more than this.
-constexpr float kMostCountedRatio = 8;
-/// A channel stands out if its ratio is over this many levels,
-constexpr float kLargeRatio = 14;
+/// A page's level is the upper quartile of its ratios. A channel stands out if its ratio is over this many levels,
+constexpr float kLargeRatio = 10;
 /// or below this.
 constexpr float kSmallRatio = 1.0F / 32;
+/// All channels get gains if their spread is wider than this. It is the mean ratio times the cube of the mean inverse
+/// ratio, since trained heads seldom have many small channels.
+constexpr float kWidestSpread = 200;
+/// In the spread, a large channel that stands out counts as one, and the others as from `kSmallRatio` to this.
+constexpr float kMostCountedRatio = 1024;
 /// After its gain, a channel's ratio over all keys is below this. A larger gain would serve outliers better, but it
 /// would multiply the noise of that channel in all the near keys too.
 constexpr float kOutlierRatio = 128;
+
+/// How many of `dim` ratios lie below the upper quartile.
+constexpr int rank_of_level(int dim) { return dim - dim / 4 - 1; }
 
 /// What the code of a gain means. Codes are packed from the lowest bit of the first byte up, and zeros mean no gains.
 struct GainTable {
   int bits;
   int step;    ///< A gain is 2^(step * index),
   int lowest;  ///< for an index from this one up. Its code is its low bits.
-  /// If the channels that do not stand out are spread wider than this, all channels get gains. The spread is the mean
-  /// ratio times the mean inverse ratio: what the scores' noise grows by if queries are large where keys are small.
-  float widest_spread;
 
   constexpr int mask() const { return (1 << bits) - 1; }
   constexpr int highest() const { return lowest + mask(); }
@@ -52,9 +56,9 @@ struct GainTable {
 };
 
 /// From 1/64 to 512, for formats of three bits or more.
-constexpr GainTable kFineGains{.bits = 4, .step = 1, .lowest = -6, .widest_spread = 5};
+constexpr GainTable kFineGains{.bits = 4, .step = 1, .lowest = -6};
 /// 1/8, 1, 8 and 64, for the others, whose pages four bits would grow by over 1%.
-constexpr GainTable kCoarseGains{.bits = 2, .step = 3, .lowest = -1, .widest_spread = 10};
+constexpr GainTable kCoarseGains{.bits = 2, .step = 3, .lowest = -1};
 
 /// What the gains of one head of a page depend on. Each variance includes `kMeanRounding` times the squared mean. Only
 /// ratios within one vector count, so each may have a unit of its own.

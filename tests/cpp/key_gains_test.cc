@@ -249,18 +249,25 @@ std::vector<int> exponents_of(std::vector<double> variances, std::vector<double>
 }
 
 TEST(ChoiceOfGains, ServesOnlyTheChannelsThatStandOut) {
-  EXPECT_EQ(exponents_of({12, 0, 0.04}), (std::vector{0, 0, 0, 0}));
-  EXPECT_EQ(exponents_of({12, 25, 4096, 1 / 256.0}), (std::vector{0, 2, 6, -4, 0}));
-  EXPECT_EQ(exponents_of({12, 25, 4096, 1 / 256.0}, {}, core::kCoarseGains), (std::vector{0, 3, 6, -3, 0}));
+  EXPECT_EQ(exponents_of({9, 0, 0.04}), (std::vector{0, 0, 0, 0}));
+  EXPECT_EQ(exponents_of({9, 25, 4096, 1 / 256.0}), (std::vector{0, 2, 6, -4, 0}));
+  EXPECT_EQ(exponents_of({9, 25, 4096, 1 / 256.0}, {}, core::kCoarseGains), (std::vector{0, 3, 6, -3, 0}));
 }
 
 TEST(ChoiceOfGains, ServesAllChannelsOfAWideSpread) {
-  std::vector<double> variances(12, 1 / 16.0);
-  variances.resize(24, 16);
-  std::vector<int> exponents(12, -2);
-  exponents.resize(24, 2);
+  std::vector<double> variances(20, 1 / 16.0);
+  variances.resize(40, 16);
+  std::vector<int> exponents(20, -2);
+  exponents.resize(40, 2);
   exponents.push_back(0);
   EXPECT_EQ(exponents_of(variances), exponents);
+}
+
+// As in a head of SmolLM2 that copies from its context, and whose queries are large where its keys are.
+TEST(ChoiceOfGains, LeavesAloneAThirdOfTheChannelsThatAreLargeTogether) {
+  std::vector<double> variances(21);
+  std::ranges::generate(variances, [ratio = 124.0]() mutable { return ratio -= 5; });
+  EXPECT_EQ(exponents_of(variances), std::vector<int>(22));
 }
 
 TEST(ChoiceOfGains, GivesOutliersNoMoreThanTheyNeed) {

@@ -72,7 +72,7 @@ class PageStrips {
     find_moments(format.is_centred(), means, variances);
     const bool has_outliers = leave_out_outliers(means);
     const core::GainTable& table = format.gain_table();
-    if (!has_outliers && is_surely_ordinary(variances, table)) {
+    if (!has_outliers && is_surely_ordinary(variances)) {
       std::memset(codes, 0, format.gains_bytes());
       return;
     }
@@ -181,9 +181,9 @@ class PageStrips {
     return !std::ranges::equal(nearness_, goodness_);
   }
 
-  /// Spares most pages the search for their median, by two bounds for it: the harmonic mean from below, and from above
-  /// the variance at which the least would stand out. It fails for a variance of zero.
-  bool is_surely_ordinary(const float* variances, const core::GainTable& table) const {
+  /// Spares most pages the search for their median and their level, by counting the channels beyond a few bounds. It
+  /// fails for a variance of zero.
+  bool is_surely_ordinary(const float* variances) const {
     const auto mean_of = [&](const auto& term) HWY_ATTR {
       Floats sum = hn::Zero(kFloats);
       for (int j = 0; j < dim_; j += kLanes) {
@@ -201,11 +201,13 @@ class PageStrips {
       most = hn::Max(most, load(variances + j));
     }
     const float harmonic = 1 / mean_of([](Floats x) HWY_ATTR { return hn::Div(splat(1), x); });
-    const float level =
-        mean_of([&](Floats x) HWY_ATTR { return hn::Min(x, splat(core::kMostCountedRatio * harmonic)); });
-    return hn::ReduceMax(kFloats, most) < core::kLargeRatio * level &&
-           mean_of([](Floats x) HWY_ATTR { return x; }) < table.widest_spread * harmonic &&
-           share_above(harmonic) > 0.5F && share_above(hn::ReduceMin(kFloats, least) / core::kSmallRatio) < 0.5F;
+    const float largest = hn::ReduceMax(kFloats, most);
+    // A median above this would make the least channel stand out, or the spread too wide.
+    const float spread = mean_of([](Floats x) HWY_ATTR { return x; }) / harmonic;
+    const float most_median =
+        std::min(hn::ReduceMin(kFloats, least) / core::kSmallRatio, harmonic * std::sqrt(core::kWidestSpread / spread));
+    return share_above(largest / core::kLargeRatio) > 0.25F && share_above(largest / core::kOutlierRatio) > 0.5F &&
+           share_above(most_median) < 0.5F;
   }
 
   int dim_;

@@ -25,20 +25,27 @@ __device__ uint2 extremes_of(float (&x)[kPerLane], int dim, unsigned up_to = ~0U
   return {__reduce_min_sync(kAllLanes, own.x), __reduce_max_sync(kAllLanes, own.y)};
 }
 
-/// Divides variances by their lower median, which a bisection finds.
+/// The number that so many others lie below, by bisection.
 template <int kPerLane>
-__device__ void turn_into_ratios(float (&variances)[kPerLane], int dim) {
-  auto [low, high] = extremes_of(variances, dim);
+__device__ float of_rank(float (&x)[kPerLane], int dim, int rank) {
+  auto [low, high] = extremes_of(x, dim);
   while (low < high) {
     const unsigned middle = low + (high - low) / 2;
     int count = 0;
-    for_each_own(variances, dim, [&](float own, int) { count += __float_as_uint(own) <= middle ? 1 : 0; });
+    for_each_own(x, dim, [&](float own, int) { count += __float_as_uint(own) <= middle ? 1 : 0; });
     count = __reduce_add_sync(kAllLanes, count);
-    if (count >= dim / 2) high = middle;
-    if (count <= dim / 2) low = middle + 1;
+    if (count > rank) high = middle;
+    if (count <= rank + 1) low = middle + 1;
   }
-  const float median = __uint_as_float(extremes_of(variances, dim, high).y);
+  return __uint_as_float(extremes_of(x, dim, high).y);
+}
+
+/// Divides variances by their lower median, and returns their level.
+template <int kPerLane>
+__device__ float turn_into_ratios(float (&variances)[kPerLane], int dim) {
+  const float median = of_rank(variances, dim, dim / 2 - 1);
   for (float& own : variances) own = own > 0 && median > 0 ? fminf(fmaxf(own / median, 0x1p-60F), 0x1p60F) : 1;
+  return of_rank(variances, dim, core::rank_of_level(dim));
 }
 
 __device__ inline int octaves_of(float x) { return (__float_as_int(x) >> kMantissaBits) - kExponentBias; }
@@ -49,26 +56,27 @@ __device__ void choose_gains(const core::GainTable& table, float (&of_all)[kPerL
                              bool has_outliers, bool is_huge, int dim, int (&indices)[kPerLane]) {
   const uint2 extremes = extremes_of(of_all, dim);
   if (!has_outliers && __uint_as_float(extremes.y) <= core::kLargeRatio * __uint_as_float(extremes.x)) return;
-  turn_into_ratios(of_all, dim);
-  if (has_outliers) turn_into_ratios(near, dim);
+  float level = turn_into_ratios(of_all, dim);
+  if (has_outliers) level = fminf(level, turn_into_ratios(near, dim));
   float ratios[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     ratios[i] = has_outliers ? fminf(fmaxf(1, fminf(of_all[i], near[i])), fmaxf(of_all[i], near[i])) : of_all[i];
   }
-  const float level = mean_over_channels(ratios, dim, [](float x) { return fminf(x, core::kMostCountedRatio); });
-  const auto stands_out = [&](float x) { return x > core::kLargeRatio * level || x < core::kSmallRatio; };
-  const float spread = mean_over_channels(ratios, dim, [&](float x) { return stands_out(x) ? 1 : x; }) *
-                       mean_over_channels(ratios, dim, [&](float x) { return stands_out(x) ? 1 : __fdividef(1, x); });
-  const float share_out = mean_over_channels(ratios, dim, [&](float x) { return stands_out(x) ? 1.0F : 0.0F; });
-  const bool is_dense = spread > table.widest_spread || share_out > 0.25F;
+  const auto is_large = [&](float x) { return x > core::kLargeRatio * level; };
+  const auto counted = [&](float x) {
+    return is_large(x) ? 1 : fminf(fmaxf(x, core::kSmallRatio), core::kMostCountedRatio);
+  };
+  const float inverse = fmaxf(mean_over_channels(ratios, dim, [&](float x) { return __fdividef(1, counted(x)); }), 1);
+  const bool serves_all = mean_over_channels(ratios, dim, counted) * inverse * inverse * inverse > core::kWidestSpread;
 
   // Channels beyond the last have ratios of one, as the median has, and so change neither extreme.
   int least = 0;
   int most = 0;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
-    const float excess = is_dense ? ratios[i] : (stands_out(ratios[i]) ? ratios[i] / (ratios[i] > 1 ? level : 1) : 1);
+    float excess = ratios[i];
+    if (!serves_all && excess >= core::kSmallRatio) excess = is_large(excess) ? excess / level : 1;
     const int octaves = max(octaves_of(excess), octaves_of(of_all[i] / core::kOutlierRatio) + table.step) + table.step;
     indices[i] = __float2int_rd(__fdividef(octaves + 0.5F, 2 * table.step));
     least = min(least, indices[i]);

@@ -11,26 +11,23 @@ struct GainTallies {
     least_variance: atomic<u32>,
     largest_index: atomic<u32>,
     least_index: atomic<u32>,
-    counted_ratios: atomic<u32>,
-    // Of the ratios, with one for each channel that stands out.
+    // Of the ratios, as the spread counts them.
     ratios: atomic<u32>,
     inverses: atomic<u32>,
-    standing_out: atomic<u32>,
 }
 
 var<workgroup> gain_tallies: GainTallies;
 // Of the near keys' variances, and of those of all keys.
 var<workgroup> medians: array<f32, 2>;
+var<workgroup> upper_quartiles: array<f32, 2>;
 
 fn clear_gain_tallies() {
     atomicStore(&gain_tallies.largest_variance, 0u);
     atomicStore(&gain_tallies.least_variance, 0u);
     atomicStore(&gain_tallies.largest_index, 0u);
     atomicStore(&gain_tallies.least_index, 0u);
-    atomicStore(&gain_tallies.counted_ratios, 0u);
     atomicStore(&gain_tallies.ratios, 0u);
     atomicStore(&gain_tallies.inverses, 0u);
-    atomicStore(&gain_tallies.standing_out, 0u);
 }
 
 fn in_units(term: f32) -> u32 {
@@ -64,6 +61,12 @@ fn find_medians(thread: u32) -> bool {
         if ranks.y == DIM / 2u - 1u {
             medians[1] = bitcast<f32>(own.y);
         }
+        if ranks.x == RANK_OF_LEVEL {
+            upper_quartiles[0] = bitcast<f32>(own.x);
+        }
+        if ranks.y == RANK_OF_LEVEL {
+            upper_quartiles[1] = bitcast<f32>(own.y);
+        }
     }
     workgroupBarrier();
     return is_uneven;
@@ -83,33 +86,24 @@ fn ratios_of(j: u32) -> vec2f {
     return vec2(clamp(1.0, min(near, of_all), max(near, of_all)), of_all);
 }
 
-fn stands_out(ratio: f32, level: f32) -> bool {
-    return ratio > LARGE_RATIO * level || ratio < SMALL_RATIO;
-}
-
 // Leaves each channel's index plus INDEX_BIAS in `channels`, before they move into the table.
 fn find_indices(thread: u32, is_uneven: bool) {
     let end = select(0u, DIM, is_uneven);
-    for (var j = thread; j < end; j += THREADS) {
-        atomicAdd(&gain_tallies.counted_ratios, in_units(min(ratios_of(j).x, MOST_COUNTED_RATIO)));
-    }
-    workgroupBarrier();
-    let level = mean_of(atomicLoad(&gain_tallies.counted_ratios));
+    let level = min(ratio_to(medians[0], upper_quartiles[0]), ratio_to(medians[1], upper_quartiles[1]));
     for (var j = thread; j < end; j += THREADS) {
         let ratio = ratios_of(j).x;
-        let counted = select(ratio, 1.0, stands_out(ratio, level));
+        let counted = select(clamp(ratio, SMALL_RATIO, MOST_COUNTED_RATIO), 1.0, ratio > LARGE_RATIO * level);
         atomicAdd(&gain_tallies.ratios, in_units(counted));
         atomicAdd(&gain_tallies.inverses, in_units(1.0 / counted));
-        atomicAdd(&gain_tallies.standing_out, u32(stands_out(ratio, level)));
     }
     workgroupBarrier();
-    let spread = mean_of(atomicLoad(&gain_tallies.ratios)) * mean_of(atomicLoad(&gain_tallies.inverses));
-    let serves_all = spread > WIDEST_SPREAD || atomicLoad(&gain_tallies.standing_out) > DIM / 4u;
+    let inverse = max(mean_of(atomicLoad(&gain_tallies.inverses)), 1.0);
+    let serves_all = mean_of(atomicLoad(&gain_tallies.ratios)) * inverse * inverse * inverse > WIDEST_SPREAD;
     for (var j = thread; j < end; j += THREADS) {
         let ratios = ratios_of(j);
         var excess = ratios.x;
-        if !serves_all {
-            excess = select(1.0, excess / select(1.0, level, excess > 1.0), stands_out(excess, level));
+        if !serves_all && excess >= SMALL_RATIO {
+            excess = select(1.0, excess / level, excess > LARGE_RATIO * level);
         }
         let octaves = (bitcast<vec2u>(vec2(excess, ratios.y / OUTLIER_RATIO)) >> vec2(23u)) + vec2(1u, 2u) * GAIN_STEP;
         let index = (max(octaves.x, octaves.y) + 2u * GAIN_STEP * INDEX_BIAS - 127u) / (2u * GAIN_STEP);
