@@ -40,13 +40,12 @@ Vector mean_of(const Group& group) {
   return mean;
 }
 
-/// Squared, from the mean, in units of their own mean.
-Vector distances_in(const Group& group) {
-  const Vector mean = mean_of(group);
+/// Squared, in units of their own mean.
+Vector distances_from(const Vector& centre, const Group& group) {
   Vector distances;
   for (const Member& member : group) {
     Vector away = member.difference;
-    add(away, mean, -1);
+    add(away, centre, -1);
     distances.push_back(std::inner_product(away.begin(), away.end(), away.begin(), 0.0));
   }
   const double typical = std::reduce(distances.begin(), distances.end()) / static_cast<double>(group.size());
@@ -56,20 +55,24 @@ Vector distances_in(const Group& group) {
 
 /// As in an encoder, one huge token must not shift the others.
 void mark_outliers(Group& group) {
-  const Vector distances = distances_in(group);
+  const Vector distances = distances_from(mean_of(group), group);
   for (std::size_t i = 0; i < group.size(); ++i) group[i].is_outlier = distances[i] > core::kOutlierDistance;
 }
 
 /// A row of a basis serves pages whose tokens may differ much in size. The plain mean would follow the noise of the
-/// large ones, and leave the small ones with residuals larger than themselves.
+/// large ones, and leave the small ones with residuals larger than themselves. Each round comes nearer to those.
 Vector weighted_mean_of(const Group& group) {
   constexpr double kLeastDistance = 1e-3;
-  Vector weights = distances_in(group);
-  for (std::size_t i = 0; i < group.size(); ++i)
-    weights[i] = group[i].is_outlier ? 0 : 1 / (weights[i] + kLeastDistance);
-  const double total = std::reduce(weights.begin(), weights.end());
-  Vector mean(group.front().difference.size());
-  for (std::size_t i = 0; i < group.size(); ++i) add(mean, group[i].difference, weights[i] / total);
+  constexpr int kRounds = 4;
+  Vector mean = mean_of(group);
+  for (int round = 0; round < kRounds; ++round) {
+    Vector weights = distances_from(mean, group);
+    for (std::size_t i = 0; i < group.size(); ++i)
+      weights[i] = group[i].is_outlier ? 0 : 1 / (weights[i] + kLeastDistance);
+    const double total = std::reduce(weights.begin(), weights.end());
+    std::ranges::fill(mean, 0);
+    for (std::size_t i = 0; i < group.size(); ++i) add(mean, group[i].difference, weights[i] / total);
+  }
   return mean;
 }
 
