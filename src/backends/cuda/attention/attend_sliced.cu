@@ -26,8 +26,8 @@ constexpr int warps_per_multiprocessor(int rows, bool is_latent) { return rows =
 /// A lane's part of its warp's rows, one row after another. Five warps have the most: four rows of 18.
 using OwnSums = float[4 * kMostPerLane];
 
-/// Calls `visit(row, x, first)` for each of the warp's rows. x is a vector of zeros that is at least as wide as the block,
-/// and `first` is the row's place in `OwnSums`.
+/// Calls `visit(row, x, first)` for each of the warp's rows. x is a vector of zeros that is at least as wide as the
+/// block, and `first` is the row's place in `OwnSums`.
 template <int kRows, typename Visit>
 __device__ void for_own_rows(Visit visit) {
   const auto with = [&](auto per_lane) {
@@ -45,7 +45,8 @@ __device__ void for_own_rows(Visit visit) {
 template <int kPerLane>
 __device__ void multiply_by_gains(const Attend& p, const Page& page, float (&x)[kPerLane]) {
   const SideCodec& codec = p.codecs[0];
-  if (has_gains(codec, page.keys)) for_each_own(x, p.key_dim, [&](float& own, int j) { own *= gain_of(codec, page.keys, j); });
+  if (has_gains(codec, page.keys))
+    for_each_own(x, p.key_dim, [&](float& own, int j) { own *= gain_of(codec, page.keys, j); });
 }
 
 template <int kRows>
@@ -67,7 +68,7 @@ __device__ void place_queries(const Task& task, SlicedMemory<kRows>& shared, int
 /// Codes are the first list, so the sums of those that are no latents can stay rotated until `ends_list`.
 template <int kRows, bool kIsLatent>
 __device__ void fold_sums(const Task& task, SlicedMemory<kRows>& shared, int list, const Page& first, bool ends_list,
- OwnSums& sums) {
+                          OwnSums& sums) {
   const Attend& p = task.p;
   for_own_rows<kRows>([&](int row, auto& x, int at) {
     if (uniform(task.first_row + row >= task.end_row)) return;
@@ -75,7 +76,8 @@ __device__ void fold_sums(const Task& task, SlicedMemory<kRows>& shared, int lis
     const float factor = fast_exp2(shared.folded_reference[row] - reference);
     const bool is_first = shared.folded_reference[row] == kNoScore;
     const auto add_earlier = [&] {
- if (!is_first) for_each_own(x, p.value_dim, [&](float& own, int j) { own += factor * sums[at + j / kWarp]; }); };
+      if (!is_first) for_each_own(x, p.value_dim, [&](float& own, int j) { own += factor * sums[at + j / kWarp]; });
+    };
     for_each_own(x, p.value_dim, [&](float& own, int j) { own = shared.sums(row)[j]; });
     if (!kIsLatent) add_earlier();
     if (list == kQuantizedList && (kIsLatent || ends_list)) {
@@ -95,7 +97,8 @@ __device__ int read_run(const Task& task, SlicedMemory<kRows>& shared, int list,
     return SlicedFloats<kRows, kIsLatent, decltype(reader)>(task, shared, reader).run(list, pages);
   };
   const ListLayout& layout = task.p.layouts[list];
-  if (list == kQuantizedList && task.p.has_int4()) return integers::SlicedInt4<kRows, kIsLatent>(task, shared).run(pages);
+  if (list == kQuantizedList && task.p.has_int4())
+    return integers::SlicedInt4<kRows, kIsLatent>(task, shared).run(pages);
   if (list == kQuantizedList) return read(CodeSlice<kIsLatent>(task.p));
   if (layout.keys.dtype == DType::kF16) return read(ExactSlice<__half, kIsLatent>(layout));
   return read(ExactSlice<__nv_bfloat16, kIsLatent>(layout));

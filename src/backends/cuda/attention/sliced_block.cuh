@@ -18,6 +18,15 @@ constexpr int kMostSlices = core::kMaxDim / kSliceDim;
 __device__ inline int slice_count() { return blockDim.x / kWarp; }
 __device__ inline int first_of_group(int group) { return kSliceDim * warp() + 32 * group; }
 
+/// All of a page of int4 but its codes. From `key_scales` on it lies as in the page, so the gains follow the mean.
+struct Int4Tail {
+  static constexpr int kScaleQuads = 2 * kPageTokens / sizeof(uint4);
+
+  uint4 value_scales[kScaleQuads];
+  uint4 key_scales[kScaleQuads];
+  uint4 mean_and_gains[(2 * core::kMaxDim + core::kFineGains.code_bytes(core::kMaxDim)) / sizeof(uint4)];
+};
+
 /// Its arrays of no fixed size follow it.
 template <int kRows>
 struct alignas(16) SlicedMemory {
@@ -53,6 +62,7 @@ struct alignas(16) SlicedMemory {
 
   Page pages[kWarp];         ///< The next of the run, round and round.
   uint4 weights[kRows * 8];  ///< As second operands: a lane loads one of each 32.
+  Int4Tail tails[3];         ///< Of the page at hand and the next two, round and round.
   Weights totals[kRows];
   Range sights[kRows];
   float scales[kRows];

@@ -1,7 +1,7 @@
 // The sliced kernel's loop over exact pages, and over codes of any grid, on 16-bit tensor cores.
 //
-// A unit is 32 tokens. Queries and weights enter as two 16-bit numbers each. Of the scores a lane gets row g, and of the
-// sums rows 2 t and 2 t + 1. Piece 2 t + k of the scores is tokens 16 k + 2 t, + 1, + 8 and + 9.
+// A unit is 32 tokens. Queries and weights enter as two 16-bit numbers each. Of the scores a lane gets row g, and of
+// the sums rows 2 t and 2 t + 1. Piece 2 t + k of the scores is tokens 16 k + 2 t, + 1, + 8 and + 9.
 #pragma once
 
 #include "backends/cuda/attention/decode_queries.cuh"
@@ -129,15 +129,15 @@ class SlicedFloats {
     }
     if constexpr (kIsLatent && Reader::kIsQuantized) {
 #pragma unroll
-    for (int i = 0; i < 4 * kSliceGroups; ++i) {
-      const float own = unpack_pair<T>(transpose_corner(later.mean[i / 4][i % 4])).x;
+      for (int i = 0; i < 4 * kSliceGroups; ++i) {
+        const float own = unpack_pair<T>(transpose_corner(later.mean[i / 4][i % 4])).x;
 #pragma unroll
-      for (int tile = 0; tile < kTiles; ++tile) {
-        const float2 shares = reinterpret_cast<const float2*>(shared_.shares)[4 * tile + place_in_quad()];
-        sums_[tile][i / 2][i % 2 * 2] += own * shares.x;
-        sums_[tile][i / 2][i % 2 * 2 + 1] += own * shares.y;
+        for (int tile = 0; tile < kTiles; ++tile) {
+          const float2 shares = reinterpret_cast<const float2*>(shared_.shares)[4 * tile + place_in_quad()];
+          sums_[tile][i / 2][i % 2 * 2] += own * shares.x;
+          sums_[tile][i / 2][i % 2 * 2 + 1] += own * shares.y;
+        }
       }
-    }
     }
 #pragma unroll
     for (int group = 0; group < kSliceGroups; ++group) {
