@@ -115,6 +115,7 @@ void bind_device(nb::module_& module) {
   module.def("devices", &devices);
   module.def("use_pytorch", &python::use_pytorch);
   module.def("is_plain_cuda_tensor", &python::is_plain_cuda_tensor, nb::arg().none());
+  module.def("stamp_of_members", &python::stamp_of_members);
   nb::class_<Device>(module, "Device")
       .def(nb::init<std::string_view>())
       .def_prop_ro("info", &Device::info)

@@ -5,9 +5,12 @@
 
 #include <algorithm>
 #include <array>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "backends/cuda/framework.h"
 
@@ -188,6 +191,25 @@ nb::object as_pytorch_tensor(const Tensor& result) {
   if (result.buffer_offset() == 0 && are(result.shape(), made.shape) && are(result.strides(), made.strides))
     return whole;
   return whole.attr("as_strided")(result.shape(), result.strides(), result.buffer_offset());
+}
+
+std::uint64_t stamp_of_members(const nb::list& dictionaries, const nb::bytes& is_counted) {
+  std::vector<std::uint64_t> words;
+  std::vector<nb::object> counted;
+  words.reserve(2 * is_counted.size());
+  counted.reserve(is_counted.size());
+  for (const nb::handle dictionary : dictionaries) {
+    PyObject* member = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(dictionary.ptr(), &place, nullptr, &member) != 0;) {
+      if (words.size() < is_counted.size() && is_counted.c_str()[words.size()] != 0)
+        counted.push_back(nb::borrow(member));
+      words.push_back(reinterpret_cast<std::uintptr_t>(member));
+    }
+  }
+  const nb::object version = nb::steal(PyUnicode_InternFromString("_version"));
+  for (const nb::object& tensor : counted) words.push_back(nb::cast<std::uint64_t>(tensor.attr(version)));
+  const std::span<const std::byte> bytes = std::as_bytes(std::span(words));
+  return std::hash<std::string_view>()({reinterpret_cast<const char*>(bytes.data()), bytes.size()});
 }
 
 }  // namespace longfold::python

@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <cstdint>
 #include <optional>
 
 #include "longfold/error.h"
@@ -31,5 +32,9 @@ bool is_plain_cuda_tensor(nanobind::handle object);
 
 /// A result whose memory is a tensor of PyTorch's, as such a tensor; or else None.
 nanobind::object as_pytorch_tensor(const Tensor& result);
+
+/// A hash of which objects some dictionaries hold, and of PyTorch's count of the writes to each for which `is_counted`
+/// has a byte that is not zero. It reads no other object, since a decoding step leaves them out of the CPU's caches.
+std::uint64_t stamp_of_members(const nanobind::list& dictionaries, const nanobind::bytes& is_counted);
 
 }  // namespace longfold::python

@@ -1,20 +1,18 @@
 """Where a module's weights and adapters are, in lists that are quick to compare with the module later."""
 
-import gc
 import itertools
-import operator
 import weakref
 from typing import Any, TypeAlias
 
 import torch
 
+from longfold._core import stamp_of_members
+
 _WRAPPED = ("base_layer", "original_module", "_orig_mod")  # Where PEFT and torch.compile keep the module they wrap.
 _SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling", "_forward_pre_hooks")
-_VERSION = operator.attrgetter("_version")
 
-Offloaded: TypeAlias = tuple[
-    Any, str
-]  # A weight that Accelerate keeps elsewhere: a mapping that loads it, and its key.
+# A weight that Accelerate keeps elsewhere: a mapping that loads it, and its key.
+Offloaded: TypeAlias = tuple[Any, str]
 
 
 class Places:
@@ -25,13 +23,13 @@ class Places:
         self.weight_places: list[tuple[dict[str, Any], str]] = []
         self._adapter_layer = adapter_layer
         self._switches = [_copy(x) for x in self._read_switches()]
-        self._tables: dict[int, dict[str, Any]] = {}  # By id.
-        self._has_version: list[bool] = []  # For each of `_members`.
+        self._tables: list[dict[str, Any]] = []
+        self._has_version = b""  # For each member of the tables.
         self._stamp = 0
 
     def add(self, table: dict[str, Any], key: str, name: str) -> None:
         member = table[key]
-        self._tables[id(table)] = table
+        self._tables.append(table)
         if isinstance(member, torch.Tensor) and not member.is_meta and member.numel() > 0:
             self.names.append(name)
             self.weight_places.append((table, key))
@@ -39,25 +37,17 @@ class Places:
     def close(self) -> None:
         """After the last `add`."""
         counted = {id(table[key]) for table, key in self.weight_places if not table[key].is_inference()}
-        self._has_version = [id(member) in counted for member in self._members()]
-        self._stamp = self._read_stamp()
+        self._tables = list({id(table): table for table in self._tables}.values())
+        self._has_version = bytes(id(member) in counted for table in self._tables for member in dict.values(table))
+        self._stamp = stamp_of_members(self._tables, self._has_version)
 
     def are_unchanged(self) -> bool:
         """Whether nothing was replaced, written to or switched, as far as PyTorch and PEFT can tell."""
         try:
-            return self._read_stamp() == self._stamp and self._read_switches() == self._switches
+            stamp = stamp_of_members(self._tables, self._has_version)
+            return stamp == self._stamp and self._read_switches() == self._switches
         except (AttributeError, RuntimeError):  # A weight has given way to something else.
             return False
-
-    def _members(self) -> list[Any]:
-        """All that the dictionaries hold. A step leaves the CPU's caches cold, and lookups then take twice as long."""
-        return gc.get_referents(*self._tables.values())
-
-    def _read_stamp(self) -> int:
-        """A decoding step waits for this, so its loops run in C."""
-        members = self._members()
-        versions = map(_VERSION, itertools.compress(members, self._has_version))
-        return hash((*map(id, members), *versions))
 
     def _read_switches(self) -> list[Any]:
         return [] if self._adapter_layer is None else [getattr(self._adapter_layer, name, None) for name in _SWITCHES]
