@@ -44,7 +44,7 @@ struct CacheOptions {
   std::vector<LayerOptions> layers{};
   int kv_heads = 0;
   int head_dim = 0;                ///< A multiple of 8, up to 576.
-  std::optional<int> value_dim{};  ///< `head_dim` if unset. With 0, on the CPU, each key is its own value.
+  std::optional<int> value_dim{};  ///< `head_dim` if unset. With 0 each key is its own value, except on WebGPU.
   /// The type of the tokens that a quantized format keeps exact. If unset, the first tokens that the cache stores or
   /// loads settle it: bf16 if they come in bf16, and otherwise f16.
   std::optional<DType> dtype{};

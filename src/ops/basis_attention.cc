@@ -172,8 +172,8 @@ Attention basis_attention(const Tensor& queries, const BasisVectors& keys, const
   const std::vector<BasisToken> sorted = validated_index(index, keys, values);
   const std::int64_t position = first_query_position(options, sorted, count);
 
-  const std::int64_t block_tokens = at_once(std::min<std::int64_t>(std::ssize(sorted), core::ExpandCall::kMaxTokens), kv_heads,
-                                            std::max(key_dim, value_dim), device);
+  const std::int64_t block_tokens = at_once(std::min<std::int64_t>(std::ssize(sorted), core::ExpandCall::kMaxTokens),
+                                            kv_heads, std::max(key_dim, value_dim), device);
   const std::int64_t tile_queries = at_once(std::min(count, kMaxTileQueries), heads, value_dim, device);
   const Expander key_blocks(keys, options.rope, block_tokens, device);
   const Expander value_blocks(values, std::nullopt, block_tokens, device);

@@ -133,7 +133,8 @@ std::array<Tensor, 2> storable(const PageFormat& format, const Tensor& keys, con
 std::size_t HostPaged::head_bytes(const PageFormat& format) const {
   // Vector loads may stray up to a line past a row that is not a whole number of vectors.
   const std::size_t slack = (format.keys.dim | format.values.dim) % 64 == 0 ? 0 : kCacheLineBytes;
-  return round_up(backend_.head_bytes(format.keys) + backend_.head_bytes(format.values) + slack, 16);
+  const std::size_t bytes = backend_.head_bytes(format.keys) + backend_.head_bytes(format.values) + slack;
+  return round_up<std::size_t>(bytes, kPoolAlignment);
 }
 
 std::string_view HostPaged::kernel(const PagedFormat& /*format*/, int /*heads*/, std::int64_t /*queries*/,

@@ -20,7 +20,6 @@ constexpr std::int64_t kMaxRows = 1 << 16;
 constexpr std::int64_t kMaxRowPages = core::AttendCall::kUnbounded / 2 / core::kPageTokens;
 constexpr std::int64_t kMaxEntries = std::int64_t{1} << 28;     ///< Of a block table, and pages in a pool.
 constexpr std::int64_t kMaxQueryHeads = std::int64_t{1} << 28;  ///< Queries times heads.
-constexpr std::int64_t kPoolAlignment = 16;
 constexpr std::int64_t kWorkspaceAlignment = 256;
 
 /// The checks of one call.
@@ -65,7 +64,7 @@ class Checks {
     const auto bytes = static_cast<std::int64_t>(head_bytes);
     tensor(name, given, {-1, kv_heads, bytes}, "pages, ", kv_heads, ", ", bytes);
     dense_rows(name, given, DType::kU8);
-    aligned(name, given, kPoolAlignment);
+    aligned(name, given, core::kPoolAlignment);
     const std::int64_t pages = given.shape()[0];
     require(pages > 0 && pages <= kMaxEntries, operation_, ": ", name, " must have from 1 to ", kMaxEntries,
             " pages, not ", pages);
@@ -74,8 +73,8 @@ class Checks {
     const bool heads_within_pages =
         (kv_heads == 1 || head >= bytes) && (pages == 1 || page >= (kv_heads - 1) * head + bytes);
     const bool pages_within_heads = page >= bytes && head >= (pages - 1) * page + bytes;
-    require((page | head) % kPoolAlignment == 0 && (heads_within_pages || pages_within_heads), operation_, ": ", name,
-            " has the strides ", given.strides(), ", but they must be multiples of ", kPoolAlignment,
+    require((page | head) % core::kPoolAlignment == 0 && (heads_within_pages || pages_within_heads), operation_, ": ",
+            name, " has the strides ", given.strides(), ", but they must be multiples of ", core::kPoolAlignment,
             " that keep heads of ", bytes, " bytes apart");
   }
 

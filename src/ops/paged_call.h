@@ -11,6 +11,8 @@
 
 namespace longfold::core {
 
+constexpr std::int64_t kPoolAlignment = 16;  ///< Of a pool's first byte, and of its first two strides.
+
 /// In both pools a head is its keys and then its values, each in the back end's own order.
 struct PagedFormat {
   PageFormat cold;

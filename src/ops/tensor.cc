@@ -48,7 +48,8 @@ Tensor Tensor::empty(DType dtype, Shape shape, const std::optional<Device>& devi
   tensor.shape_ = std::move(shape);
   tensor.capacity_ = tensor.size();
   if (std::cmp_greater(tensor.size(), std::numeric_limits<std::size_t>::max() / 2 / size_of(dtype))) {
-    throw OutOfMemory(core::text("out of memory: a tensor of ", tensor.shape_, " has more bytes than can be addressed"));
+    throw OutOfMemory(
+        core::text("out of memory: a tensor of ", tensor.shape_, " has more bytes than can be addressed"));
   }
   const std::size_t bytes = tensor.size() * size_of(dtype);
   if (device && !device->backend()->uses_host_memory()) {

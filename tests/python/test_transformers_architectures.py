@@ -186,7 +186,8 @@ class TestLatent:
         sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "first_k_dense_replace": 100}
         model, prompt = small_model("deepseek_v3", **sizes).to("cuda", torch.float16), random_tokens(2, 400).cuda()
         options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
-        result = model.generate(prompt, past_key_values=enable(model, "int8"), max_new_tokens=70, **options)
+        options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 70}
+        result = model.generate(prompt, past_key_values=enable(model, "int8"), **options)
         found, want = torch.stack(result.logits, dim=1), model.float()(result.sequences).logits[:, 399:-1]
         assert (found - want).norm() < 0.03 * want.norm()
 

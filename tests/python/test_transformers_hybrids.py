@@ -262,11 +262,14 @@ def test_enable_refuses_by_name_and_changes_nothing():
         assert "forward" not in vars(model.model) | vars(model.model.layers[0].linear_attn)
 
 
-def test_ask_serves_a_multimodal_checkpoint_and_eval_says_that_it_does_not(tmp_path, capsys, kernel_calls):
+def test_ask_and_eval_serve_a_multimodal_checkpoint(tmp_path, capsys, kernel_calls):
     folder = str(save_checkpoint(tiny_model("qwen3.5-multimodal"), tmp_path / "model"))
     (text := tmp_path / "text.txt").write_text("Ada wrote the first program.")
     assert main(["ask", str(text), "Who?", "--model", folder, "--max-new-tokens", "3", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["answer_tokens"] == 3
     assert len(kernel_calls) == 2 * (1 + 3 + CHECKPOINT_GAP)
-    assert main(["eval", "--model", folder]) == 1
-    assert "linear-attention layers" in capsys.readouterr().err
+    assert (
+        main(["eval", "--model", folder, "--formats", "int8,tq2", "--tokens", "640", "--needles", "0", "--json"]) == 0
+    )
+    exact, fine, coarse = (row["kl_divergence"] for row in json.loads(capsys.readouterr().out)["results"])
+    assert 0 == exact < fine < coarse

@@ -177,7 +177,9 @@ struct Attend : AttendRules {
     const auto is_int4 = [](const StageCodec& stage) { return stage.uniform && stage.bits == 4; };
     return is_int4(codecs[0].stages[0]) && is_int4(codecs[1].stages[0]) && !has_basis();
   }
-  __host__ __device__ bool has_basis() const { return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr; }
+  __host__ __device__ bool has_basis() const {
+    return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr;
+  }
   __host__ __device__ bool restores(int list) const { return (restored_lists >> list & 1U) != 0; }
   __host__ __device__ std::int64_t restored_page_bytes() const {
     return std::int64_t{2} * kPageTokens * heads * (key_dim + value_dim);

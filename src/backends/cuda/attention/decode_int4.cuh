@@ -27,7 +27,8 @@ struct OddCodes {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const std::byte* first = head + half * 16 * dim;
-      for (int group = 0; group < 2; ++group) load_once(words[half][group], first + 16 * (32 * group + lane()), is_wanted);
+      for (int group = 0; group < 2; ++group)
+        load_once(words[half][group], first + 16 * (32 * group + lane()), is_wanted);
       load_once(words[half][2], first + 16 * (64 + last), is_wanted && has_last);
     }
     for (int i = 0; i < 2; ++i) load_once(&scales[4 * i], head + 32 * dim + quad() / 2 * 32 + 16 * i, is_wanted);

@@ -59,7 +59,8 @@ struct Page {
 
 __device__ inline bool has_gains(const SideCodec& codec, const std::byte* keys) {
   unsigned codes = 0;
-  for (int i = lane(); i < codec.gain_words; i += kWarp) codes |= reinterpret_cast<const unsigned*>(keys + codec.gains_offset)[i];
+  for (int i = lane(); i < codec.gain_words; i += kWarp)
+    codes |= reinterpret_cast<const unsigned*>(keys + codec.gains_offset)[i];
   return __any_sync(kAllLanes, codes != 0);
 }
 
