@@ -116,7 +116,7 @@ DeltaProblem::DeltaProblem(const DeltaSpec& specification) : spec(specification)
   if (spec.unused_tokens == 0) return;
   for (const char* name : {"q", "k", "v", "g", "beta", "out"}) {
     Values& argument = arguments.at(name);
-    const std::int64_t first = spec.cu_seqlens->back();
+    const std::int64_t first = spec.tokens - spec.unused_tokens;
     paste(argument, 1, first, Values(slice(argument, 1, first, spec.unused_tokens).shape, NAN));
   }
 }
