@@ -33,12 +33,14 @@ MODEL = {
     "rope_theta": 5e5,
     "dtype": "bfloat16",
 }
+_WITHOUT_XQA = {"backend": "FLASHINFER", "use_trtllm_attention": False}
 # Each row's cache type and attention options.
 ROWS: dict[str, tuple[str, dict[str, Any]]] = {
     "bf16": ("auto", {"flash_attn_version": 3}),
     "fp8-flash3": ("fp8", {"flash_attn_version": 3}),
     "fp8-flash4": ("fp8", {"flash_attn_version": 4}),
-    "fp8-flashinfer": ("fp8", {"backend": "FLASHINFER", "use_trtllm_attention": False}),
+    "fp8-flashinfer": ("fp8", _WITHOUT_XQA | {"disable_flashinfer_q_quantization": True}),
+    "fp8-flashinfer-q8": ("fp8", _WITHOUT_XQA),  # Queries in fp8 too, which selects other kernels.
     "fp8-xqa": ("fp8", {"backend": "FLASHINFER"}),
     **{f"longfold_{name}": (f"longfold_{name}", {}) for name in ("int4", "int8", "tq4", "tq3", "tq2")},
 }
@@ -78,6 +80,7 @@ def start(row: str, folder: Path) -> Any:
         max_num_batched_tokens=LONG + 256,
         max_num_seqs=MOST_REQUESTS,
         enable_prefix_caching=False,
+        enable_flashinfer_autotune=False,  # This model calls none of the kernels that it tunes.
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     ).llm_engine
 
