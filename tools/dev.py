@@ -24,12 +24,14 @@ def demo(arguments: list[str]) -> None:
 
 
 def build(arguments: list[str]) -> None:
-    """Build the library, its Python module and its tests. Takes release (the default), sanitize, threads or web."""
+    """Build, and run no test. Takes release (the default), sanitize, threads, web, llama or vllm."""
     trees: dict[str, Callable[[], object]] = {
         "release": builds.build_release,
         "sanitize": sanitizers.build_for_memory,
         "threads": sanitizers.build_for_threads,
         "web": web.build,
+        "llama": llama.build,
+        "vllm": serving.install_vllm,
     }
     _refuse([argument for argument in arguments if argument not in trees])
     for tree in arguments or ["release"]:

@@ -3,6 +3,8 @@
 Workers import this module because it is named as their extension.
 """
 
+import gc
+
 import torch
 from vllm.model_executor.layers.mamba.ops.cpu import causal_conv1d
 
@@ -16,6 +18,11 @@ def _convolve_step(x, states, weights, bias, activation, conv_state_indices):
 
 torch.ops._C.init_cpu_memory_env = lambda nodes: None
 causal_conv1d.causal_conv1d_update_cpu = _convolve_step
+
+# To free a GPU's memory, an engine collects all garbage five times. Going through the objects of vLLM's and PyTorch's
+# modules each time would take half of a test's time.
+gc.freeze()
+gc.unfreeze = lambda: None
 
 
 class Extension:

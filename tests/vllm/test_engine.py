@@ -175,6 +175,17 @@ def test_default_options(checkpoint):
     assert max(divergences(make_model("plain"), answers)) < INT8_BOUND
 
 
+@pytest.mark.skipif(ON_GPU, reason="the default options compile the model there")
+def test_a_compiled_model(checkpoint, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # The traced graph then runs as it is, which saves a minute of Inductor.
+    traced = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    options = {"enforce_eager": False, "kernel_config": {"enable_jit_warmup": False}}  # It needs vLLM's CPU library.
+    with engine(checkpoint("plain"), "longfold_int8", **options) as llm:
+        answers = generate(llm, [prompt(380, 0), prompt(61, 1)], 5)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > traced
+    assert max(divergences(make_model("plain"), answers)) < INT8_BOUND
+
+
 @pytest.mark.skipif(torch.cuda.device_count() == 1, reason="needs two GPUs, or none")
 @pytest.mark.parametrize("kind", ["tensor", "pipeline"])
 def test_two_ranks(checkpoint, kind):

@@ -44,12 +44,14 @@ def build() -> None:
 
 def run_tests(arguments: Sequence[str]) -> None:
     build()
+    environment.prepare()
     pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=5", "integrations/ggml/tests"]
-    run("the tests with llama.cpp", [*pytest, *arguments], env=environment.variables())
+    variables = environment.variables() | {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would spin beside ggml's.
+    run("the tests with llama.cpp", [*pytest, *arguments], env=variables)
 
 
 def _fetch() -> None:
-    environment.prepare()
+    environment.prepare_build_tools()
     receipt = Receipt(_SOURCE / "fetched.txt", [_SHA256])
     with exclusive("llama-source"):
         if receipt.is_current():

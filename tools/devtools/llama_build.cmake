@@ -1,26 +1,32 @@
-# Included after llama.cpp's project(), for `./dev llama`. It shortens the build without touching the source: ggml and
-# the files that run for each token keep their optimisation, and the rest gets none.
+# Included after llama.cpp's project(), for `./dev llama`. It shortens the build without touching the source. ggml's
+# arithmetic keeps its optimisation and the rest gets none. Most of the time then goes to the same templates in file
+# after file, so each library is compiled as one unit.
+
+# Files that match `apart` cannot join that unit, since they reuse a name or refuse the others' headers.
+function(longfold_compile_as_one target apart)
+  get_target_property(sources ${target} SOURCES)
+  get_target_property(folder ${target} SOURCE_DIR)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source BASE_DIRECTORY ${folder})
+    cmake_path(GET source FILENAME name)
+    string(REGEX MATCH "${apart}" group ${name})
+    set_source_files_properties(${source} TARGET_DIRECTORY ${target}
+                                PROPERTIES SKIP_UNITY_BUILD_INCLUSION OFF UNITY_GROUP "all${group}")
+  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+endfunction()
+
 function(longfold_shorten_build)
-  foreach(target llama llama-common mtmd cpp-httplib server-context llama-server-impl llama-bench-impl
+  foreach(target ggml llama llama-common mtmd cpp-httplib vendor-hash server-context llama-server-impl llama-bench-impl
                  test-backend-ops)
     target_compile_options(${target} PRIVATE -O0)
   endforeach()
-  file(GLOB core src/llama-*.cpp)
-  set_source_files_properties(${core} TARGET_DIRECTORY llama PROPERTIES SKIP_UNITY_BUILD_INCLUSION OFF)
-  foreach(file llama-batch llama-context llama-graph llama-kv-cache)
-    set_source_files_properties(src/${file}.cpp TARGET_DIRECTORY llama
-                                PROPERTIES COMPILE_OPTIONS -O2 SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
-  endforeach()
-  foreach(target llama llama-common mtmd)
-    target_precompile_headers(${target} PRIVATE <algorithm> <chrono> <cmath> <filesystem> <fstream> <functional> <map>
-                              <memory> <mutex> <random> <regex> <set> <sstream> <thread> <unordered_map> <vector>)
-  endforeach()
+  set_source_files_properties(ggml/src/gguf.cpp ggml/src/ggml-backend-meta.cpp ggml/src/ggml-opt.cpp
+                              TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_OPTIONS -O0)
+  longfold_compile_as_one(llama "deepseek4|dsv4|modern-bert")
+  longfold_compile_as_one(llama-common "gemma4|tts-norm|^json[.]|^value")
+  longfold_compile_as_one(mtmd "mtmd-helper")
   set_target_properties(server-context llama-server-impl PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  # The chat parsers all instantiate the same templates. One of them shares a name with another file.
-  file(GLOB parsers common/parsers/*.cpp)
-  list(FILTER parsers EXCLUDE REGEX gemma4)
-  set_source_files_properties(${parsers} TARGET_DIRECTORY llama-common PROPERTIES UNITY_GROUP parsers)
-  set_target_properties(llama-common PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
   add_custom_target(longfold-needs)
   add_dependencies(longfold-needs ggml-cpu llama-bench llama-perplexity llama-server test-backend-ops)
 endfunction()

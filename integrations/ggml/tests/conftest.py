@@ -13,7 +13,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 def model():
     """SmolLM2-135M, through llama.cpp's own converter.
 
-    Quantized weights would have ggml round the activations too, which magnifies every small difference.
+    It keeps its own bf16. Quantized weights would have ggml round the activations to 8 bits, which magnifies every
+    small difference.
     """
     path = PROGRAMS.with_name("smollm2-135m.gguf")
     if not path.exists():
@@ -21,7 +22,7 @@ def model():
 
         folder = snapshot_download("HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.txt", "*.safetensors"])
         unfinished = path.with_suffix(".part")
-        options = ["--outtype", "f16", "--outfile", unfinished]
+        options = ["--outtype", "bf16", "--outfile", unfinished]
         subprocess.run([sys.executable, CHECKOUT / "convert_hf_to_gguf.py", folder, *options], check=True)
         unfinished.rename(path)
     return path
