@@ -142,8 +142,8 @@ class Cache:
     each layer. `rope` is what has turned the keys, each by its position in the sequence; a basis format undoes it.
     A quantized format keeps at least the first `exact_prefix` tokens and the newest `hot_tokens` exact, in `dtype`.
     By default that is bf16 if the first tokens come in bf16, and otherwise f16.
-    With `value_dim=0` no values are stored: `v` is [tokens, kv_heads, 0], and each key is its own value. WebGPU does not
-    serve that.
+    With `value_dim=0` no values are stored: `v` is [tokens, kv_heads, 0], and each key is its own value. WebGPU does
+    not serve that.
     With `max_tokens`, the cache takes only the memory that `max_sequences` of that length need: see `max_bytes`.
     """
 

@@ -5,8 +5,8 @@ import pickle
 
 import pytest
 import torch
-from cuda_support import NEEDS_CUDA
 from architecture_sweep import VOCABULARY, WINDOW, small_model, verdict, worst_error
+from cuda_support import NEEDS_CUDA
 from plug_in_support import assert_same_generation, assert_same_logits, exact_cache, feed, generate, relative_error
 from tiny_models import random_tokens, tiny_model
 from transformers import AutoModelForImageTextToText, DynamicCache

@@ -51,9 +51,8 @@ def with_channel_gates(
         if options.use_beta_sigmoid:
             beta = (1 + xp.tanh(beta / 2)) * (1 if options.allow_neg_eigval else 0.5)
         options = options._replace(use_beta_sigmoid=False, allow_neg_eigval=False)
-    along_keys, along_values = np.s_[:, 0, :, :, None], np.s_[:, 0, :, None, :]
-    if options.state_v_first:
-        along_keys, along_values = along_values, along_keys
+    axes = np.s_[:, 0, :, :, None], np.s_[:, 0, :, None, :]
+    along_keys, along_values = reversed(axes) if options.state_v_first else axes
 
     outs, states = [], []
     for initial, tokens in _sequences(forward, unchecked, options, (q, k, v, g, beta, gk, gv), 1):

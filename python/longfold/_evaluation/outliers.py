@@ -1,4 +1,4 @@
-"""Gives a model large or small key channels, such as QK-norm weights and key biases cause, and leaves its function as it is.
+"""Gives a model large or small key channels, as QK-norm weights and key biases do, and leaves its function as it is.
 
 Both channels of a RoPE pair are multiplied in every key, and divided in every query. The factor is a power of two, so
 not even a rounding changes. Only a quantizer can tell.
