@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from devtools import builds, environment
-from devtools.process import BUILD, ROOT, announce, run
+from devtools.process import BUILD, ROOT, announce, exclusive, run
 
 _SOURCE = ROOT / "integrations" / "web"
 _DOWNLOADS = BUILD / "downloads"
@@ -33,6 +33,11 @@ def _build_module() -> None:
 
 def build() -> None:
     """Leaves the tarball in build/web, and the page in build/web/page."""
+    with exclusive("web"):
+        _build_package()
+
+
+def _build_package() -> None:
     _build_module()
     announce("Building the package and the page")
     shutil.rmtree(_OUTPUT, ignore_errors=True)
@@ -55,13 +60,14 @@ def build() -> None:
 
 
 def run_tests(arguments: Sequence[str]) -> None:
-    build()
-    announce("Checking the TypeScript")
-    _tool("biome", "ci", "--error-on-warnings", _SOURCE)
-    _tool("tsc", "--project", _SOURCE / "page")
     builds.build_package()
-    pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=5", _SOURCE / "tests"]
-    run("the tests of the JavaScript package", [*pytest, *arguments], env=_variables())
+    with exclusive("web"):  # Another build would empty the folder under the tests.
+        _build_package()
+        announce("Checking the TypeScript")
+        _tool("biome", "ci", "--error-on-warnings", _SOURCE)
+        _tool("tsc", "--project", _SOURCE / "page")
+        pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=5", _SOURCE / "tests"]
+        run("the tests of the JavaScript package", [*pytest, *arguments], env=_variables())
 
 
 def reformat() -> None:
