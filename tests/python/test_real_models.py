@@ -51,18 +51,23 @@ def test_an_f16_cache_gives_transformers_logits(name, device, prompt_length, sco
 
 
 def test_int4_keeps_its_kl_divergence_whatever_the_scale_of_key_channels():
-    """The bounds allow for the noise of 384 tokens, about a quarter, since each release of Python has another text."""
+    """The bounds allow for the noise of 384 tokens, about a quarter, since each release of Python has another text.
+
+    Once every pair has a random scale, the keys no longer tell which channels were large as trained. Gains then make
+    all alike, which costs this model 2.3 times the divergence.
+    """
     model, text = model_and_text(DEFAULT_MODEL)
     prompt, rest = text[0, :767].tolist(), text[0, 767:1152].tolist()
     comparison = Comparison(Reading(model, prompt, rest, Tiers(), lambda _: None))
     comparison.score_transformers(lambda _: None)
-    plain, *scaled = (
+    plain, *scaled, random = (
         comparison.score_longfold(Trial(LayerFormats.parse("int4"), outliers=each), "cpu", lambda _: None).divergences
         for each in (None, *map(Outliers.parse, ("2:5:11:20:27x64", "5:20x8", "randomx64")))
     )
     assert plain.mean() == pytest.approx(1.7e-3, rel=0.4)
     assert np.median(plain) == pytest.approx(3.5e-4, rel=0.4)
     assert max(each.mean() for each in scaled) < 1.6 * plain.mean()
+    assert random.mean() < 3 * plain.mean()
 
 
 @pytest.mark.parametrize("name", ["int4", "tq4"])
