@@ -1,9 +1,11 @@
 """The virtual environment: its packages, its software Vulkan driver, and the variables that commands run under."""
 
+import json
 import os
 import shutil
 import sys
 import tomllib
+from pathlib import Path
 from typing import Any
 
 from devtools.process import ROOT, Receipt, announce, exclusive, run
@@ -18,6 +20,7 @@ SITE_PACKAGES = VENV / "lib" / f"python{sys.version_info.major}.{sys.version_inf
 # choosing this loader is all it takes: no variable is set, and no real GPU is hidden. It is offered from a folder of
 # its own, because the prefix also holds a libstdc++ and a libgomp that must not replace the system's.
 _VULKAN_LOADER = VENV / "vulkan-loader" / "libvulkan.so.1"
+_LAVAPIPE = VENV / "lavapipe"
 _PROGRAMS = ("cmake", "ninja")
 
 
@@ -45,6 +48,7 @@ def prepare() -> None:
         _install_packages()
         if sys.platform == "linux":
             _install_software_vulkan()
+            _choose_lavapipe()
 
 
 def variables() -> dict[str, str]:
@@ -88,6 +92,25 @@ def _install_software_vulkan() -> None:
     run("installing the software Vulkan driver", [PYTHON, fetcher, "lavapipe", VENV], output="on_failure")
     shutil.rmtree(_VULKAN_LOADER.parent, ignore_errors=True)
     _VULKAN_LOADER.parent.mkdir()
-    _VULKAN_LOADER.symlink_to(VENV / "lavapipe" / "lib" / _VULKAN_LOADER.name)
+    _VULKAN_LOADER.symlink_to(_LAVAPIPE / "lib" / _VULKAN_LOADER.name)
     (SITE_PACKAGES / "longfold_vulkan.pth").write_text(preload + "\n")
+    receipt.write()
+
+
+def _choose_lavapipe() -> None:
+    """Has the loader list lavapipe itself, or quick_lavapipe.cc on the CPUs where that helps."""
+    source = Path(__file__).with_name("quick_lavapipe.cc")
+    plain, quick = _LAVAPIPE / "lib" / "libvulkan_lvp.so", _LAVAPIPE / "lib" / "libquick_lavapipe.so"
+    features = Path("/proc/cpuinfo").read_text().split()
+    driver = quick if "avx2" in features and "avx512f" not in features else plain
+    receipt = Receipt(_LAVAPIPE / "driver.receipt", [str(driver), str(source.stat().st_mtime_ns)])
+    if receipt.is_current():
+        return
+    if driver == quick:
+        options = ["-std=c++20", "-shared", "-fPIC", "-Wl,--no-as-needed,-rpath,$ORIGIN"]
+        run("building the software Vulkan driver", [os.environ.get("CXX", "c++"), *options, source, plain, "-o", quick])
+    (manifest,) = (_LAVAPIPE / "share" / "vulkan" / "icd.d").glob("*.json")
+    listing = json.loads(manifest.read_text())
+    listing["ICD"]["library_path"] = str(driver)
+    manifest.write_text(json.dumps(listing))
     receipt.write()
