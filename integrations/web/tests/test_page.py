@@ -1,5 +1,6 @@
 """The page as a visitor uses it, and its model beside Python's."""
 
+import base64
 import json
 import re
 import shutil
@@ -8,7 +9,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, LlamaConfig, LlamaForCausalLM
 from web_support import BUILT, ROOT, encode
 
 import longfold.transformers
@@ -56,15 +57,17 @@ def save(model, folder):
     (folder / "config.json").write_text(json.dumps(config | {"rope_theta": config["rope_parameters"]["rope_theta"]}))
 
 
-def logits_of_both(chromium, folder, source, chunks, format_name, **options):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    cache = longfold.transformers.enable(model, format_name, device="cpu", **options)
-    with torch.no_grad():
-        # Asked for all the logits, the cache would compress between the pages of a chunk, as it does in decoding.
-        passes = [model(torch.tensor([chunk]), past_key_values=cache, logits_to_keep=1) for chunk in chunks]
-    want = torch.stack([each.logits[0, -1] for each in passes])
-    own = encode({"keys": format_name, "values": format_name, **options})
-    return torch.tensor(chromium("givesLogits", {"source": source, "chunks": chunks, "options": own})["logits"]), want
+def read_in_browser(chromium, source, chunks, **options):
+    """The logits after each chunk, and the file of the cache."""
+    own = encode({"keys": "int4", "values": "int4", **options})
+    answer = chromium("givesLogits", {"source": source, "chunks": chunks, "options": own})
+    return torch.tensor(answer["logits"]), base64.b64decode(answer["file"])
+
+
+@torch.no_grad()
+def read_in_python(model, chunks, cache):
+    # Asked for all the logits, Longfold's cache would compress between the pages of a chunk, as it does in decoding.
+    return torch.stack([model(torch.tensor([chunk]), cache=cache, logits_to_keep=1).logits[0, -1] for chunk in chunks])
 
 
 def relative_error(got, want):
@@ -83,20 +86,35 @@ def test_the_tokenizer_is_pythons(chromium, site, model_folder):
     assert [result["text"] for result in results] == texts
 
 
-def test_smollm2_has_pythons_logits_through_int4(chromium, site, model_folder):
+def test_smollm2_has_pythons_logits_through_int4(chromium, site, model_folder, tmp_path):
+    """Keys that differ by 1e-5 may get other codes, and so move the logits by 1%. So Python takes the browser's."""
     ids = AutoTokenizer.from_pretrained(model_folder)((ROOT / "README.md").read_text()).input_ids
     # The second page is the shortest that holds codes and leaves the first token exact.
-    chunks, options = [ids[:128], ids[128:129], ids[129:130]], {"hot_tokens": 0}
-    got, want = logits_of_both(chromium, model_folder, f"{site}/model", chunks, "int4", **options)
-    assert relative_error(got[0], want[0]) < 1e-4
-    assert relative_error(got, want) < 5e-3
+    prompt, steps = ids[:128], [ids[128:129], ids[129:130]]
+    got, file = read_in_browser(chromium, f"{site}/model", [prompt, *steps], hot_tokens=0)
+    model, cache = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32), DynamicCache()
+    assert relative_error(got[:1], read_in_python(model, [prompt], cache)) < 1e-4
+
+    (tmp_path / "cache.safetensors").write_bytes(file)
+    browsers = longfold.load(tmp_path / "cache.safetensors", device="cpu")
+    pythons = browsers.cache.sequence()
+    for index, layer in enumerate(cache.layers):
+        exact = [side[0].transpose(0, 1) for side in (layer.keys, layer.values)]
+        pythons.append(index, *exact)
+        stored = [torch.as_tensor(side)[: len(prompt)] for side in browsers.read(index)]
+        for side, found, own in zip(exact, stored, map(torch.as_tensor, pythons.read(index)), strict=True):
+            assert (found - side).norm().item() == pytest.approx((own - side).norm().item(), rel=0.1)
+            side.copy_(found)
+    assert relative_error(got[1:], read_in_python(model, steps, cache)) < 5e-3
 
 
 def test_a_long_text_gives_pythons_logits(chromium, site, project):
     save(tiny_llama(256), project / "tiny")
     ids = torch.randint(256, (513,)).tolist()
     chunks = [ids[start : start + 128] for start in range(0, len(ids), 128)]
-    got, want = logits_of_both(chromium, project / "tiny", f"{site}/tiny", chunks, "int4")
+    got, _ = read_in_browser(chromium, f"{site}/tiny", chunks)
+    model = AutoModelForCausalLM.from_pretrained(project / "tiny", dtype=torch.float32)
+    want = read_in_python(model, chunks, longfold.transformers.enable(model, "int4", device="cpu"))
     assert relative_error(got, want) < 1e-2
 
 
