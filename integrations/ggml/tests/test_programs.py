@@ -181,7 +181,8 @@ def test_the_server_answers_parallel_requests_and_restores_a_slot(model, tmp_pat
 
 def test_the_server_shifts_its_context(model, tmp_path):
     with server(model, tmp_path, "-c", "256", "-np", "1", "--context-shift") as post:
-        answer = post("completion", prompt=repeated(SENTENCES[0], 21), n_predict=40, temperature=0)
+        # A model that loses its first token, the attention sink, writes nonsense under ggml's own attention too.
+        answer = post("completion", prompt=repeated(SENTENCES[0], 21), n_predict=40, n_keep=4, temperature=0)
     assert answer["truncated"]
     assert answer["tokens_predicted"] == 40
     assert goes_on(answer, SENTENCES[0]), answer["content"]
