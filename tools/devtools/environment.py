@@ -28,6 +28,12 @@ def read_pyproject() -> dict[str, Any]:
     return tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 
 
+def stops_at_avx2() -> bool:
+    """Whether the CPU has AVX2 but no AVX-512."""
+    features = Path("/proc/cpuinfo").read_text().split()
+    return "avx2" in features and "avx512f" not in features
+
+
 def prepare_build_tools() -> None:
     """Brings .venv as far as building C++ needs. That takes seconds, so a build need not wait for PyTorch."""
     with exclusive("build-tools"):
@@ -101,8 +107,7 @@ def _choose_lavapipe() -> None:
     """Has the loader list lavapipe itself, or quick_lavapipe.cc on the CPUs where that helps."""
     source = Path(__file__).with_name("quick_lavapipe.cc")
     plain, quick = _LAVAPIPE / "lib" / "libvulkan_lvp.so", _LAVAPIPE / "lib" / "libquick_lavapipe.so"
-    features = Path("/proc/cpuinfo").read_text().split()
-    driver = quick if "avx2" in features and "avx512f" not in features else plain
+    driver = quick if stops_at_avx2() else plain
     receipt = Receipt(_LAVAPIPE / "driver.receipt", [str(driver), str(source.stat().st_mtime_ns)])
     if receipt.is_current():
         return

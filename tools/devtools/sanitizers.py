@@ -12,6 +12,7 @@ _OPTIONS = {"LONGFOLD_BUILD_TESTS": "ON", "LONGFOLD_INSTALL": "OFF", "CMAKE_BUIL
 # Keeps assertions, and line tables alone: tracking variables through instrumented SIMD code is slow to compile.
 _FLAGS = "-O1 -g1"
 _ONE_INSTRUCTION_SET = "-DHWY_COMPILE_ONLY_STATIC"
+_NO_AVX512 = "-DHWY_BROKEN_TARGETS='(HWY_AVX3|HWY_AVX3_DL)'"
 _CLANGS = [f"clang++-{version}" for version in range(30, 15, -1)]
 _VARIABLES = {
     # The tests of running out of memory expect a failed allocation, not an abort.
@@ -30,7 +31,9 @@ def _build(name: str, sanitizers: str, flags: str, target: str = "all", **option
 
 
 def build_for_memory() -> Path:
-    return _build("sanitize", "address,undefined", _FLAGS, LONGFOLD_WERROR="ON")
+    """Without the kernels that this CPU could not run, which would take as long to compile as the others."""
+    flags = f"{_FLAGS} {_NO_AVX512}" if environment.stops_at_avx2() else _FLAGS
+    return _build("sanitize", "address,undefined", flags, LONGFOLD_WERROR="ON")
 
 
 def build_for_threads() -> Path:
