@@ -148,10 +148,9 @@ class PagedKernels:
         """
         options = scale, softcap, window, max_queries
         if is_traced(q):
-            from longfold.ops import paged_attend
+            from longfold.ops import traced_paged_attend
 
-            sinks = None if sink_logits is None else sink_logits.detach()
-            paged_attend(self.spec, *batch, q.detach(), out, workspace, lse, sinks, *options)
+            traced_paged_attend(self.spec, batch, q, out, workspace, lse, sink_logits, *options)
             return
         self._attend(batch, q, out, workspace, lse, sink_logits, *options, reuse_plan=bool(reuse_plan))
         if is_torch(out):  # Autograd may have saved what it held.

@@ -8,15 +8,20 @@ import atexit
 import functools
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import longfold._delta_rule.pytorch  # noqa: F401
-from longfold import _attention, _paged
+from longfold import _attention, _options, _paged
 from longfold._paged import PagedBatch
 
 _kernels = functools.cache(_paged.from_spec)
 atexit.register(_kernels.cache_clear)  # PyTorch's registry outlives the devices.
+
+# An exported program that takes a batch is saved with the batch's type, and with an example of it.
+torch.utils._pytree._register_namedtuple(PagedBatch, serialized_type_name="longfold.PagedBatch")
+torch.serialization.add_safe_globals([PagedBatch])
 
 
 def _batch_schema(pages: str = "Tensor", exact_pages: str = "Tensor") -> str:
@@ -61,6 +66,15 @@ for _in_place in (paged_store, paged_encode, paged_attend):
     _in_place.register_fake(lambda *arguments: None)
 
 
+def traced_paged_attend(
+    spec: str, batch: PagedBatch, q: Tensor, out: Any, workspace: Any, lse: Any, sink_logits: Any, *options: Any
+) -> None:
+    """`PagedKernels.attend` through its operator."""
+    scale, softcap, window, max_queries = options
+    options = *_factors(scale, softcap), _count(window), _count(max_queries)
+    paged_attend(spec, *batch, q.detach(), out, workspace, lse, _tensor(sink_logits), *options)
+
+
 # In the order of `_attention.attend`.
 _ATTENTION_SCHEMA = (
     "(Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sink_logits, Tensor? kv_lengths, Tensor?[] channels, "
@@ -101,10 +115,22 @@ def traced_attention(
     kv_lengths, channels = _tensor(kv_lengths, torch.int64), [_tensor(x) for x in channels]
     is_on_device = all(x is None or x.device == q.device for x in (k, v, mask, sink_logits))
     operator = attention if is_on_device and all(x is None for x in (kv_lengths, *channels)) else attention_uncaptured
+    layout, causal, scale, window, softcap, device, return_lse = options
+    scale, softcap = _factors(scale, softcap)
+    options = layout, causal, scale, _count(window), softcap, device, return_lse
     out, lse = operator(q.detach(), k, v, mask, sink_logits, kv_lengths, channels, *options)
-    *_, return_lse = options
     result: Tensor | tuple[Tensor, Tensor] = (out, lse) if return_lse else out
     return result
+
+
+def _factors(scale: Any, softcap: Any) -> tuple[float | None, float | None]:
+    """The compiler traces NumPy's scalars, such as `1 / np.sqrt(dim)`, as tensors. An operator wants numbers."""
+    return _options.optional_number("scale", scale), _options.optional_number("softcap", softcap)
+
+
+def _count(value: Any) -> Any:
+    """Likewise for NumPy's integers. Any other value is left for the operator to take or refuse."""
+    return value.item() if isinstance(value, (np.ndarray, np.generic)) else value
 
 
 def _tensor(value: Any, dtype: torch.dtype = torch.float32) -> Tensor | None:

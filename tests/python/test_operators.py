@@ -1,8 +1,10 @@
 """The PyTorch operators: opcheck, torch.compile, and on a GPU captured graphs."""
 
+import io
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from cuda_support import NEEDS_CUDA, error
@@ -121,6 +123,34 @@ def test_numbers_and_lists_may_be_given_under_compilation(device):
     assert (
         error(torch.compile(attend, fullgraph=True, backend="aot_eager")(q, k, v, mask), attend(q, k, v, mask)) < 1e-6
     )
+
+
+def test_numpy_scalars_may_be_given_under_compilation():
+    engine, (q, k, v, _) = Engine("cpu", torch.float32, "f16"), attention_inputs("cpu", 3)
+    engine.plan([70, 0, 4, 1])
+    step, attention = compiled(engine.step, "cpu"), compiled(lf.attention, "cpu")
+    for dim in (64, 16):
+        options = {"scale": 1 / np.sqrt(dim), "softcap": np.sqrt(dim), "window": np.int64(dim)}
+        options["sink_logits"] = np.ones(HEADS, np.float32)
+        step(**options, max_queries=np.int64(70))
+        engine.check(2e-3, 2e-3, **options | {"sink_logits": torch.ones(HEADS)})
+        assert torch.equal(attention(q, k, v, causal=True, **options), lf.attention(q, k, v, causal=True, **options))
+
+
+def test_an_exported_program_that_takes_a_batch_is_saved_and_loaded():
+    engine = Engine("cpu", torch.float32, "int8")
+
+    class Layer(torch.nn.Module):
+        def forward(self, batch, k, v):
+            engine.kernels.store(batch, k, v)
+
+    file, tokens = io.BytesIO(), (engine.k, engine.v)
+    torch.export.save(torch.export.export(Layer(), (engine.batch, *tokens)), file)
+    file.seek(0)
+    engine.plan([70, 0, 4, 1])
+    torch.export.load(file).module()(engine.batch, *tokens)
+    engine.kernels.attend(engine.batch, engine.q, engine.out, engine.workspace, lse=engine.lse)
+    engine.check(2e-3, 2e-3)
 
 
 def test_a_first_call_may_be_compiled_and_eager_calls_use_no_operator():
