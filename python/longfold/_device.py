@@ -44,4 +44,7 @@ def open_if_named(device: Device | str) -> _core.Device | None:
 
 
 def device_id(device: Device | str) -> str:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(device, torch.device):
+        return str(device)
     return device.id if isinstance(device, Device) else _options.text("device", device)

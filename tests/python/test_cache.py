@@ -123,6 +123,10 @@ def test_wrong_options_are_refused(options, error, message):
         cpu_cache(**options)
 
 
+def test_a_tensors_own_device_names_the_device():
+    assert cpu_cache(device=as_kind(Q, "torch", "float32").device).device().id == "cpu"
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
