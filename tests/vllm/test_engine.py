@@ -25,6 +25,7 @@ from engines import (
     prompt,
     running,
 )
+from tiny_models import tiny_model
 from vllm import LLM
 from vllm.lora.request import LoRARequest
 
@@ -54,6 +55,17 @@ def test_batches_chunks_and_prefix_hits(checkpoint, name, graphs):
         answers = mixed_traffic(llm)
     assert answers[-1].cached_tokens > 0
     assert max(divergences(make_model(name), answers)) < INT8_BOUND
+
+
+def test_attention_in_chunks(tmp_path):
+    """vLLM cuts each row of such a layer into one for each chunk of 256 tokens."""
+    shape = {"hidden_size": 128, "head_dim": 64, "intermediate_size_mlp": 128, "num_local_experts": 2}
+    layers = {"attention_chunk_size": 256, "no_rope_layers": [1, 0], "moe_layers": [], "interleave_moe_layer_step": 0}
+    model = tiny_model("llama4_text", use_qk_norm=False, attn_temperature_tuning=False, **shape, **layers)
+    model.save_pretrained(tmp_path)
+    with engine(str(tmp_path), "longfold_int8") as llm:
+        answers = generate(llm, [prompt(tokens, tokens) for tokens in (700, 254, 380)], 4)
+    assert max(divergences(model, answers)) < INT8_BOUND
 
 
 def test_a_hit_inside_a_block(checkpoint):

@@ -25,6 +25,8 @@ def config_of(folder, cache_dtype="longfold_int4", **options):
         ({"attention_backend": "TRITON_ATTN"}, "Leave out --attention-backend"),
         ({"decode_context_parallel_size": 2}, "Use --tensor-parallel-size"),
         ({"kv_sharing_fast_prefill": True}, "Leave out --kv-sharing-fast-prefill"),
+        ({"diffusion_config": {"canvas_length": 32}}, "not causal. Use --kv-cache-dtype auto"),
+        ({"scheduler_cls": "vllm.v1.core.sched.prefix_lm_scheduler.PrefixLMScheduler"}, "not causal"),
         ({"worker_cls": "their.Worker"}, "Use --worker-extension-cls"),
     ],
 )
@@ -40,6 +42,22 @@ def test_a_layer(tmp_path):
         engine(str(tmp_path), "longfold_int4"),
     ):
         pass
+
+
+def test_a_layer_that_wraps_the_back_end(tmp_path):
+    """This model's prompt sees itself whole, though its layers ask for a causal back end."""
+    tiny_model("hrm_text", head_dim=64, H_cycles=1, L_cycles=1, num_hidden_layers=1).save_pretrained(tmp_path)
+    with (
+        pytest.raises(ValueError, match=r"a mask or kernels of its own.* Use --kv-cache-dtype auto"),
+        engine(str(tmp_path), "longfold_int4"),
+    ):
+        pass
+
+
+def test_a_cache_for_the_draft_model_alone(checkpoint):
+    drafts = {"method": "draft_model", "model": checkpoint("plain"), "num_speculative_tokens": 2}
+    with pytest.raises(ValueError, match="Pass it as --kv-cache-dtype too"):
+        config_of(checkpoint("plain"), "auto", speculative_config=drafts | {"kv_cache_dtype": "longfold_int4"})
 
 
 def test_a_pool_beyond_the_budget(checkpoint):

@@ -17,7 +17,7 @@ def register() -> None:
     """Adds the cache types to vLLM.
 
     vLLM has no hook by which a cache type chooses its back end or takes memory. So two of its methods are wrapped,
-    and both wrappers only pass the call on for any other cache type.
+    and both wrappers only pass the call on for a server that names none of ours.
     """
     import vllm
     from vllm.engine.arg_utils import EngineArgs
@@ -36,7 +36,10 @@ def register() -> None:
     def create_engine_config(arguments: Any, *rest: Any, **options: Any) -> Any:
         create = functools.partial(create_config, arguments, *rest, **options)
         if arguments.kv_cache_dtype not in CACHE_DTYPES:
-            return create()
+            config = create()
+            if is_tested and (name := getattr(config.speculative_config, "kv_cache_dtype", None)) in CACHE_DTYPES:
+                raise ValueError(f"{name} does not serve a draft model alone. Pass it as --kv-cache-dtype too.")
+            return config
         if not is_tested:
             raise ValueError(untested)
         from longfold.vllm._config import configure

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
+from vllm.model_executor.layers import attention as vllm_layers
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import (
     AttentionBackend,
@@ -20,11 +21,10 @@ from vllm.v1.kv_cache_interface import KVCacheLayout, KVQuantMode
 from longfold._formats import PAGE_TOKENS
 from longfold._paged import PagedBatch, PagedKernels
 from longfold.vllm import CACHE_DTYPES
-from longfold.vllm._config import refusal
+from longfold.vllm._config import OTHER_CACHE, refusal
 from longfold.vllm._pool import SlotTables, Workspace
 
 _NAME = "LONGFOLD"
-_OTHER_CACHE = "Use --kv-cache-dtype auto or fp8 for this model"
 
 
 def kernels_for(cache_dtype: str, kv_heads: int, head_dim: int, value_dim: int, dtype: torch.dtype) -> PagedKernels:
@@ -89,7 +89,7 @@ class Attention(AttentionImpl):
         **others: Any,
     ) -> None:
         if alibi_slopes is not None or others:
-            raise refusal(kv_cache_dtype, f"attention with {', '.join(others) or 'ALiBi'}", _OTHER_CACHE)
+            raise refusal(kv_cache_dtype, f"attention with {', '.join(others) or 'ALiBi'}", OTHER_CACHE)
         self.num_heads, self.head_size, self.num_kv_heads = num_heads, head_size, num_kv_heads
         self.kv_cache_dtype, self.scale, self.sinks = kv_cache_dtype, scale, sinks
         self.window, self.softcap = sliding_window, logits_soft_cap or None
@@ -192,10 +192,20 @@ def offer_to_platform() -> None:
 
 def _faults_of_layer(layer: Any) -> Iterator[tuple[str, str]]:
     if layer.attn_type != AttentionType.DECODER or layer.use_non_causal:
-        yield "attention that is not causal", _OTHER_CACHE
+        yield "attention that is not causal", OTHER_CACHE
     if layer.use_mm_prefix:
         yield "pictures whose tokens see each other", "Pass --language-model-only, or use --kv-cache-dtype auto or fp8"
     if layer.use_mla or layer.use_sparse or layer.use_rswa:
-        yield "latent, sparse or reference-window attention", _OTHER_CACHE
+        yield "latent, sparse or reference-window attention", OTHER_CACHE
     if layer.head_size % 8 != 0:
-        yield f"heads of {layer.head_size}, which is no multiple of 8", _OTHER_CACHE
+        yield f"heads of {layer.head_size}, which is no multiple of 8", OTHER_CACHE
+
+
+def check_built_layer(layer: Any) -> None:
+    """A model may pass over the platform's choice of a back end, or wrap ours to change the mask or the tables."""
+    if not isinstance(layer, vllm_layers.Attention) or layer.attn_type != AttentionType.DECODER:
+        return
+    is_chunked = isinstance(layer, vllm_layers.ChunkedLocalAttention)  # It only cuts rows apart, between pages.
+    if layer.kv_cache_dtype in CACHE_DTYPES and layer.attn_backend.get_builder_cls() is not Builder and not is_chunked:
+        fault = f"{layer.layer_name}, which has a mask or kernels of its own ({layer.attn_backend.__name__})"
+        raise refusal(layer.kv_cache_dtype, fault, OTHER_CACHE)

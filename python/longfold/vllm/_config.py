@@ -11,6 +11,7 @@ from longfold._sizes import format_bytes
 
 logger = init_logger("vllm.longfold")
 
+OTHER_CACHE = "Use --kv-cache-dtype auto or fp8 for this model"
 _WORKERS = {
     "vllm.v1.worker.gpu_worker.Worker": "longfold.vllm._worker.Worker",
     "vllm.v1.worker.cpu_worker.CPUWorker": "longfold.vllm._cpu_worker.Worker",
@@ -67,7 +68,10 @@ def _faults_of_config(config: Any) -> Iterator[tuple[str, str]]:
     if parallel.enable_elastic_ep:
         yield "elastic expert parallelism", "Leave out --enable-elastic-ep"
     if config.model_config.use_mla:
-        yield "latent attention (MLA)", "Use --kv-cache-dtype auto or fp8 for this model"
+        yield "latent attention (MLA)", OTHER_CACHE
+    # The layers of these models look causal. Only a step's metadata says which tokens see later ones.
+    if config.diffusion_config is not None or "PrefixLM" in str(config.scheduler_config.scheduler_cls):
+        yield "attention that is not causal", OTHER_CACHE
     if drafts is not None and (drafts.parallel_drafting or config.num_reprefillable_tokens > 0):
         yield f"drafts by this kind of {drafts.method} model", "Use the method ngram"
 

@@ -8,7 +8,7 @@ from vllm.v1.worker import gpu_worker
 
 from longfold._formats import PAGE_TOKENS
 from longfold._paged import PagedKernels
-from longfold.vllm._backend import Attention, Memory, kernels_for, offer_to_platform
+from longfold.vllm._backend import Attention, Memory, check_built_layer, kernels_for, offer_to_platform
 from longfold.vllm._config import logger
 from longfold.vllm._pool import ExactPool, PoolPlan, SlotTables, Workspace
 from longfold.vllm._slots import NEWEST_TOKENS, ExactSlots, Reach
@@ -55,6 +55,11 @@ class Worker(gpu_worker.Worker):
     def init_device(self) -> None:
         offer_to_platform()
         super().init_device()
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        for layer in self.vllm_config.compilation_config.static_forward_context.values():
+            check_built_layer(layer)
 
     def plan_exact_pool(self) -> PoolPlan:
         config, scheduler = self.vllm_config, self.scheduler_config
