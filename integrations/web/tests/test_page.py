@@ -67,7 +67,8 @@ def read_in_browser(chromium, source, chunks, **options):
 @torch.no_grad()
 def read_in_python(model, chunks, cache):
     # Asked for all the logits, Longfold's cache would compress between the pages of a chunk, as it does in decoding.
-    return torch.stack([model(torch.tensor([chunk]), cache=cache, logits_to_keep=1).logits[0, -1] for chunk in chunks])
+    passes = [model(torch.tensor([chunk]), past_key_values=cache, logits_to_keep=1) for chunk in chunks]
+    return torch.stack([each.logits[0, -1] for each in passes])
 
 
 def relative_error(got, want):
