@@ -135,6 +135,9 @@ Tensor Value::host_tensor() const {
   require(!shape.empty() && size == length, "has ", static_cast<std::int64_t>(length), " elements, but the shape ",
           shape);
   Tensor tensor = Tensor::empty(dtype, shape);
+  require((*this)["strides"].optional<Shape>().value_or(tensor.strides()) == tensor.strides() &&
+              (*this)["offset"].optional<std::int64_t>().value_or(0) == 0,
+          "is a typed array, so it must be row-major and have no offset");
   if (length > 0) {
     const val bytes = val::global("Uint8Array").new_(data["buffer"], data["byteOffset"], data["byteLength"]);
     bytes_of(tensor).call<void>("set", bytes);

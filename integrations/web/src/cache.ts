@@ -1,4 +1,4 @@
-import { attended, type Device, deviceIn, nothing } from "./device.js";
+import { attended, type Device, deviceIn, nothing, onlyDeviceIn } from "./device.js";
 import { call, fileFrom, withFile } from "./native.js";
 import { Resource } from "./resource.js";
 import {
@@ -234,7 +234,7 @@ async function whenStored(sequence: Sequence): Promise<Sequence> {
 
 /** Reads a saved sequence into a new cache with the file's options. `sequence.cache.dispose()` frees both. */
 export async function load(file: Uint8Array | ArrayBuffer, options: { device: Device }): Promise<Sequence> {
-  const device = deviceIn("load", options);
+  const device = onlyDeviceIn("load", options);
   const id = device.run(() => withFile(file, (path) => call<number>("load", { device: device.id, path })));
   return whenStored(new Sequence(id, new Cache({ device }, call("cacheOf", { sequence: id }))));
 }

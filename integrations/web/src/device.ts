@@ -3,7 +3,7 @@ import { Gpu } from "./gpu.js";
 import { call, loadModule } from "./native.js";
 import { readBuffer } from "./read-buffer.js";
 import { Resource } from "./resource.js";
-import { type HostTensor, isOnGpu, type NativeTensor, toHost } from "./tensors.js";
+import { type HostTensor, isOnGpu, type NativeTensor, type Tensor, toHost } from "./tensors.js";
 
 export interface DeviceOptions {
   /** WebGPU: use the standard's default limits and no optional feature, as on the weakest device. */
@@ -104,23 +104,25 @@ export class Device extends Resource {
 
   /**
    * @internal Calls a function of the module at once. If `first` is a GPU tensor it returns `pick` of the results, and
-   * otherwise a promise of that, with the results in typed arrays.
+   * otherwise a promise of that, with the results in typed arrays. They have the type of `first`, but for those
+   * that `likes` names.
    */
   compute<Returned>(
     name: string,
     first: unknown,
     args: object,
     pick: (results: Results<unknown>) => unknown,
+    likes: Results<Tensor> = {},
   ): Returned {
     const start = () => this.run(() => call<Results<NativeTensor>>(name, args));
     if (isOnGpu(first)) return pick(start()) as Returned;
-    if (!this.isRecording) return this.#fetch(start, first as HostTensor).then(pick) as Returned;
+    if (!this.isRecording) return this.#fetch(start, (part) => likes[part] ?? (first as Tensor)).then(pick) as Returned;
     if (pick !== nothing) throw new InvalidArgument(`${name}: inside record, results must stay in GPU tensors`);
     start();
     return Promise.resolve() as Returned;
   }
 
-  async #fetch(start: () => Results<NativeTensor>, first: HostTensor): Promise<Results<HostTensor>> {
+  async #fetch(start: () => Results<NativeTensor>, like: (name: string) => Tensor): Promise<Results<HostTensor>> {
     const gpu = this.#gpu;
     const results = Object.entries(start());
     const read = () =>
@@ -131,7 +133,7 @@ export class Device extends Resource {
         return bytes;
       });
     const bytes = await (gpu ? gpu.finish(gpu.run(read)) : Promise.all(read()));
-    return Object.fromEntries(results.map(([name, result], index) => [name, toHost(result, bytes[index], first)]));
+    return Object.fromEntries(results.map(([name, result], at) => [name, toHost(result, bytes[at], like(name))]));
   }
 }
 
@@ -147,6 +149,14 @@ export function attended(results: Results<unknown>): unknown {
 export function deviceIn(operation: string, options: { device: Device } | undefined): Device {
   if (options?.device instanceof Device) return options.device;
   throw new InvalidArgument(`${operation}: the option device must be what openDevice gave`);
+}
+
+/** @internal For a call that has no other option. */
+export function onlyDeviceIn(operation: string, options: { device: Device }): Device {
+  const device = deviceIn(operation, options);
+  const other = Object.keys(options).find((name) => name !== "device");
+  if (other !== undefined) throw new InvalidArgument(`${operation}: unknown option '${other}'`);
+  return device;
 }
 
 /**

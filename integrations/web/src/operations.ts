@@ -10,6 +10,7 @@ import {
   type Rope,
   type ScoreOptions,
   type Tensor,
+  type TypedAs,
   type WithLse,
 } from "./tensors.js";
 
@@ -65,12 +66,15 @@ export interface DeltaOptions {
   cuSeqlens?: ArrayLike<number>;
 }
 
-export interface DeltaOutputs<Query extends Tensor> {
-  out: Like<Query>;
+export interface DeltaOutputs<Query extends Tensor, Value extends Tensor = Query> {
+  out: TypedAs<Query, Value>;
   finalState?: Floats<Query>;
 }
 
-export interface DeltaGradients<Query extends Tensor> extends Record<"q" | "k" | "v", Like<Query>> {
+export interface DeltaGradients<Query extends Tensor, Key extends Tensor = Query, Value extends Tensor = Query> {
+  q: Like<Query>;
+  k: TypedAs<Query, Key>;
+  v: TypedAs<Query, Value>;
   g: Floats<Query>;
   beta: Floats<Query>;
   /** These three are there if the call had them. */
@@ -79,16 +83,19 @@ export interface DeltaGradients<Query extends Tensor> extends Record<"q" | "k" |
   dtBias?: Floats<Query>;
 }
 
+const all = (results: Results<unknown>) => results;
+
 function compute<Result>(
   name: string,
   first: unknown,
   tensors: object,
   options: { device: Device },
-  pick = (results: Results<unknown>): unknown => results,
+  pick: (results: Results<unknown>) => unknown,
+  likes?: Results<Tensor>,
 ): Result {
   try {
     const device = deviceIn(name, options);
-    return device.compute(name, first, { ...options, ...tensors, device: device.id }, pick);
+    return device.compute(name, first, { ...options, ...tensors, device: device.id }, pick, likes);
   } catch (error) {
     if (isOnGpu(first) || options?.device?.isRecording) throw error;
     return Promise.reject(error) as Result;
@@ -111,7 +118,7 @@ export function merge<Part extends Tensor>(
   lses: readonly Tensor[],
   options: { device: Device },
 ): Returned<Part, WithLse<Part>> {
-  return compute("merge", outs?.[0], { outs, lses }, options);
+  return compute("merge", outs?.[0], { outs, lses }, options, all);
 }
 
 /** Attention over keys and values that are each a row of a basis plus a scaled int8 residual. */
@@ -131,26 +138,26 @@ export function basisAttention<Query extends Tensor, Lse extends boolean = false
  * For each head and token in turn: S = exp(g) S; S += beta k (v - S^T k)^T; out = scale S^T q.
  * q and k are [batch, tokens, keyHeads, keyDim], v is [batch, tokens, heads, valueDim], g and beta [batch, tokens, heads].
  */
-export function gatedDeltaRule<Query extends Tensor>(
+export function gatedDeltaRule<Query extends Tensor, Value extends Tensor>(
   q: Query,
   k: Tensor,
-  v: Tensor,
+  v: Value,
   g: Tensor,
   beta: Tensor,
   options: DeltaOptions & { outputFinalState?: boolean },
-): Returned<Query, DeltaOutputs<Query>> {
-  return compute("gatedDeltaRule", q, { q, k, v, g, beta }, options);
+): Returned<Query, DeltaOutputs<Query, Value>> {
+  return compute("gatedDeltaRule", q, { q, k, v, g, beta }, options, all, { out: v });
 }
 
 /** The gradient of each input, from those of the outputs. Nothing need be kept from the forward call. */
-export function gatedDeltaRuleBackward<Query extends Tensor>(
+export function gatedDeltaRuleBackward<Query extends Tensor, Key extends Tensor, Value extends Tensor>(
   q: Query,
-  k: Tensor,
-  v: Tensor,
+  k: Key,
+  v: Value,
   g: Tensor,
   beta: Tensor,
   gradOut: Tensor,
   options: DeltaOptions & { gradFinalState?: Tensor },
-): Returned<Query, DeltaGradients<Query>> {
-  return compute("gatedDeltaRuleBackward", q, { q, k, v, g, beta, gradOut }, options);
+): Returned<Query, DeltaGradients<Query, Key, Value>> {
+  return compute("gatedDeltaRuleBackward", q, { q, k, v, g, beta, gradOut }, options, all, { k, v });
 }

@@ -1,5 +1,5 @@
 // Attention over pools of pages and block tables that an engine owns.
-import { type Device, deviceIn, nothing, type Results } from "./device.js";
+import { type Device, deviceIn, nothing, onlyDeviceIn, type Results } from "./device.js";
 import { call } from "./native.js";
 import { Resource } from "./resource.js";
 import type { FloatType, Format, GpuTensor, HostTensor, Returned, Tensor } from "./tensors.js";
@@ -12,7 +12,7 @@ export class Pool extends Resource {
     readonly shape: readonly number[],
     options: { device: Device },
   ) {
-    const device = deviceIn("Pool", options);
+    const device = onlyDeviceIn("Pool", options);
     super(
       device.run(() => call("Pool", { shape, device: device.id })),
       device,

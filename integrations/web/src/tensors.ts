@@ -43,6 +43,12 @@ export type Tensor = HostTensor | GpuTensor;
 export type Returned<First extends Tensor, Value> = First extends GpuTensor ? Value : Promise<Value>;
 /** A result of the first tensor's kind and type. A GPU result is a new buffer, which is yours to destroy. */
 export type Like<First extends Tensor> = First extends HostTensor<infer Data> ? HostTensor<Data> : GpuTensor;
+/** A result of the first tensor's kind, and of another tensor's type. */
+export type TypedAs<First extends Tensor, Other extends Tensor> = First extends GpuTensor
+  ? GpuTensor
+  : Other extends HostTensor
+    ? Like<Other>
+    : HostTensor<Float32Array | Uint16Array>;
 /** A result of the first tensor's kind, in f32. */
 export type Floats<First extends Tensor> = First extends GpuTensor ? GpuTensor : HostTensor<Float32Array>;
 
@@ -82,8 +88,8 @@ export function isOnGpu(tensor: unknown): tensor is GpuTensor {
   return tensor instanceof Object && "buffer" in tensor && !ArrayBuffer.isView(tensor);
 }
 
-/** @internal The floats of a result. Those of 16 bits take the class of the call's first array. */
-export function toHost(result: NativeTensor, bytes: Uint8Array, first?: HostTensor): HostTensor {
+/** @internal The floats of a result. Those of 16 bits take the class of the array whose type they have. */
+export function toHost(result: NativeTensor, bytes: Uint8Array, like?: Tensor): HostTensor {
   const { dtype, shape } = result;
   const size = dtype === "f32" ? 4 : 2;
   const rows = shape.slice(0, -1).reduce((product, extent) => product * extent, 1);
@@ -92,7 +98,8 @@ export function toHost(result: NativeTensor, bytes: Uint8Array, first?: HostTens
   for (let row = 1; step > rowBytes && row < rows; row++) {
     bytes.copyWithin(row * rowBytes, row * step, row * step + rowBytes);
   }
-  const Elements = (dtype === "f32" ? Float32Array : first?.data.constructor) as Float32ArrayConstructor;
+  const Halves = like && "data" in like ? like.data.constructor : Uint16Array;
+  const Elements = (dtype === "f32" ? Float32Array : Halves) as Float32ArrayConstructor;
   const length = rows * rowBytes;
   return { data: new Elements(length === bytes.length ? bytes.buffer : bytes.buffer.slice(0, length)), dtype, shape };
 }

@@ -32,10 +32,12 @@ def test_the_example_has_right_types_and_runs(project):
 
 def test_the_types_name_every_format_and_refuse_mistakes(project):
     lines = [
-        'import type { Format, GpuTensor, HostTensor, Sequence } from "longfold";',
+        'import { type Format, type GpuTensor, type HostTensor, type Sequence, gatedDeltaRule } from "longfold";',
         f"export const formats: Record<Format, true> = {json.dumps(dict.fromkeys(lf.FORMATS, True))};",
         "declare const sequence: Sequence, host: HostTensor<Float32Array>, gpu: GpuTensor;",
         "export const lse: Float32Array = (await sequence.attend(0, host, { returnLse: true })).lse.data;",
+        "declare const bits: HostTensor<Uint16Array>;",
+        "export const o: Uint16Array = (await gatedDeltaRule(host, host, bits, host, host, sequence.cache)).out.data;",
     ]
     for mistake in ["attend(0, host).data", "attend(0, gpu).then", "attend(0, gpu, { return_lse: true })", "id"]:
         lines += ["// @ts-expect-error", f"sequence.{mistake};"]

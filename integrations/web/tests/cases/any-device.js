@@ -33,6 +33,25 @@ export async function callsLikePython(device, given) {
   }
 }
 
+export async function givesEachResultItsInputsType(device) {
+  const [q, k, v, gradOut] = Array.from({ length: 4 }, () => random(1, 3, 2, 128));
+  const gates = [-0.1, 0.01].map((gate) => ({ data: new Float32Array(6).fill(gate), shape: [1, 3, 2] }));
+  const bf16 = { ...k, data: Uint16Array.from(new Uint32Array(k.data.buffer), (bits) => bits >>> 16), dtype: "bf16" };
+  const f16 = (tensor) => ({ ...tensor, data: Float16Array.from(tensor.data) });
+  const reference = await lf.openDevice("reference");
+  const run = async (inputs, upstream, options) => ({
+    ...(await lf.gatedDeltaRule(...inputs, ...gates, options)),
+    ...(await lf.gatedDeltaRuleBackward(...inputs, ...gates, upstream, options)),
+  });
+  const want = await run([q, k, v], gradOut, { device: reference });
+  const got = await run([q, bf16, f16(v)], f16(gradOut), { device });
+  for (const [name, kind] of Object.entries({ out: Float16Array, q: Float32Array, k: Uint16Array, v: Float16Array })) {
+    expect(got[name].data instanceof kind, `${name} is a ${got[name].data.constructor.name}`);
+    expectClose(name, got[name], want[name], 1e-2);
+  }
+  reference.dispose();
+}
+
 /** Opens Python's file, and returns one of its own with the given tokens more. */
 export async function continuesPythonsFile(device, given) {
   const { file, options, stored, q, out, k, v } = decode(given);
@@ -125,6 +144,8 @@ export async function rejectsWrongArguments(device) {
     [() => sequence.append(0, k), /v is missing/],
     [() => sequence.append(0, { ...k, data: new Float64Array(768) }, k), /cannot be a Float64Array/],
     [() => sequence.append(0, { ...k, data: new Uint16Array(768) }, k), /needs the dtype/],
+    [() => sequence.append(0, { ...k, strides: [1, 3, 6] }, k), /k is a typed array, so it must be row-major/],
+    [() => sequence.append(0, k, { ...k, offset: 128 }), /v is a typed array, .* no offset/],
     [() => sequence.append(0, nan, k), /NaN/],
     [() => sequence.append(1, k, k), /layer/],
     [() => sequence.append(0.5, k, k), /layer must be a whole number/],
@@ -139,12 +160,14 @@ export async function rejectsWrongArguments(device) {
     [() => lf.gatedDeltaRule(k, k, k, k, k, { device }), /gated_delta_rule/],
     [() => lf.gatedDeltaRule(k, k, k, k, k, { device, ALog: random(2) }), /ALog needs useGateInKernel/],
     [() => lf.gatedDeltaRule(k, k, k, k, k, { device, useGateInKernel: true }), /ALog is missing/],
+    [() => lf.load(new Uint8Array(), { device, maxTokens: 9 }), /load: unknown option 'maxTokens'/],
     [() => lf.openDevice("cuda"), /unknown device 'cuda'/],
   ];
   for (const [call, pattern] of calls) await expectRejection(call(), lf.InvalidArgument, pattern);
   expect(sequence.length() === 3, "a call that failed has changed the sequence");
   await expectThrow(() => makeCache(device, { keys: "int5" }), lf.InvalidArgument, /int5/);
   await expectThrow(() => makeCache(device, { keys: ["int4", "f16"] }), lf.InvalidArgument, /2 entries for 1 layers/);
+  await expectThrow(() => new lf.Pool([16], { device, dtype: "f16" }), lf.InvalidArgument, /unknown option 'dtype'/);
   await expectThrow(() => new lf.Pool([2 ** 16, 2 ** 16, 16], { device }), lf.OutOfMemory, /bytes/);
   cache.dispose();
   cache.dispose();
