@@ -142,6 +142,16 @@ def test_gates_for_each_channel(options, extra, place):
     assert_close({"out": out, "state": state}, {name: wanted[name] for name in ("out", "state")})
 
 
+def test_a_nan_after_the_last_sequence_leaves_channel_gates_zero_gradients():
+    x = drawn(1, 6, 2, 8)
+    gates = {name: (-x.abs()).index_fill(1, torch.tensor([4, 5]), torch.nan) for name in ("gk", "gv", "beta")}
+    gates = {name: gate.requires_grad_() for name, gate in gates.items()}
+    lf.gated_delta_rule(x, x, x, **gates, cu_seqlens=[0, 4], use_beta_sigmoid_in_kernel=True)[0].sum().backward()
+    for gate in gates.values():
+        assert gate.grad[:, :4].isfinite().all()
+        assert not gate.grad[:, 4:].any()
+
+
 @pytest.mark.parametrize("place", PLACES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_q_and_k_in_another_type_than_v(dtype, place):

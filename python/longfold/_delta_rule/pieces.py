@@ -45,9 +45,11 @@ def with_channel_gates(
     unchecked = inputs._replace(beta=g) if has_column_beta else inputs
     zeros = xp.zeros_like(forward(unchecked, options, False)[0])  # This call checks all the rest.
 
-    gk, gv = (x if x is None else xp.exp(_cast(x, xp.float32)) for x in (gk, gv))
+    # A NaN after the last sequence would reach its own gradient through exp and tanh.
+    end = None if inputs.cu_seqlens is None else _options.integers("cu_seqlens", inputs.cu_seqlens)[-1]
+    gk, gv = (x if x is None else xp.exp(_cast(x[:, :end], xp.float32)) for x in (gk, gv))
     if has_column_beta:
-        v, beta = _cast(v, xp.float32), _cast(beta, xp.float32)
+        v, beta = _cast(v, xp.float32), _cast(beta[:, :end], xp.float32)
         if options.use_beta_sigmoid:
             beta = (1 + xp.tanh(beta / 2)) * (1 if options.allow_neg_eigval else 0.5)
         options = options._replace(use_beta_sigmoid=False, allow_neg_eigval=False)
