@@ -5,12 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from architecture_sweep import small_model
 from cuda_support import NEEDS_CUDA
 from plug_in_support import relative_error
 from tiny_models import HYBRIDS, IMAGE_TOKEN, random_tokens, tiny_model
 from transformers import DataCollatorWithFlattening, DynamicCache, Trainer, TrainingArguments
 
-from longfold.transformers import enable
+from longfold.transformers import disable, enable
 
 SAMPLES = [random_tokens(1, length, seed=length)[0] % IMAGE_TOKEN for length in (20, 70, 1, 2, 7)]
 PLACES = ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)]
@@ -31,6 +32,12 @@ def _exact_convolutions():
 def collated(samples=SAMPLES, place="cpu", **options):
     batch = DataCollatorWithFlattening(**options)([{"input_ids": x} for x in samples])
     return {name: x.to(place) if torch.is_tensor(x) else x for name, x in batch.items() if name != "labels"}
+
+
+def padded_rows():
+    rows = [collated(SAMPLES[:2]), collated(SAMPLES[2:])]
+    rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} for row in rows]
+    return {name: torch.cat([F.pad(rows[0][name], (3, 0)), F.pad(rows[1][name], (0, 83))]) for name in rows[0]}
 
 
 def with_gradients(model, logits):
@@ -73,6 +80,32 @@ def test_each_architecture(architecture):
         assert_same(with_gradients(model, model(**collated(**BOUNDS[kind])).logits[0]), expected)
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
+@pytest.mark.parametrize("model_type", ["lfm2", "granitemoehybrid", "falcon_h1", "nemotron_h", "jamba"])
+def test_hybrids_without_the_delta_rule(model_type):
+    model = small_model(model_type).train()
+    expected, before = alone(model), ["forward" in vars(module) for module in model.modules()]
+    enable(model)
+    for options in BOUNDS.values():
+        assert_same(with_gradients(model, model(**collated(**options)).logits[0]), expected)
+    batch = padded_rows()
+    for use_reentrant in (False, True):
+        model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+        assert_same(with_gradients(model, model(**batch).logits[batch["attention_mask"] == 1]), expected)
+    disable(model)
+    assert ["forward" in vars(module) for module in model.modules()] == before
+
+
+@pytest.mark.parametrize(("model_type", "fullgraph"), [("lfm2", True), ("granitemoehybrid", False)])
+def test_compiled_hybrids_without_the_delta_rule(model_type, fullgraph):
+    layers = {"lfm2": ["conv", "full_attention"], "granitemoehybrid": ["mamba", "attention"]}[model_type]
+    model = small_model(model_type, num_hidden_layers=2, layer_types=layers).train()
+    expected = alone(model)
+    enable(model)
+    compiled = torch.compile(model, fullgraph=fullgraph, backend="eager")
+    assert_same(with_gradients(model, compiled(**collated()).logits[0]), expected)
+
+
 @pytest.mark.parametrize("axes", [3, 4])
 def test_positions_on_the_axes_of_pictures(axes):
     model, batch = tiny_model("qwen3.5-multimodal").train(), collated()
@@ -88,9 +121,7 @@ def test_several_padded_rows_with_gradient_checkpointing():
     expected = alone(model)
     enable(model)
     model.gradient_checkpointing_enable()
-    rows = [collated(SAMPLES[:2]), collated(SAMPLES[2:])]
-    rows = [row | {"attention_mask": torch.ones_like(row["input_ids"])} for row in rows]
-    batch = {name: torch.cat([F.pad(rows[0][name], (3, 0)), F.pad(rows[1][name], (0, 83))]) for name in rows[0]}
+    batch = padded_rows()
     assert_same(with_gradients(model, model(**batch).logits[batch["attention_mask"] == 1]), expected)
 
 

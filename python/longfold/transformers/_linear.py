@@ -1,7 +1,8 @@
 """Runs the gated delta rule layers of a hybrid model on Longfold's kernel.
 
 Each such layer has its own wrapper of each kernel, whose `forward` Transformers' `kernelize` replaces. So does this.
-The samples of a packed batch come as `seq_idx`, which numbers them in each row; see _packing.py.
+The samples of a packed batch come as `seq_idx`, which numbers them in each row; see _packing.py. The
+convolutions and recurrences of other hybrids are changed only so far as to keep those samples apart.
 """
 
 import functools
@@ -16,9 +17,11 @@ from transformers.activations import ACT2FN
 
 import longfold as lf
 from longfold._device import device_id
+from longfold.transformers._packing import SampleBySample, SamplesAsMask
 
 _KERNEL_NAMES = ("chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule")
 _CONVOLUTION_NAMES = ("causal_conv1d_fn",)
+_LAYERS_THAT_DROP_KEYWORDS = ("JambaMambaDecoderLayer",)
 # As `self`, it makes a wrapper's own `forward` call Transformers' function, and not look for a layer's replacement.
 _NO_LAYER = torch.nn.Module()
 # A layer hands its kernel every keyword of the model's call. These would change flash-linear-attention's result.
@@ -113,23 +116,41 @@ def delta_layers(decoder: torch.nn.Module) -> list[Any]:
     return [module for module in decoder.modules() if _wrappers(module)]
 
 
+def is_hybrid(decoder: torch.nn.Module) -> bool:
+    return any(_wrappers(module, _KERNEL_NAMES + _CONVOLUTION_NAMES) for module in decoder.modules())
+
+
 def install(decoder: torch.nn.Module, devices: Sequence[lf.Device | str]) -> None:
     """`devices` has an entry for each layer."""
-    layers = delta_layers(decoder)
-    for layer in layers:
+    for layer in delta_layers(decoder):
         for wrapper in _wrappers(layer):
             _replace_forward(wrapper, _forward_on(device_id(devices[layer.layer_idx])))
-    for module in decoder.modules() if layers else ():
-        for wrapper in _wrappers(module, _CONVOLUTION_NAMES):
-            _replace_forward(wrapper, _convolve)
+    for module in decoder.modules():
+        if type(module).__name__ in _LAYERS_THAT_DROP_KEYWORDS:
+            SamplesAsMask.install(module)
+        elif _has_other_recurrence(module):
+            SampleBySample.install(module)
+        else:
+            for wrapper in _wrappers(module, _CONVOLUTION_NAMES):
+                _replace_forward(wrapper, _convolve)
 
 
 def uninstall(decoder: torch.nn.Module) -> None:
+    for module in decoder.modules():
+        SamplesAsMask.uninstall(module)
+        SampleBySample.uninstall(module)
     for wrapper in (x for module in decoder.modules() for x in _wrappers(module, _KERNEL_NAMES + _CONVOLUTION_NAMES)):
         if "_before_longfold" in vars(wrapper):
             del wrapper.forward
             if (earlier := vars(wrapper).pop("_before_longfold")) is not None:
                 wrapper.forward = earlier
+
+
+def _has_other_recurrence(layer: torch.nn.Module) -> bool:
+    """Each of Transformers' recurrent layers has a convolution, and some have nothing else."""
+    if _wrappers(layer) or not _wrappers(layer, _CONVOLUTION_NAMES):
+        return False
+    return any(not x.kernel_layer_name.startswith("causal_conv1d") for x in vars(layer)["_kernel_funcs"].values())
 
 
 def _replace_forward(wrapper: Any, forward: Callable[..., Any]) -> None:

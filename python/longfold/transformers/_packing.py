@@ -1,18 +1,57 @@
-"""Keeps the samples of a packed batch apart in a model with delta rule layers.
+"""Keeps the samples of a packed batch apart in a hybrid model.
 
 The decoder's call is given the bounds in each form that one of its layers reads: `seq_idx` for the convolution and the
 recurrence, and for attention `position_ids` that start again, and `cu_seq_lens_q`. Under torch.compile no shape and no
-branch depends on the bounds, so one graph serves every packing.
+branch depends on the bounds, so one graph serves every packing; only `SampleBySample` breaks it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import Cache
 
+from longfold.transformers._wrappers import ForwardWrapper, uncompiled
+
 _TEXT_AND_PICTURE_AXES = 4  # Of `position_ids` in a multimodal model. Without the text's there are three.
+_BOUNDS = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class _Samples(NamedTuple):
+    seq_idx: Tensor
+
+
+class SampleBySample(ForwardWrapper):
+    """For a recurrence that is not Longfold's, such as Mamba's. Transformers' PyTorch code cannot start one again."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = self.by_name(args, kwargs)
+        if isinstance(mask := arguments.get("attention_mask"), _Samples):
+            arguments |= {"attention_mask": None, "seq_idx": mask.seq_idx}
+        if arguments.get("seq_idx") is None:
+            return self.__wrapped__(*args, **kwargs)
+        return self._run_each(arguments)
+
+    @uncompiled
+    def _run_each(self, arguments: dict[str, Any]) -> Any:
+        others = {name: x for name, x in arguments.items() if name not in _BOUNDS}
+        firsts = F.pad(arguments["seq_idx"].diff() != 0, (1, 0), value=True)
+        if not firsts[:, 1:].any():
+            return self.__wrapped__(**others)
+        lengths = F.pad(firsts.flatten().nonzero().flatten(), (0, 1), value=firsts.numel()).diff().tolist()
+        samples = others.pop("hidden_states").flatten(0, 1)[None].split(lengths, 1)
+        outputs = [self.__wrapped__(hidden_states=x, **others) for x in samples]
+        return torch.cat(outputs, 1)[0].unflatten(0, firsts.shape)
+
+
+class SamplesAsMask(ForwardWrapper):
+    """For a layer that hands its recurrence the mask but no keywords. A packed call has no mask of padding."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("seq_idx") is not None:
+            kwargs["attention_mask"] = _Samples(kwargs["seq_idx"])
+        return self.__wrapped__(*args, **kwargs)  # Reentrant checkpointing gives no gradient to a keyword.
 
 
 def with_samples_apart(decoder: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
