@@ -40,7 +40,9 @@ add_library(ggml-longfold MODULE src/abi.cc src/attention.cc src/backend.cc src/
 target_include_directories(ggml-longfold PRIVATE "${root}/include" "${root}/src")
 target_include_directories(ggml-longfold SYSTEM PRIVATE "${LLAMA_CPP}/ggml/include" "${LLAMA_CPP}/ggml/src"
                            "$<TARGET_PROPERTY:hwy::hwy,INTERFACE_INCLUDE_DIRECTORIES>")
-target_compile_definitions(ggml-longfold PRIVATE HWY_COMPILE_ONLY_STATIC "HWY_DISABLED_TARGETS=(${unused_simd})")
+# The kernels use no AES, which x86-64-v3 and v4 do not promise. Highway would give those levels SSE2 for want of it.
+target_compile_definitions(ggml-longfold PRIVATE HWY_COMPILE_ONLY_STATIC HWY_DISABLE_PCLMUL_AES
+                           "HWY_DISABLED_TARGETS=(${unused_simd})")
 target_compile_options(ggml-longfold PRIVATE -march=${LONGFOLD_MARCH} -ffunction-sections -fdata-sections
                        -Wall -Wextra -Wshadow -Wno-unknown-pragmas)
 # ggml's own functions stay undefined, so that they are those of the program that loads the library. That program keeps
