@@ -15,13 +15,14 @@ from driver import CHECKOUT, LIBRARY, PROGRAMS
 
 LOADED = {"GGML_BACKEND_PATH": str(LIBRARY)}
 
-# ggml's reference code takes hours over all of its cases. These are a regular expression over their parameters.
+# ggml's reference code takes hours over all of its cases. These are a regular expression over their parameters, from
+# the start.
 SOME_CASES = "|".join(
     [
         r"hsk=(40|64|72|80|96|128|192|576),.*,kv=(17|96|113|128|256),nb=[123],",
         r"hsk=(64|65|128),.*,kv=(17|113),nb=75,.*sinks=1",
         r"hsk=(64|576),.*,kv=512,nb=1,.*sinks=1",
-        r"n_cells=",
+        r"hs=.*,n_cells=",
     ]
 )
 
@@ -38,8 +39,8 @@ def serving(type_name):
 
 
 def test_ggmls_own_tests_pass():
-    cases = os.environ.get("LONGFOLD_GGML_CASES", SOME_CASES)
-    output = run("test-backend-ops", "-b", "Longfold", "-o", "FLASH_ATTN_EXT", "-p", cases)
+    cases = os.environ.get("LONGFOLD_GGML_CASES", f"^(?:{SOME_CASES})")
+    output = run("test-backend-ops", "-b", "Longfold", "-o", "FLASH_ATTN_EXT", "-p", cases, "-j", 2)
     passed, tried = map(int, re.search(r"(\d+)/(\d+) tests passed", output).groups())
     print(passed, "cases passed")
     assert passed == tried >= 200
@@ -48,6 +49,7 @@ def test_ggmls_own_tests_pass():
 
 
 SHORT_TEXT = ["-f", CHECKOUT / "docs" / "build.md", "-c", 512, "-b", 512, "--chunks", 4]
+ESTIMATE = r"Final estimate: PPL = ([\d.]+)"
 
 
 def perplexity(model, type_name, *arguments, variables):
@@ -63,9 +65,24 @@ def stock_and_ours(pattern, *arguments):
     return figures
 
 
-@pytest.mark.parametrize(("type_name", "flash"), [("f16", "auto"), ("q8_0", "on")])
-def test_perplexity_stays_the_same(model, type_name, flash):
-    stock, ours = stock_and_ours(r"Final estimate: PPL = ([\d.]+)", model, type_name, *SHORT_TEXT, "-fa", flash)
+@pytest.fixture(scope="module")
+def stock_f16(model, tmp_path_factory):
+    """The perplexity of the short text under ggml's own attention and an f16 cache, and a file of its logits."""
+    logits = tmp_path_factory.mktemp("f16") / "logits"
+    output = perplexity(model, "f16", *SHORT_TEXT, "-fa", "auto", "--kl-divergence-base", logits, variables={})
+    yield float(re.search(ESTIMATE, output)[1]), logits
+    logits.unlink()
+
+
+def test_f16_keeps_its_perplexity(model, stock_f16):
+    stock, _ = stock_f16
+    ours = float(re.search(ESTIMATE, perplexity(model, "f16", *SHORT_TEXT, "-fa", "auto", variables=LOADED))[1])
+    print("f16", [stock, ours])
+    assert ours == pytest.approx(stock, rel=0.005)
+
+
+def test_q8_0_keeps_its_perplexity(model):
+    stock, ours = stock_and_ours(ESTIMATE, model, "q8_0", *SHORT_TEXT, "-fa", "on")
     assert ours == pytest.approx(stock, rel=0.005)
 
 
@@ -82,12 +99,10 @@ def test_q4_0_keeps_its_perplexity(model, tmp_path):
     assert ours == pytest.approx(stock, rel=0.005)
 
 
-def test_q4_0_stays_as_near_to_an_f16_cache(model, tmp_path):
-    logits = tmp_path / "logits"
-    base = [*SHORT_TEXT, "--kl-divergence-base", logits]
-    perplexity(model, "f16", *base, variables={})
-    stock, ours = stock_and_ours(r"Mean +KLD: +([\d.]+)", model, "q4_0", *base, "--kl-divergence")
-    logits.unlink()
+def test_q4_0_stays_as_near_to_an_f16_cache(model, stock_f16):
+    _, logits = stock_f16
+    options = [*SHORT_TEXT, "--kl-divergence-base", logits, "--kl-divergence"]
+    stock, ours = stock_and_ours(r"Mean +KLD: +([\d.]+)", model, "q4_0", *options)
     assert ours < 1.1 * stock
 
 
