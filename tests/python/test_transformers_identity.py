@@ -91,6 +91,7 @@ def test_changed_weights_are_refused_until_a_reset(change, tmp_path):
         ("llama", "layers.0.mlp", "act_fn", torch.nn.Tanh()),
         ("gemma3", "embed_tokens", "embed_scale", torch.tensor(3.0)),
         ("gpt-oss", "layers.0.mlp.router", "top_k", 1),
+        ("qwen3-next", "layers.0.mlp.gate", "norm_topk_prob", False),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
@@ -181,6 +182,21 @@ def test_a_setting_that_changes_in_a_live_model():
     cache = filled_cache(model)
     model.config.attn_logit_softcapping = 5.0
     assert_refuses(model, cache, widths=[10])
+
+
+@pytest.mark.parametrize(
+    ("architecture", "name", "value"),
+    [("mistral", "sliding_window", None), ("qwen3-sliding", "layer_types", ["full_attention"] * 2)],
+)
+def test_windows_that_change_after_enable(architecture: str, name: str, value: object) -> None:
+    model = tiny_model(architecture)
+    cache = exact_cache(model)
+    setattr(model.config, name, value)
+    with pytest.raises(ValueError, match=f"{name} has changed since enable"):
+        generate(model, TOKENS, cache)
+    for layer in model.model.layers:
+        layer.self_attn.sliding_window = None
+    assert_same_generation(generate(model, TOKENS, exact_cache(model)), generate(model, TOKENS))
 
 
 def test_a_model_made_in_inference_mode():

@@ -1,6 +1,7 @@
 """Whatever a cache holds, `generate` gives what it would with no cache, and reads only what is new."""
 
 import copy
+from typing import Any
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from plug_in_support import (
     left_padding,
 )
 from tiny_models import IMAGE_TOKEN, random_tokens, tiny_model
+from transformers import Blip2Config, Blip2ForConditionalGeneration, LlamaForCausalLM
 
-from longfold.transformers import enable
+from longfold.transformers import disable, enable
 
 MULTIMODAL = "qwen3.5-multimodal"
 
@@ -41,6 +43,52 @@ def test_an_unrelated_prompt(architecture, rows, length):
     cache = exact_cache(model)
     generate(model, random_tokens(2, 30), cache, max_new_tokens=1)
     assert first_read_of_a_right_generation(model, random_tokens(rows, length, seed=1), cache) == length
+
+
+@pytest.mark.parametrize("enables_the_decoder", [False, True])
+def test_a_generate_that_cannot_compare_prompts_refuses_a_filled_cache(enables_the_decoder: bool) -> None:
+    model = tiny_model()
+    from_before = model.generate
+    cache = exact_cache(model.model if enables_the_decoder else model)
+    from_before(random_tokens(1, 30), cache=cache, max_new_tokens=1)
+    with pytest.raises(ValueError, match="cannot compare its prompt"):
+        from_before(random_tokens(1, 40, seed=1), cache=cache, max_new_tokens=1)
+    assert cache.get_seq_length() == 30
+
+
+def test_a_generate_of_the_models_own_keeps_its_arguments_and_takes_any_prompt() -> None:
+    class OfBytes(LlamaForCausalLM):
+        def generate(self, inputs: bytes, count: int, **options: Any) -> Any:  # type: ignore[override]
+            return super().generate(torch.tensor([list(inputs)]), max_new_tokens=count, **options).tolist()
+
+    model = tiny_model()
+    model.__class__, text = OfBytes, b"Another and longer text."
+    expected, cache = model.generate(text, 5), exact_cache(model)
+    model.generate(b"A text.", 2, cache=cache)
+    assert model.generate(text, 5, cache=cache) == model.generate(text, 5) == expected
+
+
+@pytest.mark.parametrize("default", [False, True])
+def test_a_model_that_hands_its_calls_to_a_language_model(default: bool) -> None:
+    small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    small_parts = {"vision_config": small | {"image_size": 8, "patch_size": 4}, "qformer_config": small}
+    text_config = tiny_model().config.to_dict()
+    config = Blip2Config(**small_parts, text_config=text_config, num_query_tokens=4, image_token_index=IMAGE_TOKEN)
+    model = Blip2ForConditionalGeneration(config).eval()
+    for weight in model.parameters():
+        weight.normal_(std=0.3)
+    first, second = torch.randn(2, 1, 3, 8, 8)
+    prompt = torch.cat([torch.full((1, 4), IMAGE_TOKEN), random_tokens(1, 20) % IMAGE_TOKEN], dim=1)
+    options = {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(second, prompt, **options)
+    cache = enable(model, dtype="f32", device="cpu", default=default)
+    given = {} if default else {"cache": cache}
+    model.generate(first, prompt, **options, **given)
+    for reused in (0, 23):
+        assert_same_generation(model.generate(pixel_values=second, input_ids=prompt, **options, **given), expected)
+        assert cache.reused_tokens == reused
+    disable(model)
+    assert "generate" not in vars(model.language_model)
 
 
 @pytest.mark.parametrize(("architecture", "read"), [("llama", 1), ("qwen3.5", 8)])

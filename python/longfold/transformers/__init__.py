@@ -24,7 +24,7 @@ from longfold._device import device_id
 from longfold._formats import Formats, Tiers
 from longfold._sizes import parse_bytes
 from longfold.transformers import _adapters, _attention, _capturable, _generate, _linear, _routing  # noqa: F401
-from longfold.transformers._admission import Admission, text_decoder
+from longfold.transformers._admission import Admission, served_model, text_decoder
 from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._cache import CompressedCache
@@ -86,7 +86,7 @@ def enable(
         ValueError: The model cannot be served, or an option is wrong. The model is left as it was.
     """
     _adapters.refuse_prefix_tuning(model)
-    model = _adapters.unwrapped(model)
+    model = served_model(_adapters.unwrapped(model))
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"enable: model must be a Transformers PreTrainedModel, not {type(model).__name__}")
     devices = {weight.device.type for weight in model.parameters()}
@@ -151,7 +151,7 @@ def enable(
 
 def disable(model: torch.nn.Module) -> None:
     """Undo `enable`. A model that is not enabled is left alone."""
-    inner = _adapters.unwrapped(model)
+    inner = served_model(_adapters.unwrapped(model))
     decoder = text_decoder(inner)
     _routing.uninstall(inner, decoder)
     _linear.uninstall(decoder)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import GenerationMixin, PreTrainedModel
 
 from longfold._formats import Formats, Tiers
 from longfold._options import dtype_name
@@ -76,6 +76,15 @@ class Admission:
             if not seen.geometry.states:
                 raise
             prove(replace(seen.geometry, resumes_by_token=True))
+
+
+def served_model(model: Any) -> Any:
+    """The model itself, unless it takes no cache and hands its calls to a language model within, as BLIP-2 does."""
+    if not isinstance(model, PreTrainedModel) or cache_parameter(model):
+        return model
+    decoder = text_decoder(model)
+    inner = (x for x in model.modules() if isinstance(x, GenerationMixin) and cache_parameter(x))
+    return next((x for x in inner if text_decoder(x) is decoder), model)
 
 
 def text_decoder(model: Any) -> Any:

@@ -115,6 +115,19 @@ class CompressedCache(Cache):
     def is_initialized(self) -> bool:
         return self._batch.length > 0
 
+    @property
+    def _is_user_defined(self) -> bool:
+        return True
+
+    @_is_user_defined.setter
+    def _is_user_defined(self, value: bool) -> None:
+        """Transformers' `generate` sets this as it starts, and then skips as many tokens as the cache holds."""
+        if self._batch.length and not (self._generation and self._turns.is_mine):
+            raise ValueError(
+                "this generate cannot compare its prompt with the cached tokens, since it is not that of an enabled "
+                "model; enable the model whose generate you call, and take model.generate only after that"
+            )
+
     @_takes_a_turn
     def reset(self) -> None:
         """Drop every token, so that the cache can take a new prompt."""

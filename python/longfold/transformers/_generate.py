@@ -21,7 +21,7 @@ from longfold.transformers._marks import UNKNOWN, embedding_marks
 from longfold.transformers._rope import changes_at, switches_at
 from longfold.transformers._wrappers import MethodWrapper
 
-_POSITIONAL_OPTIONS = tuple(inspect.signature(GenerationMixin.generate).parameters)[2:]
+_PROMPT_NAMES = ("inputs", "input_ids")
 
 
 class _ModelWrapper(MethodWrapper):
@@ -38,16 +38,17 @@ class _Generate(_ModelWrapper):
     circumstances: object = None  # Of the latest call that used it.
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1:
-            args, kwargs = args[:1], kwargs | dict(zip(_POSITIONAL_OPTIONS, args[1:], strict=False))
-        given = cache_among(kwargs)
+        names = _positional_names(type(self.model).generate)
+        first = int(names[0] in _PROMPT_NAMES)
+        prompt, options = args[:first], kwargs | dict(zip(names[first:], args[first:], strict=False))
+        given = cache_among(options)
         if given is not None:
-            return given._in_turn(lambda: given._generate(*self._prepare(given, args, kwargs)))
-        if (default := self.default) is None or not self._takes_default(kwargs):
+            return given._in_turn(lambda: given._generate(*self._prepare(given, prompt, options)))
+        if (default := self.default) is None or not self._takes_default(options):
             return self.__wrapped__(*args, **kwargs)
         # A call in another thread, or within a call, neither waits for the cache nor disturbs it.
         cache = default if default._generation is None else _empty_twin(default)
-        return cache._in_turn(lambda: self._generate_by_default(cache, args, kwargs))
+        return cache._in_turn(lambda: self._generate_by_default(cache, prompt, options))
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy of the model does not take the cached text along."""
@@ -101,16 +102,15 @@ class _Generate(_ModelWrapper):
         generation = Generation(self.decoder, cache._require_maker(self.decoder, Look.SAMPLE))
         if options.get("use_cache") is None:  # A checkpoint may have kept False from its training.
             options = self._with_settings(options, use_cache=True)
-        token_ids = next((x for x in (*args[:1], *map(options.get, ("inputs", "input_ids"))) if x is not None), None)
+        token_ids = next((x for x in (*args[:1], *map(options.get, _PROMPT_NAMES)) if x is not None), None)
         embeddings, mask = options.get("inputs_embeds"), options.get("attention_mask")
-        is_prompt_remade = _adapters.depend_on_whole_prompt(self.model) or self._setting(options, "token_healing")
-        if is_prompt_remade or (token_ids is None and embeddings is None):
-            contents = contents.truncated(0)
         prompt = None
         if isinstance(embeddings, torch.Tensor) and embeddings.ndim == 3:
             prompt, token_ids = embedding_marks(embeddings).cpu(), None
         elif _is_matrix(token_ids):
             prompt = token_ids = token_ids.cpu().long()
+        if prompt is None or _adapters.depend_on_whole_prompt(self.model) or self._setting(options, "token_healing"):
+            contents = contents.truncated(0)
 
         if prompt is not None and (mask is None or _is_matrix(mask)):
             generation.prompts, generation.columns = len(prompt), (prompt if mask is None else mask).shape[1]
@@ -258,6 +258,16 @@ class _GenerateBatch(_ModelWrapper):
                 "would ignore Longfold's; call generate with a padded batch"
             )
         return self.__wrapped__(*args, **kwargs)
+
+
+@functools.cache
+def _positional_names(generate: Callable[..., Any]) -> tuple[str, ...]:
+    """A model may have a `generate` of its own. What that does not name is taken to go on to Transformers'."""
+    own, usual = (
+        [x.name for x in inspect.signature(each).parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD][1:]
+        for each in (generate, GenerationMixin.generate)
+    )
+    return (*own, *usual[len(own) :])
 
 
 def _circumstances(decoder: Any) -> object:

@@ -16,6 +16,7 @@ from longfold.transformers._rope import Turn, find_turn, rotaries
 _TOKENS = 4
 _SHIFT = 5  # The second row has the first one's tokens, this many positions later.
 _KNOWN_TENSORS = ("position_ids", "cache_position", "s_aux")
+_MASK_SETTINGS = ("sliding_window", "attention_chunk_size", "layer_types")
 _NO_ATTENTION = "none of its layers attends over cached keys and values"
 
 _Span = tuple[int | None, int | None]  # A window, or a chunk.
@@ -31,6 +32,12 @@ class Observation:
     devices: tuple[torch.device | None, ...]  # Where each layer has its tensors, if it keeps any.
     turns: tuple[Turn | None, ...]  # Which of the model's RoPEs has turned each layer's keys.
     counts_from_zero: bool  # Whether a call without positions gives its tokens 0, 1, 2 and so on.
+    mask_settings: dict[str, str]  # Those of the configuration at the time.
+
+
+def mask_settings(decoder: Any) -> dict[str, str]:
+    """A model makes its masks from these in every call, but pages keep the windows that they were made with."""
+    return {name: repr(x) for name, x in vars(decoder.config).items() if name in _MASK_SETTINGS}
 
 
 def observe(decoder: Any, tokens: torch.Tensor, writes_states: bool) -> Observation:
@@ -55,7 +62,8 @@ def observe(decoder: Any, tokens: torch.Tensor, writes_states: bool) -> Observat
     devices = {state.key[0]: state.device for state in states} | seen.devices
     heads = tuple(map(seen.heads.get, layers))
     geometry = Geometry(heads, tuple(seen.shared.items()), states, seen.reads_length, writes_states)
-    return Observation(geometry, tuple(map(devices.get, layers)), tuple(map(turns.get, layers)), counts_from_zero)
+    by_layer = tuple(map(devices.get, layers)), tuple(map(turns.get, layers))
+    return Observation(geometry, *by_layer, counts_from_zero, mask_settings(decoder))
 
 
 class _Observer(DynamicCache):

@@ -1,7 +1,7 @@
 """The stand-in for the `forward` of a model's head, of its multimodal part and of its decoder.
 
 The outermost of them that a call with Longfold's cache reaches makes that call one pass of the batch. Calls with any
-other cache, or none, go through untouched, but for the packed samples of a model with delta rule layers.
+other cache, or none, go through untouched, but for the packed samples of a hybrid model.
 """
 
 import functools
@@ -20,6 +20,7 @@ from longfold.transformers._columns import NewColumns, require_fit
 from longfold.transformers._compiled import Call
 from longfold.transformers._identity import Look, row_adapters
 from longfold.transformers._marks import UNKNOWN, embedding_marks
+from longfold.transformers._observation import mask_settings
 from longfold.transformers._rope import changes_at, switches_at
 from longfold.transformers._wrappers import ForwardWrapper, uncompiled
 
@@ -31,7 +32,7 @@ class RoutedForward(ForwardWrapper):
         self.is_head = module is not self.decoder and module.get_output_embeddings() is not None
         self.vision = None if module is self.decoder else _pictures.vision_of(module, self.decoder)
         self.other_inputs = _inputs.other_names(module, self.vision)
-        self.separates_samples = module is self.decoder and bool(_linear.delta_layers(module))
+        self.separates_samples = module is self.decoder and _linear.is_hybrid(module)
         self.rope_changes_at, self.rope_switches_at = changes_at(self.decoder), switches_at(self.decoder)
         self.handle = _compiled.register(self)
 
@@ -99,7 +100,10 @@ class RoutedForward(ForwardWrapper):
         assert observation is not None
         if (geometry := batch.recipe.geometry) != observation.geometry:
             raise ValueError(f"the cache was made for a model with other layers: {_difference(geometry, observation)}")
-        maker = cache._require_maker(self.decoder, Look.GLANCE if call.width == 1 and batch.length else Look.SAMPLE)
+        look = Look.GLANCE if call.width == 1 and batch.length else Look.SAMPLE
+        maker = cache._require_maker(self.decoder, look)
+        if look is Look.SAMPLE and (changed := mask_settings(self.decoder).items() ^ observation.mask_settings.items()):
+            raise ValueError(f"the model's {min(changed)[0]} has changed since enable; call enable again")
         columns = self._token_ids(call), arguments.get("attention_mask"), arguments.get("position_ids")
         new = NewColumns(batch.contents, *columns)
         cache._require_room(batch.length + call.width)

@@ -10,6 +10,7 @@ from longfold._core import stamp_of_members
 
 _WRAPPED = ("base_layer", "original_module", "_orig_mod")  # Where PEFT and torch.compile keep the module they wrap.
 _SWITCHES = ("disable_adapters", "active_adapters", "merged_adapters", "scaling", "_forward_pre_hooks")
+_MODES = ("training", "gradient_checkpointing")  # The same model goes in and out of these.
 
 # A weight that Accelerate keeps elsewhere: a mapping that loads it, and its key.
 Offloaded: TypeAlias = tuple[Any, str]
@@ -116,6 +117,7 @@ def _constant_names(module: Any) -> list[str]:
     if "Rotary" in type(module).__name__ or isinstance(module, torch.nn.Dropout | torch.nn.Identity):
         return []  # A RoPE may change its own numbers, and has its own check.
     names = [key for key, x in vars(module).items() if (type(x) is float and "drop" not in key) or key == "top_k"]
+    names += [key for key, x in vars(module).items() if type(x) is bool and key[0] != "_" and key not in _MODES]
     names += [key for key in module._non_persistent_buffers_set if getattr(module._buffers.get(key), "ndim", 1) == 0]
     is_activation = not (module._parameters or module._buffers or module._modules)
     return [*names, "__class__"] if is_activation else names
