@@ -1,6 +1,7 @@
 """Headers that cost the loader as much as they can. As a script, it prints the memory and CPU time of each refusal."""
 
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -46,6 +47,20 @@ def wide_description(value, size):
     return with_description('{"x":0' + members(value, size * 6 // 10).decode() + "}")
 
 
+def shuffled(pieces: list[bytes], size: int) -> bytes:
+    """In an order that no CPU predicts."""
+    block = b"".join(random.Random(0).choices(pieces, k=100_000))
+    return block * (size // len(block))
+
+
+def spaced_description(escapes: list[bytes], size: int) -> bytes:
+    """An open brace and white space, which the header spells in these ways."""
+    spelled = b"{" + shuffled(escapes, size)
+    checksum = xxhash.xxh3_64_hexdigest(json.loads(b'"' + spelled + b'"').encode()).encode()
+    metadata = b'"format":"longfold","format_version":"1","sequence":"%s","sequence_checksum":"%s"'
+    return b'{"__metadata__":{' + metadata % (spelled, checksum) + b"}}"
+
+
 HOSTILE_HEADERS = {
     "nested": lambda size: OPENING + b"[" * size,
     "one array": lambda size: OPENING + b"[" + b"0," * (size // 2) + b"0]}",
@@ -63,6 +78,9 @@ HOSTILE_HEADERS = {
     ),
     "empty entries": lambda size: OPENING + b"0" + b',"":{}' * (size // 6),
     "escapes": lambda size: with_description('{"checksums":{"' + "\\/" * (size // 3)),
+    "mixed escapes": lambda size: spaced_description([b" ", rb"\n", rb"\t", rb"\r"], size),
+    "mixed codes": lambda size: spaced_description([b" ", b" ", rb"\n", rb"\u0020", rb"\u000a", rb"\u000D"], size),
+    "mixed axes": lambda size: OPENING + b'{"shape":[' + shuffled([b"1,", b"1,", b"01,", b" 1,", b"1 ,"], size),
     "endless string": lambda size: OPENING + b'"' + b"a" * size,
     "digits": lambda size: OPENING + b"1" * size,
     "new lines": lambda size: OPENING + b"\n" * size + b"?",
@@ -180,6 +198,24 @@ def longest_of_any_cache(deepest):
     return with_extras(header, description, data, [f"{index:x}" for index in range(230_000)])
 
 
+def at_every_limit(scratch: Path) -> tuple[bytes, bytes]:
+    """The most layers, each with its own RoPE, the most tensors, a full tree, and shuffled extras in the room left."""
+    lf.Cache(1, 1, LARGEST_HEAD, keys="basis-tq4", values="basis-tq4", device="cpu").sequence().save(scratch)
+    header, description, _ = parts_of(scratch)
+    (layer,) = description["options"]["layers"]
+    rope = {"rotary_dim": None, "interleaved": False, "attention_factor": 1.0, "frequencies": []}
+    description["options"]["layers"] = [layer | {"rope": rope | {"theta": 1e4 + at}} for at in range(MOST_LAYERS)]
+    extent = {"first_position": 0, "prefix": 64, "cold": 64, "cold_pages": 1, "hot": 1, "basis_rows": [1, 1]}
+    description["layers"] = [extent] * MOST_LAYERS
+    description["x"] = [["a" * 16] * 4000] * 38
+    own, extras = [f"{at:016}" for at in range(16 * MOST_LAYERS)], [f"extras.{at:x}" for at in range(570_000)]
+    description["checksums"] = dict.fromkeys(own + extras, "")
+    entries = [f',"{name}":{EMPTY_TENSOR.decode()}' for name in own]
+    entries += [f',"{x}":{{"dtype":"I8","shape":[1],"data_offsets":[{at},{at + 1}]}}' for at, x in enumerate(extras)]
+    random.Random(0).shuffle(entries)
+    return header_of(header, compact(description), "".join(entries)), bytes(len(extras))
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, loader(Path(folder, "file")) as refuse:
 
@@ -193,6 +229,7 @@ def main():
             report(f"extras: {kind}", *with_a_damaged_extra(kind))
         save_deepest(deepest := Path(folder, "deepest"))
         report("the longest of any cache", *longest_of_any_cache(deepest))
+        report("every limit at once", *at_every_limit(Path(folder, "small")))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """The largest headers that a file can have are read, and hostile ones are refused in under 100 MB."""
 
 import os
+from collections.abc import Callable
+from pathlib import Path
 
 import hostile_headers as headers
 import numpy as np
@@ -32,6 +34,21 @@ def deepest(tmp_path_factory):
 @pytest.mark.parametrize("kind", HOSTILE_HEADERS)
 def test_a_hostile_header_is_refused_in_under_100_megabytes(kind, refusal_of):
     assert "is damaged" in refusal_of(HOSTILE_HEADERS[kind](LONGEST_HEADER - 1000))
+
+
+def test_a_header_at_every_limit_at_once(refusal_of: Callable[..., str], tmp_path: Path) -> None:
+    assert "does not fit its description" in refusal_of(*headers.at_every_limit(tmp_path / "file"))
+
+
+def test_escapes_are_decoded_wherever_a_piece_of_the_header_ends(tmp_path: Path) -> None:
+    header, description, data = headers.parts_of(VERSION_1)
+    spelled = headers.header_of(header, headers.compact(description | {"x": "/jk~" * 5000}) + " \t\r\n")
+    spelled = spelled.replace(b"/jk~", rb"\/\u006a\u006B~")
+    path = headers.write_file(tmp_path / "file", spelled, data)
+    assert np.array_equal(*(lf.load(each, device="cpu").read(3)[0] for each in (path, VERSION_1)))
+    for wrong in (rb"\u00g1", rb"\x0061"):
+        with pytest.raises(lf.FileError, match="not valid JSON"):
+            lf.load(headers.write_file(path, spelled.replace(rb"\u006a", wrong, 1), data), device="cpu")
 
 
 def test_the_most_layers_are_saved_and_loaded(deepest):

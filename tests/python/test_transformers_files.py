@@ -1,6 +1,7 @@
 """Saving and loading the plug-in's cache."""
 
 import copy
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hostile_headers import parts_of, with_extras, write_file
 from plug_in_support import (
     assert_same_generation,
     assert_same_logits,
@@ -20,6 +22,7 @@ from plug_in_support import (
 from tiny_models import patterned_model, random_tokens, tiny_model
 
 import longfold as lf
+from longfold._arrays import from_native
 from longfold.transformers import QualityWarning, enable
 from longfold.transformers._fingerprint import fingerprint
 
@@ -98,6 +101,29 @@ def test_what_is_not_one_sequence_of_a_model_is_refused(tmp_path):
     cache._batch.rows[0].save(tmp_path / "file")
     with pytest.raises(lf.FileError, match="not saved from a Transformers model"):
         cache.load(tmp_path / "file")
+
+
+def test_a_header_full_of_extras_is_refused_before_they_become_arrays(tmp_path: Path) -> None:
+    model, path = tiny_model(), tmp_path / "file"
+    generate(model, random_tokens(1, 5), cache := enable(model))
+    cache.save(path)
+    header, data = with_extras(*parts_of(path), [str(index) for index in range(20_000)])
+    with pytest.raises(lf.FileError, match="not saved from a Transformers model"):
+        cache.load(write_file(path, header, data))
+    with pytest.raises(lf.FileError, match="is damaged"):
+        cache.load(write_file(path, header[:-1], data))
+
+
+def test_a_part_is_not_loaded_over_and_over(tmp_path: Path) -> None:
+    model, path = tiny_model(), tmp_path / "file"
+    generate(model, random_tokens(1, 5), cache := enable(model))
+    cache.save(path)
+    sequence, extras = cache._batch.pages._native.load(bytes(path))
+    record = json.loads(from_native(extras["transformers"], np.empty(0)).tobytes()) | {"parts": [[0, 0]] * 3}
+    arrays = {"transformers": json.dumps(record).encode(), "part.0.0": path.read_bytes()}
+    sequence.save(bytes(path), {name: np.frombuffer(each, np.int8) for name, each in arrays.items()})
+    with pytest.raises(lf.FileError, match="is damaged"):
+        cache.load(path)
 
 
 def test_the_fingerprint_of_format_1_never_changes():

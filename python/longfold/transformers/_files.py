@@ -26,6 +26,8 @@ from longfold.transformers._rope import changes_at
 from longfold.transformers._states import States
 
 _RECORD = "transformers"
+# More than the header of any file of the plug-in takes: so much, and so much for each layer.
+_HEADER_BYTES, _HEADER_BYTES_A_LAYER = 1 << 20, 16 << 10
 
 PackedRow: TypeAlias = dict[PartKey, bytes]  # Each of a row's sequences as a file.
 
@@ -78,10 +80,15 @@ def saved_formats(path: Path) -> tuple[Formats, ...]:
 
 
 def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
+    foreign = f"load: {os.fsdecode(path)} was not saved from a Transformers model"
+    layers = recipe.geometry.layers
+    is_too_long = _header_bytes(path) > _HEADER_BYTES + layers * _HEADER_BYTES_A_LAYER
+    if is_too_long and len(saved_formats(path)) == layers:  # The loader names any other fault itself.
+        raise lf.FileError(foreign, "foreign")  # Arrays for its half a million extras could take most of a gigabyte.
     sequence, tensors = _caches(pages)[0]._native.load(os.fsencode(path))
     extras = {name: from_native(tensor, torch.empty(0)) for name, tensor in tensors.items()}
     if _RECORD not in extras:
-        raise lf.FileError(f"load: {os.fsdecode(path)} was not saved from a Transformers model", "foreign")
+        raise lf.FileError(foreign, "foreign")
     maker = model_digest(decoder, Look.WHOLE)
     try:
         record = json.loads(extras[_RECORD].numpy().tobytes())
@@ -90,6 +97,8 @@ def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
             first, *others = ((int(kind), int(chunk)) for kind, chunk in record.get("parts", [(0, 0)]))
             parts = {first: lf.Sequence(sequence)}
             for kind, chunk in others:
+                if (kind, chunk) in parts:
+                    raise ValueError("a part is named twice")
                 parts[kind, chunk] = _from_bytes(_caches(pages)[kind], extras[f"part.{kind}.{chunk}"].numpy())
             return _filled(Contents(recipe, pages, [_row(pages, parts)], maker=maker), record, extras, decoder)
     except (LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
@@ -99,6 +108,14 @@ def load(recipe: Recipe, pages: lf.Cache, decoder: Any, path: Path) -> Contents:
     raise lf.FileError(
         f"load: {os.fsdecode(path)} was saved from another model, or under other weights or adapters", "mismatched"
     )
+
+
+def _header_bytes(path: Path) -> int:
+    own = pathlib.Path(os.fsdecode(path))
+    if not own.is_file():  # Opening a pipe would wait. The loader says what is wrong.
+        return 0
+    with own.open("rb") as file:
+        return int.from_bytes(file.read(8), "little")
 
 
 def _filled(contents: Contents, record: dict[str, Any], extras: dict[str, torch.Tensor], decoder: Any) -> Contents:

@@ -14,16 +14,52 @@ constexpr std::size_t kMaxWordLength = 32;
 /// So many fit 64 bits. A double needs 17, and converting more than 19 may take a hundred times as long.
 constexpr std::ptrdiff_t kMaxDigits = 19;
 
+// Escapes are decoded by tables, since a hostile text can make a branch on them go wrong at each of its millions.
+constexpr std::ptrdiff_t kCodeDigits = 4;  // After a backslash and `u`.
+
+/// By the letter after a backslash: what it stands for, or zero.
+constexpr auto kEscapes = [] {
+  constexpr std::string_view kLetters = R"("\/bfnrt)";
+  constexpr std::string_view kMeanings = "\"\\/\b\f\n\r\t";
+  std::array<char, 256> table{};
+  for (std::size_t at = 0; at < kLetters.size(); ++at) table.at(kLetters[at]) = kMeanings[at];
+  return table;
+}();
+
+constexpr unsigned kNoCode = 1 << 16;
+constexpr auto kHexDigits = [] {
+  std::array<unsigned, 256> table{};
+  table.fill(kNoCode);
+  for (unsigned digit = 0; digit < 10; ++digit) table.at('0' + digit) = digit;
+  for (unsigned letter = 0; letter < 6; ++letter) table.at('a' + letter) = table.at('A' + letter) = 10 + letter;
+  return table;
+}();
+
+char meaning_of(char letter) { return kEscapes.at(static_cast<unsigned char>(letter)); }
+
+char character_of(std::string_view digits) {
+  unsigned code = 0;
+  for (const char digit : digits) code = code << 4 | kHexDigits.at(static_cast<unsigned char>(digit));
+  if (code >= kNoCode) throw UnreadableText(Unreadable::kInvalid);
+  return static_cast<char>(code | (code < 0x80 ? 0 : 0xFF));
+}
+
+bool is_space(char c) {
+  constexpr std::uint64_t kSpaces = std::uint64_t{1} << ' ' | 1U << '\n' | 1U << '\t' | 1U << '\r';
+  const auto code = static_cast<unsigned char>(c);
+  return code <= ' ' && (kSpaces >> code & 1) != 0;
+}
+
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 
 bool is_in_word(char c) {
   return is_digit(c) || (c >= 'a' && c <= 'z') || c == '.' || c == '-' || c == '+' || c == 'E';
 }
 
-template <typename Number, typename... Base>
-bool convert(std::string_view word, Number& number, Base... base) {
+template <typename Number>
+bool convert(std::string_view word, Number& number) {
   const char* end = std::to_address(word.end());
-  const auto [stop, error] = std::from_chars(std::to_address(word.begin()), end, number, base...);
+  const auto [stop, error] = std::from_chars(std::to_address(word.begin()), end, number);
   return stop == end && error == std::errc();
 }
 
@@ -68,7 +104,7 @@ bool JsonReader::refill() {
 
 char JsonReader::peek_past_space() {
   while (next_ != end_ || refill()) {
-    next_ = std::find_if(next_, end_, [](char c) { return c != ' ' && c != '\n' && c != '\t' && c != '\r'; });
+    next_ = std::find_if(next_, end_, [](char c) { return !is_space(c); });
     if (next_ != end_) return *next_;
   }
   return 0;
@@ -92,11 +128,16 @@ std::size_t JsonReader::read_characters(std::span<char> piece) {
     const char* in = next_;
     for (const char* const stop = in + std::min(end_ - in, full - out); in != stop; ++in) {
       if (*in == '"' || static_cast<unsigned char>(*in) < ' ') break;
-      if (*in == '\\') {
-        if (stop - in < 2 || (in[1] != '"' && in[1] != '\\')) break;
-        ++in;
+      if (*in != '\\') {
+        *out++ = *in;
+      } else if (stop - in >= 2 && meaning_of(in[1]) != 0) {
+        *out++ = meaning_of(*++in);
+      } else if (stop - in >= 2 + kCodeDigits && in[1] == 'u') {
+        *out++ = character_of({in + 2, kCodeDigits});
+        in += 1 + kCodeDigits;
+      } else {
+        break;
       }
-      *out++ = *in;
     }
     next_ = in;
     if (out == full) break;
@@ -115,16 +156,11 @@ char JsonReader::next_in_string() {
 }
 
 char JsonReader::next_escaped() {
-  constexpr std::string_view kLetters = R"("\/bfnrt)";
-  constexpr std::string_view kMeanings = "\"\\/\b\f\n\r\t";
   const char letter = next_in_string();
-  if (const auto known = std::ranges::find(kLetters, letter) - kLetters.begin(); known < std::ssize(kLetters)) {
-    return kMeanings[known];
-  }
+  if (meaning_of(letter) != 0) return meaning_of(letter);
+  if (letter != 'u') throw UnreadableText(Unreadable::kInvalid);
   const std::array digits{next_in_string(), next_in_string(), next_in_string(), next_in_string()};
-  unsigned code = 0;
-  if (letter != 'u' || !convert({digits.data(), digits.size()}, code, 16)) throw UnreadableText(Unreadable::kInvalid);
-  return code < 0x80 ? static_cast<char>(code) : '\xFF';
+  return character_of({digits.data(), digits.size()});
 }
 
 Json JsonReader::read_word() {
