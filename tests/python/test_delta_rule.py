@@ -174,6 +174,12 @@ def test_one_compiled_graph_takes_any_length_and_packing():
         assert_close(found, expected(inputs, cu_seqlens=starts))
 
 
+def test_a_compiled_call_takes_numpys_scalar_as_its_scale():
+    compiled = torch.compile(lf.gated_delta_rule, fullgraph=True, backend="aot_eager")
+    inputs = leaves(arrays(tokens=3)) | {"scale": 1 / np.sqrt(7)}
+    assert torch.equal(compiled(**inputs)[0], lf.gated_delta_rule(**inputs)[0])
+
+
 def test_pytorch_is_not_imported_and_the_first_call_may_be_compiled():
     script = """
         import sys
