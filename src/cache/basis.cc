@@ -20,13 +20,13 @@ constexpr std::size_t kMaxBlockTokens = std::size_t{BasisCall::kMaxPages} * kPag
 /// The inverses of exponential variates. The largest product of one and a weight falls on each token with a chance in
 /// proportion to its weight. The seeds of a block cannot see each other, so the furthest tokens would crowd one
 /// cluster.
-std::span<const float> luck_of(std::int64_t first_position, std::size_t tokens) {
+std::span<const float> draws_of(std::int64_t first_position, std::size_t tokens) {
   static const auto table = [] {
-    std::array<float, 2 * kMaxBlockTokens> luck{};
+    std::array<float, 2 * kMaxBlockTokens> draws{};
     std::mt19937 random;  // NOLINT(bugprone-random-generator-seed): the same tokens must give the same basis.
-    // Twelve bits bound the luck, so that its product with the largest squared distance is finite in f32.
-    for (float& x : luck) x = static_cast<float>(-1 / std::log((static_cast<double>(random() >> 20) + 0.5) / 4096));
-    return luck;
+    // Twelve bits bound a draw, so that its product with the largest squared distance is finite in f32.
+    for (float& x : draws) x = static_cast<float>(-1 / std::log((static_cast<double>(random() >> 20) + 0.5) / 4096));
+    return draws;
   }();
   return std::span(table).subspan(first_position % kMaxBlockTokens, tokens);
 }
@@ -126,7 +126,7 @@ class BasisEncoder {
                              .keyed_rows = keyed_rows,
                              .rows = static_cast<int>(end),
                              .own_rows = own_rows,
-                             .luck = luck_of(born, token_ids.size()),
+                             .draws = draws_of(born, token_ids.size()),
                              .residuals = residuals_.get()});
 
     SideFormat residual_format = format_;

@@ -112,7 +112,7 @@ struct WriteCall {
 /// own, and RoPE is undone first. Rows are rounded whenever they are set, and of two as near the first counts.
 ///
 /// 1. Each of rows [old_rows, keyed_rows) is the mean of the tokens whose own row it is; zeros if there are none.
-/// 2. Each of rows [keyed_rows, rows) starts as the first token of its stretch with the largest product of its `luck`
+/// 2. Each of rows [keyed_rows, rows) starts as the first token of its stretch with the largest product of its draw
 ///    and its squared distance from rows [0, keyed_rows).
 /// 3. `kSteps` times, each of those moves to the mean of the tokens to which it is the nearest row, if there are any.
 ///
@@ -131,7 +131,7 @@ struct BasisCall {
   int keyed_rows;
   int rows;
   std::span<const std::int32_t> own_rows;  ///< For each token.
-  std::span<const float> luck;             ///< For each token; positive, and at most 8,192.
+  std::span<const float> draws;            ///< A random number for each token; positive, and at most 8,192.
   Buffer* residuals;                       ///< To be filled like `exact`, after RoPE, but in f32.
 
   int tokens() const { return static_cast<int>(pages.size()) * kPageTokens; }

@@ -88,7 +88,7 @@ std::int64_t first_query_position(const BasisAttentionOptions& options, Tokens s
 }
 
 /// Which tokens a query sees.
-struct Sight {
+struct Visibility {
   /// Of tokens in order of position, those that any of the queries at positions [first, last] sees.
   Tokens seen(Tokens tokens, std::int64_t first, std::int64_t last) const {
     const auto from = [&](std::int64_t position) {
@@ -167,8 +167,9 @@ Attention basis_attention(const Tensor& queries, const BasisVectors& keys, const
   const std::int64_t value_dim = values.basis.shape()[2];
   core::require_valid_scores(kName, options, heads);
   const core::Sinks sinks(kName, options, device);
-  const Sight sight{options.causal, std::min(options.window.value_or(AttendCall::kUnbounded), AttendCall::kUnbounded)};
-  require(sight.window > 0, kName, ": window must be positive, not ", sight.window);
+  const Visibility visibility{options.causal,
+                              std::min(options.window.value_or(AttendCall::kUnbounded), AttendCall::kUnbounded)};
+  require(visibility.window > 0, kName, ": window must be positive, not ", visibility.window);
   const std::vector<BasisToken> sorted = validated_index(index, keys, values);
   const std::int64_t position = first_query_position(options, sorted, count);
 
@@ -183,7 +184,7 @@ Attention basis_attention(const Tensor& queries, const BasisVectors& keys, const
 
   for (std::int64_t first = 0; first < count; first += tile_queries) {
     const std::int64_t tile = std::min(tile_queries, count - first);
-    const Tokens seen = sight.seen(sorted, position + first, position + first + tile - 1);
+    const Tokens seen = visibility.seen(sorted, position + first, position + first + tile - 1);
     // The first block brings the sink logits, even if it is empty.
     for (std::int64_t begin = 0; begin == 0 || begin < std::ssize(seen); begin += block_tokens) {
       const Tokens block = seen.subspan(begin, std::min(block_tokens, std::ssize(seen) - begin));
@@ -193,7 +194,7 @@ Attention basis_attention(const Tensor& queries, const BasisVectors& keys, const
       const core::AttendItem item{.queries = core::slice(queries, first, tile),
                                   .out = part.out,
                                   .lse = part.lse,
-                                  .mask = sight.mask(block, position + first, tile, heads),
+                                  .mask = visibility.mask(block, position + first, tile, heads),
                                   .runs = {dense.run(0)}};
       device.backend()->attend({.items = {&item, 1},
                                 .kv_heads = static_cast<int>(kv_heads),

@@ -162,7 +162,7 @@ class Learner {
 
   void start_moving_rows(int head) const {
     const auto bid = [&](int token) {
-      return call_.luck[token] * among_fixed_[index(head, token / kPageTokens)].distances[token % kPageTokens];
+      return call_.draws[token] * among_fixed_[index(head, token / kPageTokens)].distances[token % kPageTokens];
     };
     for (int row = call_.keyed_rows; row < call_.rows; ++row) {
       int seed = call_.stretch_begin(row);

@@ -258,7 +258,7 @@ __device__ void join_warps(const Task& task, Shared& shared, Spaces spaces) {
       if (!kIsDealt || other >= code_warps) add(Shared::kSpaces - 1, other);
     }
   }
-  hand_in(task, task.first_row + warp(), {reference, total}, sums);
+  write_result(task, task.first_row + warp(), {reference, total}, sums);
 }
 
 /// With more blocks in the plan than in the grid, each takes the next that is left when it has finished one.

@@ -123,13 +123,13 @@ __device__ void fold_latents(const Attend& p, const Workspace& work, const Side*
 
 /// Turns a row's products into weights, and returns the factor for its earlier sums.
 __device__ float weigh(const Task& task, int row, const Page& page, float offset, Weights& state, Rows* tokens) {
-  const Range sight = task.sight(row);
+  const Range visible = task.visible(row);
   float scores[2];
   for (int i = 0; i < 2; ++i) {
     const int token = i * kWarp + lane();
     const int position = page.position + token;
     scores[i] = -INFINITY;
-    if (token >= page.count || position < sight.begin || position >= sight.end) continue;
+    if (token >= page.count || position < visible.begin || position >= visible.end) continue;
     scores[i] = (tokens[token].of[warp()] + offset) * task.p.scale;
     if (task.p.softcap > 0) scores[i] = task.capped(scores[i]);
     if (task.item.mask != nullptr) scores[i] = task.masked(scores[i], task.offset(task.p.mask, row), position);
@@ -211,7 +211,7 @@ __device__ void run_task(const Task& task) {
     for_each_own(sums, p.value_dim, [&](float& own, int j) { own += work.sums[space * p.value_dim + j].of[warp()]; });
     if (space > 0) rotate_back(p.codecs[1].stages[space - 1], sums, p.value_dim, work.buffer(p.value_dim));
   }
-  if (is_wanted) hand_in(task, row, state, sums);
+  if (is_wanted) write_result(task, row, state, sums);
 }
 
 __global__ void __launch_bounds__(kThreads, 4) attend_general(const __grid_constant__ Attend p) {

@@ -99,8 +99,8 @@ __device__ void apply_rules(const Task& task, int square, int position, int coun
   const int first = position + 2 * place_in_quad();
   Range seen[2];
   for (int half = 0; half < 2; ++half) {
-    const Range sight = task.sight(min(row_of(task, square, half), task.end_row - 1));
-    seen[half] = {sight.begin - first, min(sight.end, position + count) - first};
+    const Range visible = task.visible(min(row_of(task, square, half), task.end_row - 1));
+    seen[half] = {visible.begin - first, min(visible.end, position + count) - first};
   }
   const auto is_seen = [&](int i) {
     const int column = i / 4 * 8 + i % 2;
@@ -156,7 +156,7 @@ __device__ void weigh(const Square& scores, float scale, Weights (&weights)[2], 
 }
 
 template <typename T, int kPanels>
-__device__ void hand_in_row(const Task& task, int row, int half, Weights weights, const Square (&sums)[kPanels]) {
+__device__ void write_row(const Task& task, int row, int half, Weights weights, const Square (&sums)[kPanels]) {
   const Attend& p = task.p;
   weights.total = quad_sum(weights.total);
   if (row >= task.end_row) return;
@@ -194,7 +194,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
   const std::int64_t value_bytes = p.is_dense ? p.layouts[kExactList].values.token_bytes : 2 * p.value_dim;
   Walk walk(task, shared.shares[warp()]);
   // The positions that every row sees, and with no more than a scale.
-  Range plain{task.sight(task.end_row - 1).begin, task.sight(task.first_row).end};
+  Range plain{task.visible(task.end_row - 1).begin, task.visible(task.first_row).end};
   if (!(p.scale > 0) || p.softcap > 0 || task.item.mask != nullptr) plain.end = -1;
   const auto await_copies = [] {
     wait_for_copies(0);
@@ -238,7 +238,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
   }
 #pragma unroll
   for (int i = 0; i < 2 * kSquares; ++i) {
-    hand_in_row<T>(task, row_of(task, i / 2, i % 2), i % 2, weights[i / 2][i % 2], sums[i / 2]);
+    write_row<T>(task, row_of(task, i / 2, i % 2), i % 2, weights[i / 2][i % 2], sums[i / 2]);
   }
 }
 

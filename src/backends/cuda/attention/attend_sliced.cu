@@ -111,7 +111,7 @@ __device__ void run_task(const Task& task, SlicedMemory<kRows>& shared) {
   if (const int row = threadIdx.x; row < kRows) {
     shared.totals[row] = {kNoScore, 0};
     shared.folded_reference[row] = kNoScore;
-    shared.sights[row] = task.sight(min(task.first_row + row, task.end_row - 1));
+    shared.visible[row] = task.visible(min(task.first_row + row, task.end_row - 1));
   }
   __syncthreads();
 #pragma unroll 1
@@ -135,7 +135,7 @@ __device__ void run_task(const Task& task, SlicedMemory<kRows>& shared) {
     if (shared.folded_reference[row] != kNoScore) {
       for_each_own(x, p.value_dim, [&](float& own, int j) { own = sums[at + j / kWarp]; });
     }
-    hand_in(task, task.first_row + row, shared.totals[row], x);
+    write_result(task, task.first_row + row, shared.totals[row], x);
   });
 }
 

@@ -35,7 +35,7 @@ struct Task {
     return load_element(queries(), p.queries.dtype, offset(p.queries, row) + j * p.queries.strides[2]);
   }
   /// The positions that a row sees.
-  __device__ Range sight(int row) const {
+  __device__ Range visible(int row) const {
     const int position = item.position + quotient(row, p.group);
     return {position + 1 - p.window, p.causal ? position + 1 : kUnbounded};
   }
@@ -54,8 +54,8 @@ struct Task {
       const auto page_with = [&, count = pages.end](int position) {
         return last_at_most(count, position, [&](int i) { return entry_of(p, item, list, i).position; });
       };
-      const int first_seen = uniform(sight(first_row).begin);
-      pages = {first_seen > 0 ? page_with(first_seen) : 0, page_with(sight(end_row - 1).end - 1) + 1};
+      const int first_seen = uniform(visible(first_row).begin);
+      pages = {first_seen > 0 ? page_with(first_seen) : 0, page_with(visible(end_row - 1).end - 1) + 1};
     }
     const int count = max(pages.end - pages.begin, 0);
     const int each = quotient(count, item.splits);
@@ -143,7 +143,7 @@ __device__ inline float* partial_row(const Task& task, int row, Weights weights,
 
 /// For a row whose sums a warp holds.
 template <int kPerLane>
-__device__ void hand_in(const Task& task, int row, Weights weights, float (&sums)[kPerLane]) {
+__device__ void write_result(const Task& task, int row, Weights weights, float (&sums)[kPerLane]) {
   if (task.item.is_void) weights.total = NAN;
   if (task.item.splits > 1) {
     float* partial = partial_row(task, row, weights, lane() == 0);

@@ -29,7 +29,7 @@ struct Learning {
   int* nearest;     ///< [head][token], as are the squared distances.
   float* distances;
   const int* own_rows;
-  const float* luck;
+  const float* draws;
   float* residuals;
   std::int64_t head_bytes;
   int tail_offset;
@@ -112,7 +112,7 @@ __global__ void seed_rows(const Learning p) {
   int chosen = 0;
   float most = -1;
   for (int token = p.tokens * blockIdx.x / rows; token < end; ++token) {
-    const float claim = p.luck[token] * p.distances[p.slot(token)];
+    const float claim = p.draws[token] * p.distances[p.slot(token)];
     if (claim > most) chosen = token;
     most = fmaxf(most, claim);
   }
@@ -157,7 +157,7 @@ void subtract_basis(Call& call, const core::BasisCall& basis) {
                   .nearest = call.scratch<int>(vectors),
                   .distances = call.scratch<float>(vectors),
                   .own_rows = call.table(basis.own_rows),
-                  .luck = call.table(basis.luck),
+                  .draws = call.table(basis.draws),
                   .residuals = reinterpret_cast<float*>(address_of({basis.residuals})),
                   .head_bytes = layout_of(basis.format).head_bytes,
                   .tail_offset = codec_of(basis.format).tail_offset};

@@ -36,7 +36,7 @@ class FloatAttention {
 
     int visit = 0;
     const auto unit_at = [&](int index) { return Unit{walk.at(visit++), index % kParts * kTokens}; };
-    const Range sight = task_.sight(min(task_.first_row + quad(), task_.end_row - 1));
+    const Range visible = task_.visible(min(task_.first_row + quad(), task_.end_row - 1));
     const int end = walk.pages.end * kParts;
     int index = walk.pages.begin * kParts + walk.rank;
     if (index >= end) return;
@@ -49,7 +49,7 @@ class FloatAttention {
     unsigned gains = 0;  // Those that `gained` has.
     while (index < end) {
       const int first = unit.page.position + unit.first;
-      const Range seen{sight.begin - first, min(sight.end, unit.page.position + unit.page.count) - first};
+      const Range seen{visible.begin - first, min(visible.end, unit.page.position + unit.page.count) - first};
 
       index += walk.warps;
       if (index < end) unit = unit_at(index);

@@ -60,10 +60,10 @@ class Int4Attention {
   __device__ void run(Walk& walk) {
     int index = walk.pages.begin + walk.rank;
     Page page = walk.ahead.held(0);
-    Range sights[kColumnTiles];
+    Range visible[kColumnTiles];
 #pragma unroll
     for (int tile = 0; tile < kColumnTiles; ++tile) {
-      sights[tile] = task_.sight(min(task_.first_row + result_row(tile), task_.end_row - 1));
+      visible[tile] = task_.visible(min(task_.first_row + result_row(tile), task_.end_row - 1));
     }
     unsigned taken_gains = ~0U;  // No head has as many words as a warp has lanes.
     for (int visit = 1; index < walk.pages.end; ++visit) {
@@ -80,7 +80,7 @@ class Int4Attention {
       float steps[kColumnTiles];
 #pragma unroll
       for (int tile = 0; tile < kColumnTiles; ++tile) {
-        weigh(tile, {sights[tile].begin - tokens.begin, min(sights[tile].end, tokens.end) - tokens.begin},
+        weigh(tile, {visible[tile].begin - tokens.begin, min(visible[tile].end, tokens.end) - tokens.begin},
               scores[tile]);
         steps[tile] = digitise_weights(scores[tile], weights[tile]);
       }

@@ -64,7 +64,7 @@ struct alignas(16) SlicedMemory {
   uint4 weights[kRows * 8];  ///< As second operands: a lane loads one of each 32.
   Int4Tail tails[3];         ///< Of the page at hand and the next two, round and round.
   Weights totals[kRows];
-  Range sights[kRows];
+  Range visible[kRows];
   float scales[kRows];
   float offsets[kRows][kMostSlices];  ///< For integers: the product of each slice with the page's mean.
   float factors[kRows];               ///< For the sums before the unit at hand,
@@ -120,14 +120,14 @@ struct RowSoftmax {
     // The reference lies this far below the largest score, so that f16 keeps a long tail of small weights.
     constexpr float kHeadroom = 8;
     const Weights before = shared.totals[row];
-    const Range sight = shared.sights[row];
+    const Range visible = shared.visible[row];
     for (float& score : x) score *= shared.scales[row];
     if (task.p.softcap > 0) {
       for (float& score : x) score = task.capped(score);
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (position(i) < sight.begin || position(i) >= min(sight.end, end)) x[i] = -INFINITY;
+      if (position(i) < visible.begin || position(i) >= min(visible.end, end)) x[i] = -INFINITY;
     }
     if (task.p.mask.data != nullptr) {
       const std::int64_t offset = task.offset(task.p.mask, min(task.first_row + row, task.end_row - 1));

@@ -30,7 +30,7 @@ class Learner {
       move_to_mean(row, call_.own_rows);
     }
     const std::vector<std::int32_t> before = nearest_rows(call_.keyed_rows);
-    const auto bid = [&](int token) { return call_.luck[token] * distance(token, before[token]); };
+    const auto bid = [&](int token) { return call_.draws[token] * distance(token, before[token]); };
     for (int row = call_.keyed_rows; row < call_.rows; ++row) {
       int seed = call_.stretch_begin(row);
       for (int token = seed; token < call_.stretch_begin(row + 1); ++token) {

@@ -71,7 +71,7 @@ class Learner {
         word(first),
         word(end),
         static_cast<std::uint32_t>(members),
-        members == Members::kSeed ? tables.add_floats(call_.luck) : tables.add_words(std::as_bytes(call_.own_rows))};
+        members == Members::kSeed ? tables.add_floats(call_.draws) : tables.add_words(std::as_bytes(call_.own_rows))};
     context_.stream.dispatch(params, {pipeline,
                                       {handle_of(call_.exact), workspace_, handle_of(call_.basis.buffer),
                                        handle_of(call_.residuals), handle_of(target_)},

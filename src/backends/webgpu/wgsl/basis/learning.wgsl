@@ -15,7 +15,7 @@ struct Params {
     first: u32,
     end: u32,
     mode: u32,
-    // A table with a word for each token: its luck while seeds are drawn, and otherwise its own row.
+    // A table with a word for each token: its draw while seeds are chosen, and otherwise its own row.
     by_token: u32,
 }
 
