@@ -41,6 +41,9 @@ add_executable(embedded_decode ../../examples/embedded_decode.cc)
 target_link_libraries(embedded_decode PRIVATE longfold longfold::wgpu)
 add_test(NAME c_api COMMAND from_c cpu saved.safetensors)
 
+# `./dev` builds this itself. clang-tidy needs a command for it.
+add_library(quick_lavapipe OBJECT EXCLUDE_FROM_ALL ../../tools/devtools/quick_lavapipe.cc)
+
 # What LONGFOLD_WEBGPU=OFF links. The stand-in comes first, so the linker takes none of that back end from the library.
 add_executable(without_webgpu ../install/from_c.c "${PROJECT_SOURCE_DIR}/src/backends/webgpu/absent.cc")
 target_include_directories(without_webgpu PRIVATE "${PROJECT_SOURCE_DIR}/include" "${PROJECT_SOURCE_DIR}/src")

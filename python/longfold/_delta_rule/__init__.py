@@ -85,7 +85,7 @@ def gated_delta_rule(
             raise ValueError("transpose_state_layout is the former name of state_v_first; give only one of them")
         warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=2)
         state_v_first = transpose_state_layout
-    if is_torch(scale) and scale.requires_grad:
+    if is_torch(scale) and getattr(scale, "requires_grad", False):
         raise TypeError("scale gets no gradient; multiply the output by it instead")
     inputs = _inputs(q, k, v, g, beta, initial_state, use_gate_in_kernel, A_log, dt_bias, cu_seqlens)
     options = _rule(scale, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, device)
