@@ -83,14 +83,20 @@ def cuda(arguments: list[str]) -> None:
     names = (
         "bench.py::test_flashinfer_computes_the_same_attention",
         "cache_latent.py",
+        "cli_ask.py",
         "cuda.py",
         "cuda_graphs.py",
         "cuda_memory.py",
+        "delta_rule_options.py",
+        "distributed.py::test_process_groups",
         "generate_graphs.py",
         "paged.py",
         "operators.py",
         "manual.py::test_python[cuda]",
         "transformers_architectures.py::TestLatent",
+        "transformers_errors.py",
+        "transformers_identity.py",
+        "transformers_packing.py",
     )
     tests = [f"tests/python/test_{name}" for name in names]
     run("the Python tests", [environment.PYTHON, "-m", "pytest", *tests], env=variables)
