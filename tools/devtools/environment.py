@@ -54,7 +54,7 @@ def prepare() -> None:
         _install_packages()
         if sys.platform == "linux":
             _install_software_vulkan()
-            _choose_lavapipe()
+            _quicken_lavapipe()
 
 
 def variables() -> dict[str, str]:
@@ -103,19 +103,18 @@ def _install_software_vulkan() -> None:
     receipt.write()
 
 
-def _choose_lavapipe() -> None:
-    """Has the loader list lavapipe itself, or quick_lavapipe.cc on the CPUs where that helps."""
+def _quicken_lavapipe() -> None:
+    """Has the loader list quick_lavapipe.cc in the place of lavapipe itself."""
     source = Path(__file__).with_name("quick_lavapipe.cc")
     plain, quick = _LAVAPIPE / "lib" / "libvulkan_lvp.so", _LAVAPIPE / "lib" / "libquick_lavapipe.so"
-    driver = quick if stops_at_avx2() else plain
-    receipt = Receipt(_LAVAPIPE / "driver.receipt", [str(driver), str(source.stat().st_mtime_ns)])
+    options = [f"-DSTOPS_AT_AVX2={stops_at_avx2():d}", "-std=c++20", "-shared", "-fPIC"]
+    options.append("-Wl,--no-as-needed,-rpath,$ORIGIN")
+    receipt = Receipt(_LAVAPIPE / "driver.receipt", [*options, str(source.stat().st_mtime_ns)])
     if receipt.is_current():
         return
-    if driver == quick:
-        options = ["-std=c++20", "-shared", "-fPIC", "-Wl,--no-as-needed,-rpath,$ORIGIN"]
-        run("building the software Vulkan driver", [os.environ.get("CXX", "c++"), *options, source, plain, "-o", quick])
+    run("building the software Vulkan driver", [os.environ.get("CXX", "c++"), *options, source, plain, "-o", quick])
     (manifest,) = (_LAVAPIPE / "share" / "vulkan" / "icd.d").glob("*.json")
     listing = json.loads(manifest.read_text())
-    listing["ICD"]["library_path"] = str(driver)
+    listing["ICD"]["library_path"] = str(quick)
     manifest.write_text(json.dumps(listing))
     receipt.write()
