@@ -51,7 +51,7 @@ def score(
     if not targets.shape[-1]:
         raise ValueError(f"score: the prompt takes all {prompt_tokens} tokens, so none is left to score")
     log_probs, is_greedy = [], []
-    for logits in predict(model, ids, cache, prompt_tokens=prompt_tokens, prefill_chunk_size=prefill_chunk_size):
+    for logits in _predict(model, ids, cache, prompt_tokens, prefill_chunk_size):
         expected, targets = targets.to(logits.device).tensor_split([logits.shape[-2]], dim=-1)
         own = logits[..., : expected.shape[-1], :].float()  # Nothing follows the last token.
         log_probs.append(own.log_softmax(dim=-1).gather(-1, expected[..., None])[..., 0])
@@ -83,7 +83,12 @@ def predict(
     Raises:
         ValueError: An argument is wrong, or the text exceeds a memory budget. The cache is left as it was.
     """
-    ids = _checked_ids(model, token_ids, prompt_tokens)
+    return _predict(model, _checked_ids(model, token_ids, prompt_tokens), cache, prompt_tokens, prefill_chunk_size)
+
+
+def _predict(
+    model: torch.nn.Module, ids: torch.Tensor, cache: Cache, prompt_tokens: int, prefill_chunk_size: int | None
+) -> Iterator[torch.Tensor]:
     if not isinstance(cache, Cache):
         raise TypeError(f"cache must be from enable, or one of Transformers' caches, not a {type(cache).__name__}")
     if prefill_chunk_size is not None and _options.integer("prefill_chunk_size", prefill_chunk_size) < 1:
