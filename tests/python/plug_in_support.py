@@ -1,6 +1,7 @@
 """What the tests of the Transformers plug-in share."""
 
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 
@@ -39,10 +40,16 @@ def assert_same_generation(found, expected):
 
 @contextmanager
 def columns_read(model):
-    """A list of how many columns each forward pass has read."""
+    """A list of how many columns each forward pass has read. A new hook would make `generate` read them all."""
     decoder, widths = text_decoder(model), []
     first_block = (decoder.h if hasattr(decoder, "h") else decoder.layers)[0]
-    with first_block.register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1])):
+    call = first_block._call_impl
+
+    def counted(hidden, *args, **kwargs):
+        widths.append(hidden.shape[1])
+        return call(hidden, *args, **kwargs)
+
+    with mock.patch.object(first_block, "_call_impl", counted):
         yield widths
 
 

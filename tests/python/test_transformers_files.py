@@ -4,8 +4,11 @@ import copy
 import json
 import subprocess
 import sys
+import tracemalloc
+from collections.abc import Callable
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pytest
@@ -23,7 +26,7 @@ from tiny_models import patterned_model, random_tokens, tiny_model
 
 import longfold as lf
 from longfold._arrays import from_native
-from longfold.transformers import QualityWarning, enable
+from longfold.transformers import QualityWarning, _files, enable
 from longfold.transformers._fingerprint import fingerprint
 
 
@@ -57,14 +60,13 @@ import torch, transformers, longfold.transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(".")
 cache = longfold.transformers.enable(model, dtype="f32", hot_tokens=1024, device="cpu")
 cache.load("cache")
-read = []
-model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].shape[1]))
 options = dict(max_new_tokens=1, output_logits=True, return_dict_in_generate=True)
-torch.save((model.generate(torch.tensor({tokens.tolist()}), past_key_values=cache, **options).logits[0], read), "out")
+logits = model.generate(torch.tensor({tokens.tolist()}), past_key_values=cache, **options).logits[0]
+torch.save((logits, cache.reused_tokens), "out")
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
-    logits, read = torch.load(tmp_path / "out")
-    assert read == [72]
+    logits, reused = torch.load(tmp_path / "out")
+    assert reused == 128
     assert_same_logits(logits, model(tokens).logits[:, -1].detach())
 
 
@@ -124,6 +126,60 @@ def test_a_part_is_not_loaded_over_and_over(tmp_path: Path) -> None:
     sequence.save(bytes(path), {name: np.frombuffer(each, np.int8) for name, each in arrays.items()})
     with pytest.raises(lf.FileError, match="is damaged"):
         cache.load(path)
+
+
+def with_list(record: bytes, name: bytes, element: bytes, size: int) -> bytes:
+    """The record with another list of that name, of about so many bytes."""
+    others = json.dumps({key: x for key, x in json.loads(record).items() if key != name.decode()}).encode()
+    return others[:-1] + b', "%s": [%s]}' % (name, b",".join([element] * (size // (len(element) + 1))))
+
+
+LONGEST_RECORD = (10 << 20) - 1000
+HOSTILE_EXTRAS: dict[str, Callable[[bytes], dict[str, bytes]]] = {
+    "a record of 120 MB": lambda record: {"transformers": record + b" " * 120_000_000},
+    "another extra of 120 MB": lambda record: {"transformers": record, "part.0.1": bytes(120_000_000)},
+    "nested": lambda record: {"transformers": b"[" * LONGEST_RECORD},
+    "objects": lambda record: {"transformers": with_list(record, b"errors", b"{}", LONGEST_RECORD)},
+    "lists as ids": lambda record: {"transformers": with_list(record, b"token_ids", b"[]", LONGEST_RECORD)},
+    "ids": lambda record: {"transformers": with_list(record, b"token_ids", b"1", LONGEST_RECORD)},
+    "padding": lambda record: {"transformers": with_list(record, b"padded_columns", b"1", LONGEST_RECORD)},
+    "jumps": lambda record: {"transformers": with_list(record, b"jumps", b"[1,1]", LONGEST_RECORD)},
+    "open lists": lambda record: {"transformers": (b'"jumps":[' + b"1" * 9000) * 1000},
+}
+
+
+@pytest.mark.parametrize("kind", HOSTILE_EXTRAS)
+def test_hostile_extras_are_refused_in_under_100_megabytes(kind: str, tmp_path: Path, monkeypatch: Any) -> None:
+    model, path = tiny_model(), tmp_path / "file"
+    generate(model, random_tokens(1, 5), cache := enable(model))
+    cache.save(path)
+    sequence, extras = cache._batch.pages._native.load(bytes(path))
+    hostile = HOSTILE_EXTRAS[kind](from_native(extras["transformers"], np.empty(0)).tobytes())
+    sequence.save(bytes(path), {name: np.frombuffer(each, np.int8) for name, each in hostile.items()})
+    read = []  # What the loader allocates is out of the tracer's sight.
+    monkeypatch.setattr(_files, "from_native", lambda *x: read.append(from_native(*x)) or read[-1])
+    tracemalloc.start()
+    try:
+        with pytest.raises(lf.FileError, match=r"is damaged|not saved from a Transformers model"):
+            cache.load(path)
+        assert tracemalloc.get_traced_memory()[1] + sum(x.nbytes for x in read) < 100e6
+    finally:
+        tracemalloc.stop()
+        path.unlink()
+    assert cache.get_seq_length() == 16
+
+
+def test_a_row_is_saved_with_much_padding_only_if_it_can_be_loaded(tmp_path: Path) -> None:
+    model = tiny_model()
+    generate(model, random_tokens(1, 5), cache := enable(model), max_new_tokens=1)
+    contents = cache._batch.contents
+    cache._batch.contents = contents.laid_out(left_padding([600_000], 600_005).bool())
+    cache.save(tmp_path / "file")
+    cache._batch.contents = contents.laid_out(left_padding([1_100_000], 1_100_005).bool())
+    with pytest.raises(ValueError, match="no room for 1,100,000 columns of padding"):
+        cache.save(tmp_path / "file")
+    cache.load(tmp_path / "file")
+    assert cache._batch.contents.padding == [600_000]
 
 
 def test_the_fingerprint_of_format_1_never_changes():

@@ -1,22 +1,36 @@
 """A cache is never continued or saved as that of another model, other weights or other adapters."""
 
 import copy
+import functools
 import gc
+import pickle
+import threading
 import weakref
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import pytest
 import torch
+from architecture_sweep import small_model
 from cuda_support import NEEDS_CUDA
 from plug_in_support import assert_same_generation, assert_same_logits, columns_read, exact_cache, feed, generate
-from tiny_models import random_tokens, tiny_model
+from tiny_models import ARCHITECTURES, HYBRIDS, IMAGE_TOKEN, random_tokens, tiny_model
 
 import longfold as lf
-from longfold.transformers._checksums import tensor_digest
+from longfold.transformers import enable
+from longfold.transformers._admission import text_decoder
+from longfold.transformers._checksums import quick_checksums, tensor_digest
+from longfold.transformers._fingerprint import hooks_digest
 from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._marks import embedding_marks
+from longfold.transformers._survey import Survey
 
 TOKENS = random_tokens(1, 40)
 REFUSAL = "another model, or under other weights or adapters"
+ON_EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
 
 
 @pytest.fixture(autouse=True)
@@ -105,6 +119,11 @@ def test_a_constant_that_is_edited_in_a_layer_makes_another_model(architecture, 
     with pytest.raises(ValueError, match=REFUSAL):
         cache.save(tmp_path / "file")
     assert_continues(model, filled_cache(model))
+    if not isinstance(value, torch.Tensor):  # A model that is built without weights has no number in a buffer.
+        setattr((other := tiny_model(architecture)).model.get_submodule(path), name, value)
+        exact_cache(other)
+        assert_refuses(other, cache, widths=[10])
+        assert_continues(other, filled_cache(model))
     setattr(layer, name, original)
     assert_continues(model, cache)
 
@@ -157,6 +176,60 @@ def test_a_row_or_column_written_through_data_is_noticed_at_the_next_prompt(inde
     assert_refuses(model, cache, widths=[10])
 
 
+@ON_EACH_DEVICE
+def test_one_number_written_through_data_is_noticed_by_generate_and_by_a_long_pass(device: str) -> None:
+    model, tokens = tiny_model().to(device), random_tokens(1, 94).to(device)
+    cache = exact_cache(model, device)
+    model(tokens[:, :30], past_key_values=cache)
+    for weight in model.model.parameters():
+        numbers = weight.data.view(-1)
+        before = numbers[-7].clone()
+        numbers[-7] += 1
+        with pytest.raises(ValueError, match=REFUSAL):
+            generate(model, tokens[:, :31], cache)
+        numbers[-7] = before
+        generate(model, tokens[:, :31], copy.deepcopy(cache), max_new_tokens=1)
+        numbers[-7] += 1
+        with pytest.raises(ValueError, match=REFUSAL):
+            model(tokens[:, 30:], past_key_values=cache)
+        numbers[-7] = before
+    assert_same_generation(generate(model, tokens, cache), generate(model, tokens))
+    assert cache.reused_tokens == 30
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("default", [False, True])
+def test_a_cache_that_starts_after_a_write_through_data_knows_of_it(device: str, default: bool) -> None:
+    model, tokens = tiny_model().to(device), TOKENS.to(device)
+    cache = enable(model, default=default, dtype="f32", hot_tokens=1024, device=device)
+    if default:
+        generate(model, tokens)
+    keys_of(model).weight.data[3, 4] += 1
+    expected = generate(model, tokens, use_cache=False)
+    for reused in (0, 39):
+        assert_same_generation(generate(model, tokens, None if default else cache), expected)
+        assert cache.reused_tokens == reused
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32], ids=str)
+def test_the_quick_checksum_covers_every_part_of_any_tensor(device: str, dtype: torch.dtype) -> None:
+    numbers = (torch.randperm(600_008, generator=torch.Generator().manual_seed(0)) % 251).to(device, dtype)
+    matrix = numbers[:600_000].view(600, 1000)
+    tensors = [numbers, numbers[:1], numbers[:8186], numbers[:16_372], numbers[1:-7], numbers[:-1], matrix.t()]
+    tensors += [numbers[::2], numbers[5]]
+    expected = quick_checksums(tensors)
+    assert quick_checksums([x.cpu() for x in tensors]) == expected
+    for index in (0, 1, 5, 8185, 16_371, 300_001, 590_000, 599_999, 600_000, 600_007):
+        before = [x.clone() for x in tensors]
+        numbers[index] += 1
+        found = quick_checksums(tensors)
+        assert [x == y for x, y in zip(found, expected, strict=True)] == list(map(torch.equal, tensors, before))
+        numbers[index] -= 1
+    for swapped in (matrix[[1, 0, *range(2, 600)]], matrix[:, [8, *range(1, 8), 0, *range(9, 1000)]]):
+        assert quick_checksums([swapped]) != quick_checksums([matrix])
+
+
 def test_files_notice_one_number_written_through_data(tmp_path):
     model = tiny_model()
     cache = filled_cache(model)
@@ -175,6 +248,29 @@ def test_a_cache_goes_only_to_a_model_with_the_same_weights():
     assert_continues(twin, cache)
     model.load_state_dict(twin.state_dict())
     assert_continues(model, cache)
+
+
+@pytest.mark.parametrize("change", ["weight", "hook", "the decoder's hook"])
+def test_a_cached_picture_cannot_be_left_out_once_it_would_give_other_keys(change: str, tmp_path: Path) -> None:
+    model, tokens = tiny_model("qwen3.5-multimodal"), TOKENS % IMAGE_TOKEN
+    tokens[0, :16] = IMAGE_TOKEN
+    picture = {"pixel_values": torch.randn(64, 24), "image_grid_thw": torch.tensor([[1, 8, 8]])}
+    cache, loaded, types = exact_cache(model), exact_cache(model), (tokens == IMAGE_TOKEN).int()
+    model(tokens[:, :30], past_key_values=cache, mm_token_type_ids=types[:, :30], **picture)
+    cache.save(tmp_path / "file")
+    loaded.load(tmp_path / "file")
+    generate(model, tokens, copy.deepcopy(loaded), mm_token_type_ids=types, max_new_tokens=1)
+    if change == "weight":
+        model.model.visual.patch_embed.proj.weight.data.view(-1)[7] += 9
+    else:
+        part = model.model.visual.patch_embed if change == "hook" else text_decoder(model).layers[0].mlp
+        part.register_forward_hook(Steering())
+    for each in (cache, loaded):
+        with pytest.raises(ValueError, match="pictures must be read again"):
+            generate(model, tokens, each, mm_token_type_ids=types)
+    options = picture | {"mm_token_type_ids": types, "max_new_tokens": 2}
+    assert_same_generation(generate(model, tokens, cache, **options), generate(model, tokens, **options))
+    generate(model, tokens, cache, mm_token_type_ids=types, max_new_tokens=1)
 
 
 def test_a_setting_that_changes_in_a_live_model():
@@ -241,7 +337,7 @@ def test_the_check_keeps_neither_a_model_nor_a_replaced_weight_alive():
     assert decoder() is None
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+@ON_EACH_DEVICE
 def test_the_digests_in_files_never_change(device):
     numbers = (torch.arange(600_001) % 1001 / 8).to(device)
     assert tensor_digest(numbers).hex()[:16] == tensor_digest(numbers.bfloat16()).hex()[:16] == "8a26e63b9d78b542"
@@ -250,6 +346,157 @@ def test_the_digests_in_files_never_change(device):
     for weight in model.parameters():
         weight.copy_(numbers[: weight.numel()].view_as(weight))
     assert model_digest(model.to(device).model, Look.SAMPLE)[:16] == "87a94bd01ad66aa1"
+
+
+SETTINGS = {"strength": 2.0}
+
+
+def scale(strength: Any, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    scaled: torch.Tensor = output * strength
+    return scaled
+
+
+class Steering:
+    strength = 2.0
+
+    def __call__(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return self.steered(output)
+
+    def steered(self, output: torch.Tensor) -> torch.Tensor:
+        return output * self.strength
+
+
+class Shifted(torch.nn.Module):
+    def __init__(self, inner: torch.nn.Module) -> None:
+        super().__init__()
+        self.inner, self.shift = inner, torch.zeros(64)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        shifted: torch.Tensor = self.inner(x) + self.shift
+        return shifted
+
+
+class TestHooks:
+    @staticmethod
+    def assert_cold_result(model: Any, cache: Any, reused: int) -> None:
+        tokens = TOKENS.to(model.device)
+        assert_same_generation(*(generate(model, tokens, each, max_new_tokens=3) for each in (cache, None)))
+        assert cache.reused_tokens == reused
+
+    @ON_EACH_DEVICE
+    @pytest.mark.parametrize("kind", ["hook", "pre-hook", "global hook", "patch", "class patch", "another's forward"])
+    def test_generate_reads_its_prompt_again_when_one_comes_or_goes(self, device: str, kind: str) -> None:
+        model = tiny_model().to(device)
+        cache, mlp, hooks = exact_cache(model, device), model.model.layers[0].mlp, torch.nn.modules.module
+        additions: dict[str, Callable[[], AbstractContextManager[Any]]] = {
+            "hook": lambda: mlp.register_forward_hook(functools.partial(scale, 2)),
+            "pre-hook": lambda: mlp.register_forward_pre_hook(lambda _, inputs: -inputs[0]),
+            "global hook": lambda: hooks.register_module_forward_hook(lambda x, _, out: -out if x is mlp else None),
+            "patch": lambda: mock.patch.object(mlp, "forward", torch.tanh),
+            "class patch": lambda: mock.patch.object(type(mlp), "forward", lambda _, x: -x),
+            "another's forward": lambda: mock.patch.object(type(mlp), "forward", torch.nn.Identity.forward),
+        }
+        model(TOKENS[:, :30].to(device), past_key_values=cache)
+        for reused in (0, 39):
+            with additions[kind]():
+                self.assert_cold_result(model, cache, reused)
+        for reused in (0, 39):
+            self.assert_cold_result(model, cache, reused)
+
+    @pytest.mark.parametrize("place", ["variable", "list", "tensor", "global", "object", "class", "layer", "module"])
+    def test_a_value_that_a_hook_refers_to(self, place: str, monkeypatch: Any) -> None:
+        model, strength, box, vector, steering = tiny_model(), 2.0, [2.0], torch.ones(64), Steering()
+        cache, mlp, extra = exact_cache(model), model.model.layers[0].mlp, torch.nn.Sequential(torch.nn.Linear(64, 64))
+        mlp.strength = 2
+
+        def assign() -> None:
+            nonlocal strength
+            strength = -1.0
+
+        hook, change = {
+            "variable": (lambda _, __, x: x * strength, assign),
+            "list": (lambda _, __, x: x * box[0], lambda: box.insert(0, -1.0)),
+            "tensor": (functools.partial(scale, vector), lambda: vector.data[5].add_(9)),
+            "global": (lambda _, __, x: x * SETTINGS["strength"], lambda: monkeypatch.setitem(SETTINGS, "strength", 0)),
+            "object": (steering.__call__, lambda: setattr(steering, "strength", -1.0)),
+            "class": (steering, lambda: monkeypatch.setattr(Steering, "strength", -1.0)),
+            "layer": (lambda own, _, x: x * own.strength, lambda: setattr(mlp, "strength", -1)),
+            "module": (lambda _, __, x: extra(x), lambda: extra[0].bias.add_(1)),
+        }[place]
+        mlp.register_forward_hook(hook)
+        for reused in (0, 39):
+            self.assert_cold_result(model, cache, reused)
+        change()
+        for reused in (0, 39):
+            self.assert_cold_result(model, cache, reused)
+
+    def test_a_tensor_in_a_module_of_the_users_own(self) -> None:
+        model = tiny_model()
+        model.model.layers[0].mlp = wrapper = Shifted(model.model.layers[0].mlp)
+        cache = exact_cache(model)
+        for _ in range(2):
+            for reused in (0, 39):
+                self.assert_cold_result(model, cache, reused)
+            wrapper.shift = torch.arange(64.0)
+
+    def test_a_list_that_one_fills_and_another_reads(self) -> None:
+        model, seen = tiny_model(), [torch.ones(64)]
+        cache, mlp = exact_cache(model), model.model.layers[0].mlp
+        mlp.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]) if inputs[0].shape[1] > 99 else None)
+        mlp.register_forward_hook(lambda _, __, x: x * seen[-1])
+        for reused in (0, 39):
+            self.assert_cold_result(model, cache, reused)
+        seen.append(-seen[0])
+        self.assert_cold_result(model, cache, 0)
+
+    def test_one_that_watches_keeps_the_cache_and_one_that_cannot_be_read_does_not(self) -> None:
+        model, lock, seen = tiny_model(), threading.Lock(), list[torch.Tensor]()
+        cache = exact_cache(model)
+        model.model.norm.register_forward_hook(lambda _, __, x: seen.append(x))
+        for reused in (0, 39, 39):
+            self.assert_cold_result(model, cache, reused)
+        model.model.norm.register_forward_hook(lambda _, __, x: -x if lock.locked() else x)
+        for reused in (0, 0):
+            self.assert_cold_result(model, cache, reused)
+
+    @pytest.mark.parametrize("width", [1, 5])
+    def test_a_forward_pass_applies_one_to_its_own_tokens_and_generate_does_not_keep_those(self, width: int) -> None:
+        model = tiny_model()
+        cache, own = filled_cache(model), model(TOKENS[:, :30]).cache
+        with model.model.layers[0].mlp.register_forward_hook(Steering()):
+            assert_same_logits(*(feed(model, each, TOKENS[:, 30:35], width) for each in (cache, own)))
+        self.assert_cold_result(model, cache, 0)
+
+    def test_files_and_pickles_know_theirs(self, tmp_path: Path) -> None:
+        model, other = tiny_model(), tiny_model()
+        with model.model.layers[0].mlp.register_forward_hook(Steering()):
+            cache = filled_cache(model)
+        cache.save(tmp_path / "file")
+        for reused in (0, 30):
+            (loaded := exact_cache(other)).load(tmp_path / "file")
+            for each in (loaded, pickle.loads(pickle.dumps(cache))):
+                self.assert_cold_result(other, each, reused)
+            other.model.layers[0].mlp.register_forward_hook(Steering())
+
+    def test_tokens_from_under_dropout_are_read_again(self) -> None:
+        model = tiny_model("gpt2", attn_pdrop=0.0)
+        cache = filled_cache(model.train())
+        self.assert_cold_result(model.eval(), cache, 0)
+
+    def test_one_that_changes_a_latents_projection(self) -> None:
+        model = small_model("deepseek_v2")
+        cache, projection = exact_cache(model), model.model.layers[0].self_attn.kv_b_proj
+        for strength in (2, -1):
+            with projection.register_forward_hook(functools.partial(scale, strength)):
+                self.assert_cold_result(model, cache, 0)
+
+    @pytest.mark.parametrize("architecture", [*ARCHITECTURES, *HYBRIDS])
+    def test_those_of_transformers_and_longfold_do_not_count(self, architecture: str) -> None:
+        exact_cache(model := tiny_model(architecture))
+        model(TOKENS[:, :2], output_hidden_states=True)
+        assert hooks_digest(model) == ""
+        decoder = text_decoder(model)
+        assert decoder._longfold.constants == Survey(decoder).read_constants()
 
 
 class TestAdapters:

@@ -27,7 +27,7 @@ class Admission:
     decoder: Any
     observation: Observation | None = None
     of: object = None  # The configuration, the type and the devices that were observed.
-    constants: dict[str, str] | None = None  # Of its layers, at first. The model's digest covers later edits.
+    constants: dict[str, str] | None = None  # Of its layers, as built. The model's digest covers any edits.
 
     @classmethod
     def of_decoder(cls, decoder: Any) -> "Admission":

@@ -92,8 +92,10 @@ class Batch:
 
     @property
     def latent_maker(self) -> str | None:
-        """The digest of the model whose pass is under way, if that is known."""
-        return None if torch.compiler.is_compiling() or self._pass is None else self._pass.after.maker
+        """The digest of the model whose pass is under way, with that of its hooks, if both are known."""
+        if torch.compiler.is_compiling() or self._pass is None or (hooks := self._pass.after.hooks.latest) is None:
+            return None
+        return self._pass.after.maker and self._pass.after.maker + hooks
 
     @property
     def goes_row_by_row(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch.nn.modules import module as nn_module
 
 from longfold._options import dtype_name
+from longfold.transformers._fingerprint import home
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._rope import changes_with_length
 from longfold.transformers._wrappers import MethodWrapper
@@ -92,12 +93,7 @@ def _is_plain(module: torch.nn.Module) -> bool:
         functions += [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     # Dropout in training draws other numbers in a graph.
     is_random = module.training and isinstance(module, torch.nn.Dropout) and module.p > 0
-    return not is_random and all(each is None or _home(each).startswith(_KNOWN_PACKAGES) for each in functions)
-
-
-def _home(function: Any) -> str:
-    """The Python module that holds a callable's code. `functools.wraps` would falsify its `__module__`."""
-    return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))
+    return not is_random and all(each is None or home(each).startswith(_KNOWN_PACKAGES) for each in functions)
 
 
 def is_another_thread_running_a_model() -> bool:

@@ -8,6 +8,8 @@ import torch
 import longfold as lf
 from longfold.transformers._columns import Jumps
 from longfold.transformers._damage import Damage
+from longfold.transformers._fingerprint import Hooks
+from longfold.transformers._marks import UNKNOWN
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._states import States
 
@@ -33,6 +35,9 @@ class Contents:
     token_ids: torch.Tensor = _NO_IDS  # [rows, columns], with marks for what has no id.
     states: States = field(default_factory=States)
     maker: str | None = None  # The digest of the model that computed the tokens.
+    hooks: Hooks = field(default_factory=Hooks)  # Those that were in that model.
+    # The digest of the vision model that encoded the pictures. It is empty if several did, and None if none is known.
+    picture_maker: str | None = None
     adapters: list[str] = field(default_factory=list)  # Of each row, if PEFT's `adapter_names` gave each its own.
     has_long_rope: bool = False  # Whether the keys were turned by a RoPE that had changed for a long text.
     damage: Damage | None = field(default_factory=Damage)  # None if nothing is to be measured.
@@ -48,6 +53,11 @@ class Contents:
     def counts(self) -> list[int]:
         """Of each row's tokens."""
         return [self.length - count for count in self.padding]
+
+    @property
+    def has_marks(self) -> bool:
+        """Whether it holds a picture or an embedding."""
+        return bool((self.token_ids < UNKNOWN).any())
 
     @property
     def takes_checkpoints(self) -> bool:

@@ -4,6 +4,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeGuard
 
 import torch
@@ -16,7 +17,7 @@ from longfold.transformers._active import cache_parameter
 from longfold.transformers._batch import Batch
 from longfold.transformers._cache import CompressedCache, Generation, cache_among
 from longfold.transformers._contents import Contents
-from longfold.transformers._identity import Look, model_digest
+from longfold.transformers._identity import Look
 from longfold.transformers._marks import UNKNOWN, embedding_marks
 from longfold.transformers._rope import changes_at, switches_at
 from longfold.transformers._wrappers import MethodWrapper
@@ -43,7 +44,7 @@ class _Generate(_ModelWrapper):
         prompt, options = args[:first], kwargs | dict(zip(names[first:], args[first:], strict=False))
         given = cache_among(options)
         if given is not None:
-            return given._in_turn(lambda: given._generate(*self._prepare(given, prompt, options)))
+            return given._in_turn(lambda: self._generate_with(given, prompt, options))
         if (default := self.default) is None or not self._takes_default(options):
             return self.__wrapped__(*args, **kwargs)
         # A call in another thread, or within a call, neither waits for the cache nor disturbs it.
@@ -72,9 +73,14 @@ class _Generate(_ModelWrapper):
         configured = getattr(options.get("generation_config"), name, None)
         return options.get(name, None if configured == getattr(self.model.generation_config, name) else configured)
 
+    def _generate_with(self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        _adapters.refuse_prefix_tuning(self.model)
+        return cache._generate(*self._prepare(cache, cache._require_maker(self.decoder, Look.SCAN), args, options))
+
     def _generate_by_default(self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         contents, circumstances = cache._batch.contents, _circumstances(self.decoder)
-        is_stale = contents.adapters or contents.maker not in (None, model_digest(self.decoder, Look.SAMPLE))
+        maker = cache._agreed_digest(self.decoder, Look.SCAN)
+        is_stale = contents.adapters or contents.maker not in (None, maker)
         if (
             is_stale
             or self.circumstances not in (None, circumstances)
@@ -85,7 +91,7 @@ class _Generate(_ModelWrapper):
             self.circumstances = circumstances
         options = {name: value for name, value in options.items() if name not in ("cache", "past_key_values")}
         options = self._with_settings(options, cache_implementation=None) | {str(cache_parameter(self.model)): cache}
-        result = cache._generate(*self._prepare(cache, args, options, is_default=True))
+        result = cache._generate(*self._prepare(cache, maker, args, options, is_default=True))
         if isinstance(result, ModelOutput) and cache is self.default:  # The next call must not change what it holds.
             for name in [name for name, value in result.items() if value is cache]:
                 result[name] = own = copy.deepcopy(cache)
@@ -95,11 +101,14 @@ class _Generate(_ModelWrapper):
         return result
 
     def _prepare(
-        self, cache: CompressedCache, args: tuple[Any, ...], options: dict[str, Any], is_default: bool = False
+        self,
+        cache: CompressedCache,
+        maker: str,
+        args: tuple[Any, ...],
+        options: dict[str, Any],
+        is_default: bool = False,
     ) -> tuple[Generation, Callable[[], Any]]:
-        _adapters.refuse_prefix_tuning(self.model)
-        contents = cache._batch.contents
-        generation = Generation(self.decoder, cache._require_maker(self.decoder, Look.SAMPLE))
+        generation, contents = Generation(self.decoder, maker), self._under_present_hooks(cache._batch)
         if options.get("use_cache") is None:  # A checkpoint may have kept False from its training.
             options = self._with_settings(options, use_cache=True)
         token_ids = next((x for x in (*args[:1], *map(options.get, _PROMPT_NAMES)) if x is not None), None)
@@ -129,6 +138,16 @@ class _Generate(_ModelWrapper):
         generation.fitted = contents.with_checkpoint(contents)
         return generation, functools.partial(self.__wrapped__, *args, **options)
 
+    def _under_present_hooks(self, batch: Batch) -> Contents:
+        """If one rank must read the prompt again for its hooks, all do."""
+        contents = batch.contents
+        hooks = contents.hooks.continued(self.decoder, looks_closely=True) if contents.length else contents.hooks
+        try:
+            batch.require_ranks_agree(lambda: hooks.digest is None, "has other hooks")
+        except ValueError:
+            hooks = replace(hooks, digest=None)
+        return replace(contents, hooks=hooks)
+
     def _fit(
         self,
         contents: Contents,
@@ -155,8 +174,11 @@ class _Generate(_ModelWrapper):
         is_left_out, pictures = torch.zeros_like(is_token), []
         if vision and token_ids is not None:
             is_left_out = is_left_out if is_default or has_others else vision.placeholders(prompt)
+            if (is_left_out & is_token).any() and contents.has_marks:
+                _require_same_makers(contents, vision)
             pictures = [span for spans in vision.spans(token_ids, options).values() for span in spans]
-        if has_others or has_other_rope or (positions is not None and not has_plain_positions):
+        has_other_keys = has_others or has_other_rope or contents.hooks.digest is None
+        if has_other_keys or (positions is not None and not has_plain_positions):
             prompt = torch.full_like(prompt, UNKNOWN)
         positions = positions.cpu().expand_as(prompt) if has_plain_positions else None
         kept = _prompts.fit(self.model, contents, _prompts.Prompt(prompt, is_token, positions, is_left_out, pictures))
@@ -270,15 +292,21 @@ def _positional_names(generate: Callable[..., Any]) -> tuple[str, ...]:
     return (*own, *usual[len(own) :])
 
 
+def _require_same_makers(contents: Contents, vision: _pictures.Vision) -> None:
+    """Of a prompt that leaves out cached pictures. One that is given has its maker in its mark."""
+    if contents.hooks.digest is None or contents.picture_maker not in (None, vision.maker(Look.SCAN)):
+        raise ValueError(
+            "the vision model or the hooks have changed, so the cached pictures must be read again, but some are "
+            "missing; give the pixel values of them all"
+        )
+
+
 def _circumstances(decoder: Any) -> object:
-    """What keys depend on besides the weights and the prompt. With dropout, no two calls have the same."""
-    modules, device = list(decoder.modules()), "cuda" if decoder.device.type == "cuda" else "cpu"
-    if any(module.training for module in modules):
+    """What keys depend on besides the weights, the hooks and the prompt. With dropout, no two calls have the same."""
+    if any(module.training for module in decoder.modules()):
         return object()
-    hooks = [key for module in modules for key in (*module._forward_pre_hooks, *module._forward_hooks)]
-    # A patch may be on a module or on its class. The code alone keeps no module alive.
-    patches = [getattr(module.forward, "__code__", None) for module in modules]
-    return decoder.dtype, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device), hooks, patches
+    device = "cuda" if decoder.device.type == "cuda" else "cpu"
+    return decoder.dtype, torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
 
 
 def _is_matrix(value: Any) -> TypeGuard[torch.Tensor]:

@@ -1,6 +1,6 @@
 """Tells which model a module is now: a digest of its weights, its active adapters and its settings.
 
-Reading every weight takes as long as many decoding steps. So the digest of each weight is kept, and is worked out again
+Hashing every weight takes as long as many decoding steps. So the digest of each weight is kept, and is worked out again
 once the weight shows a change. PyTorch counts the writes to a tensor, except those through `.data`, which only the
 numbers themselves show.
 """
@@ -13,18 +13,19 @@ import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from longfold.transformers import _rope
-from longfold.transformers._checksums import tensor_digest
+from longfold.transformers._checksums import quick_checksums, tensor_digest
 from longfold.transformers._fingerprint import main_settings, settings
-from longfold.transformers._survey import Survey
+from longfold.transformers._survey import Survey, original_constants
 from longfold.transformers._wrappers import uncompiled
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _GLANCED_NUMBERS = 8
+_COLUMNS_WORTH_A_SCAN = 64
 
 
 class Look(enum.Enum):
@@ -32,7 +33,23 @@ class Look(enum.Enum):
 
     GLANCE = enum.auto()  # Also one layer of adapters and a few numbers of one weight, others each time.
     SAMPLE = enum.auto()  # Also all adapters, and of every weight a number from each row and each column.
-    WHOLE = enum.auto()
+    SCAN = enum.auto()  # A quick checksum of every number, which takes about as long as a decoding step.
+    WHOLE = enum.auto()  # The digest of every weight, afresh.
+
+    @classmethod
+    def for_pass(cls, held: int, columns: int) -> "Look":
+        """The closest that costs little beside the pass. The first pass settles whose tokens the cache holds."""
+        if not held or columns >= _COLUMNS_WORTH_A_SCAN:
+            return cls.SCAN
+        return cls.GLANCE if columns == 1 else cls.SAMPLE
+
+
+class _Known(NamedTuple):
+    """Of one weight."""
+
+    sample: int
+    checksum: int
+    digest: bytes
 
 
 class _Reading:
@@ -48,26 +65,22 @@ class _Reading:
         self._places = [place for places in survey.everything for place in places.weight_places]
         self._indices: dict[object, torch.Tensor] = earlier._indices if earlier else {}
         weights = [table[key] for table, key in self._places]
-        self._samples, self._glances = self._sample(weights), list(map(self._glance, weights))
-        self._turns = itertools.count()
-        signs = [
-            (id(weight), weight.is_inference() or weight._version, weight.dtype, sample)
-            for weight, sample in zip(weights, self._samples, strict=True)
-        ]
-        known = earlier._digests if earlier else {}
-        self._digests: dict[object, bytes] = {
-            sign: known.get(sign) or b"".join(map(tensor_digest, _parts(weight)))
-            for sign, weight in zip(signs, weights, strict=True)
-        }
+        self._glances, self._turns = list(map(self._glance, weights)), itertools.count()
+        signs = [(id(weight), weight.is_inference() or weight._version, weight.dtype) for weight in weights]
+        known: dict[object, _Known] = earlier._known if earlier else {}
+        self._weights = self._read(weights, [known.get(sign) for sign in signs], look)
+        self._known: dict[object, _Known] = dict(zip(signs, self._weights, strict=True))
         names = [name for places in survey.everything for name in places.names]
-        digests = [(name, self._digests[sign]) for name, sign in zip(names, signs, strict=True)]
-        self._offloaded: dict[str, tuple[int, bytes]] = self._read_offloaded(
-            earlier._offloaded if earlier else {}, look
-        )
-        digests += [(name, own) for name, (_, own) in self._offloaded.items()]
+        digests = [(name, own.digest) for name, own in zip(names, self._weights, strict=True)]
+        # These may not fit in memory together, and a glance loads none that it knows.
+        for name, (store, key) in survey.offloaded.items():
+            if (own := known.get(name)) is None or look is not Look.GLANCE:
+                (own,) = self._read([store[key]], [own], look)
+            self._known[name] = own
+            digests.append((name, own.digest))
         digest = hashlib.sha256(json.dumps(main_settings(module) | survey.adapter_settings, sort_keys=True).encode())
-        for name, own in sorted(digests, key=operator.itemgetter(0)):
-            digest.update(name.encode() + own)
+        for name, of_weight in sorted(digests, key=operator.itemgetter(0)):
+            digest.update(name.encode() + of_weight)
         all_settings = self.settings | _edits(module, self._constants)
         others = json.dumps([all_settings, sorted(map(json.dumps, self._lasting_numbers))], sort_keys=True)
         self.digest = f"{digest.hexdigest()}-{hashlib.sha256(others.encode()).hexdigest()}"
@@ -78,10 +91,14 @@ class _Reading:
             if self._read_ropes(_rope.lasting_numbers) != self._lasting_numbers:
                 return False
             self._rope_numbers = numbers
-        if look is Look.SAMPLE:
+        if look is not Look.GLANCE:
             is_in_place = not survey.offloaded and all(places.are_unchanged() for places in survey.everything)
-            is_in_place = is_in_place and survey.read_constants() == self._constants
-            return is_in_place and self._sample([table[key] for table, key in self._places]) == self._samples
+            if not is_in_place or survey.read_constants() != self._constants:
+                return False
+            weights = [table[key] for table, key in self._places]
+            if look is Look.SAMPLE:
+                return self._sample(weights) == [own.sample for own in self._weights]
+            return _checksums(weights) == [own.checksum for own in self._weights]
         # PEFT switches and trains all its layers together, so that any one of them shows it.
         turn = next(self._turns)
         if survey.adapters and not survey.adapters[turn % len(survey.adapters)].are_unchanged():
@@ -93,17 +110,15 @@ class _Reading:
             return False
         return self._glance(weight) == self._glances[turn]
 
-    def _read_offloaded(self, known: dict[str, tuple[int, bytes]], look: Look) -> dict[str, tuple[int, bytes]]:
-        """Each one's sample and digest. They may not fit in memory together, and a glance loads none that it knows."""
-        found = {}
-        for name, (weights, key) in self._survey.offloaded.items():
-            entry = known.get(name)
-            if entry is None or look is not Look.GLANCE:
-                (sample,) = self._sample([weight := weights[key]])
-                if entry is None or entry[0] != sample:
-                    entry = sample, b"".join(map(tensor_digest, _parts(weight)))
-            found[name] = entry
-        return found
+    def _read(self, weights: list[torch.Tensor], earlier: list[_Known | None], look: Look) -> list[_Known]:
+        """What is known of each weight is kept, unless this look shows a change."""
+        samples = self._sample(weights)
+        kept = {at: own for at, own in enumerate(earlier) if own and own.sample == samples[at]}
+        scanned = [at for at in range(len(weights)) if look is Look.SCAN or at not in kept]
+        for at, checksum in zip(scanned, _checksums([weights[at] for at in scanned]), strict=True):
+            if at not in kept or kept[at].checksum != checksum:
+                kept[at] = _Known(samples[at], checksum, b"".join(map(tensor_digest, _parts(weights[at]))))
+        return [kept[at] for at in range(len(weights))]
 
     def _read_ropes(self, read: Callable[[Any, str], object]) -> list[object]:
         return [(rotary := reference()) and read(rotary, prefix) for reference, prefix in self._ropes]
@@ -140,12 +155,18 @@ class _Reading:
 
 
 def _edits(module: Any, constants: dict[str, str]) -> dict[str, str]:
-    """Those that have changed since `enable`. The others must not count: their names are Transformers' to change."""
+    """Those that a user has changed. The others must not count: their names are Transformers' to change."""
     if (admission := vars(module).get("_longfold")) is None:
         return {}
     if admission.constants is None:
-        admission.constants = constants
+        admission.constants = original_constants(module)
     return {name: value for name, value in constants.items() if admission.constants.get(name, value) != value}
+
+
+def _checksums(weights: list[torch.Tensor]) -> list[int]:
+    parts = list(map(_parts, weights))
+    found = iter(quick_checksums([part for own in parts for part in own]))
+    return [hash(tuple(itertools.islice(found, len(own)))) for own in parts]
 
 
 def _parts(weight: Any) -> list[torch.Tensor]:
@@ -169,7 +190,7 @@ def model_digest(module: torch.nn.Module, look: Look) -> str:
     Its first part covers the weights, the adapters and the main settings, and its second all settings and the RoPEs.
     """
     reading = None if look is Look.WHOLE else _readings.get(module)
-    if reading is None or not reading.holds(look) or (look is Look.SAMPLE and reading.settings != settings(module)):
+    if reading is None or not reading.holds(look) or (look is not Look.GLANCE and reading.settings != settings(module)):
         reading = _readings[module] = _Reading(module, reading, look)
     return reading.digest
 

@@ -29,6 +29,11 @@ class MixedCache:
         return MixedSequence(self, {(kind, 0): cache.sequence() for kind, cache in enumerate(self.caches)})
 
     @property
+    def most_parts(self) -> int:
+        """Of one row."""
+        return sum(self.rollback // size + 3 if size else 1 for size in self.chunks)
+
+    @property
     def nbytes(self) -> int:
         return sum(cache.nbytes for cache in self.caches)
 

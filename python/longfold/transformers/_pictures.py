@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from transformers import GenerationMixin
 
 from longfold.transformers._active import parameter_names
 from longfold.transformers._checksums import tensor_digest
+from longfold.transformers._fingerprint import hooks_digest
 from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._marks import UNKNOWN, as_marks
 
@@ -59,6 +61,13 @@ class Vision:
     def placeholders(self, token_ids: torch.Tensor) -> torch.Tensor:
         """Which tokens stand for part of a picture or a sound."""
         return torch.isin(token_ids, token_ids.new_tensor(list(self._ids.values())))
+
+    def maker(self, look: Look) -> str:
+        """The digest of the parts that encode pictures. Under hooks that cannot be compared, no two are the same."""
+        parts = [x for x in self._base.children() if x is not self._decoder and next(x.parameters(), None) is not None]
+        parts = [x for x in parts if all(y is not self._decoder for y in x.modules())]
+        digests = [each for x in parts for each in (model_digest(x, look), hooks_digest(x))]
+        return hashlib.sha256(os.urandom(16) if None in digests else repr(digests).encode()).hexdigest()
 
     def with_marks(
         self, token_ids: torch.Tensor, arguments: dict[str, Any], held: int = 0
@@ -170,9 +179,7 @@ class Vision:
         tensors = [x for x in inputs if isinstance(x, torch.Tensor)]
         by_picture = [x for x in tensors if len(x) == count]
         has_own_pixels = bool(tensors) and len(by_picture) == len(tensors)
-        parts = [x for x in self._base.children() if x is not self._decoder and next(x.parameters(), None) is not None]
-        makers = [model_digest(x, Look.SAMPLE) for x in parts if all(y is not self._decoder for y in x.modules())]
-        common = repr([makers, [x for x in inputs if not isinstance(x, torch.Tensor)]]).encode()
+        common = repr([self.maker(Look.SCAN), [x for x in inputs if not isinstance(x, torch.Tensor)]]).encode()
         checksums = []
         for index, part in enumerate(pictures.parts):
             own = [x[index] for x in by_picture] + ([] if has_own_pixels else [part])

@@ -100,9 +100,10 @@ class RoutedForward(ForwardWrapper):
         assert observation is not None
         if (geometry := batch.recipe.geometry) != observation.geometry:
             raise ValueError(f"the cache was made for a model with other layers: {_difference(geometry, observation)}")
-        look = Look.GLANCE if call.width == 1 and batch.length else Look.SAMPLE
+        look = Look.for_pass(batch.length, call.width)
         maker = cache._require_maker(self.decoder, look)
-        if look is Look.SAMPLE and (changed := mask_settings(self.decoder).items() ^ observation.mask_settings.items()):
+        changed = look is not Look.GLANCE and mask_settings(self.decoder).items() ^ observation.mask_settings.items()
+        if changed:
             raise ValueError(f"the model's {min(changed)[0]} has changed since enable; call enable again")
         columns = self._token_ids(call), arguments.get("attention_mask"), arguments.get("position_ids")
         new = NewColumns(batch.contents, *columns)
@@ -116,6 +117,7 @@ class RoutedForward(ForwardWrapper):
         is_rope_stale = not has_long_rope if batch.contents.has_long_rope else reach > self.rope_switches_at
         if batch.length and is_rope_stale:
             self._read_again(cache, reach if has_long_rope else None)
+        hooks = batch.contents.hooks.continued(self.decoder, look is not Look.GLANCE and not cache._generation)
         cache._begin_pass(self.decoder)
         if cache._budget and not batch.length:
             row = new.counts.index(max(new.counts))
@@ -125,7 +127,10 @@ class RoutedForward(ForwardWrapper):
             cache._plan(call.rows, prompt, lambda trial, x: self._decode(trial, **{name: x})[0])
         scored = _inputs.scored_columns(arguments, call.width) if self.is_head else 1
         origin = {"maker": maker, "adapters": row_adapters(self.decoder, call.rows), "has_long_rope": has_long_rope}
-        batch.begin(new, scored, call.ends_prompt, **origin)
+        if self.vision and arguments.get("input_ids") is not None and min(new.ids, default=0) < UNKNOWN:
+            own, earlier = self.vision.maker(Look.GLANCE), batch.contents  # The marks have just had a closer look.
+            origin["picture_maker"] = "" if earlier.has_marks and earlier.picture_maker not in (None, own) else own
+        batch.begin(new, scored, call.ends_prompt, hooks=hooks, **origin)
 
     def _start_layers(self, call: Call) -> dict[str, Any]:
         """Returns the arguments for the model, whose masks are to cover the new columns alone."""

@@ -1,5 +1,6 @@
 """Where a module's weights and adapters are, in lists that are quick to compare with the module later."""
 
+import copy
 import itertools
 import weakref
 from typing import Any, TypeAlias
@@ -111,6 +112,20 @@ class Survey:
             elif isinstance(members[adapter], int | float):
                 self.adapter_settings[name] = float(members[adapter])
         return kinds
+
+
+def original_constants(decoder: Any) -> dict[str, str]:
+    """Those that its configuration gives a new decoder. Where that does not tell, they are as they are now."""
+    present = Survey(decoder).read_constants()
+    try:
+        config = copy.deepcopy(getattr(decoder.config, "_viewed", decoder.config))
+        config._attn_implementation = "eager"  # Another might fetch its kernels.
+        with torch.device("meta"):
+            twin = type(decoder)(config)
+    except Exception:  # A model's own code may need more to be built.
+        return present
+    built = Survey(twin).read_constants()
+    return {name: built.get(name) or value for name, value in present.items()}
 
 
 def _constant_names(module: Any) -> list[str]:
