@@ -29,7 +29,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/dependencies.cmake)
 include(cmake/precompile.cmake)
-if(LONGFOLD_BUILD_TESTS AND NOT (LONGFOLD_WEBGPU AND LONGFOLD_OPENMP))
+include(cmake/unity.cmake)
+if(LONGFOLD_BUILD_TESTS AND NOT LONGFOLD_SANITIZE STREQUAL thread AND NOT (LONGFOLD_WEBGPU AND LONGFOLD_OPENMP))
   message(FATAL_ERROR "LONGFOLD_BUILD_TESTS needs LONGFOLD_WEBGPU and LONGFOLD_OPENMP.")
 endif()
 
@@ -61,6 +62,7 @@ endif()
 add_library(longfold STATIC ${sources})
 add_library(longfold::longfold ALIAS longfold)
 longfold_precompile(longfold)
+longfold_group_by_folder(longfold)
 target_compile_features(longfold PUBLIC cxx_std_20)
 target_include_directories(longfold PUBLIC include PRIVATE src)
 target_link_libraries(longfold PRIVATE hwy::hwy $<$<BOOL:${LONGFOLD_WEBGPU}>:wgpu::native>

@@ -5,12 +5,17 @@ target_link_libraries(longfold_test_support PUBLIC GTest::gtest)
 target_compile_options(longfold_test_support PRIVATE $<$<CONFIG:Release>:-O1>)
 set_source_files_properties(arithmetic.cc PROPERTIES COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-sanitize=all")
 
+# ThreadSanitizer gets one file, and needs no GPU's back end.
+if(LONGFOLD_SANITIZE STREQUAL thread)
+  add_executable(longfold_tests threads_test.cc)
+  target_link_libraries(longfold_tests PRIVATE longfold_test_support longfold GTest::gtest_main)
+  target_compile_options(longfold_tests PRIVATE -Og)
+  return()
+endif()
+
 file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cc)
 get_target_property(shared_sources longfold_test_support SOURCES)
 list(REMOVE_ITEM sources ${shared_sources})
-if(LONGFOLD_SANITIZE STREQUAL thread)
-  set(sources threads_test.cc)
-endif()
 add_executable(longfold_tests ${sources})
 target_include_directories(longfold_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(longfold_tests PRIVATE longfold_test_support longfold hwy::hwy wgpu::native GTest::gtest_main)
@@ -21,14 +26,18 @@ else()
   set_source_files_properties(cuda_layout_test.cc PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 
+# Under CMAKE_UNITY_BUILD, the files of tests can share a unit because each has a namespace of its own.
+set_target_properties(longfold_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 14)
+set_source_files_properties(cuda_layout_test.cc key_gains_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
+set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 # Optimising the tests further takes longer than it saves.
 target_compile_options(longfold_tests PRIVATE $<$<CONFIG:Release>:-O1>)
 if(LONGFOLD_SANITIZE)
   target_compile_options(longfold_tests PRIVATE -Og)
 endif()
-if(NOT LONGFOLD_SANITIZE STREQUAL thread)
-  longfold_precompile(longfold_tests <filesystem> <random> <gtest/gtest.h>)
-endif()
+longfold_precompile(longfold_tests <filesystem> <random> <gtest/gtest.h>)
 
 # The programs of the outside project, so that the sanitizers and clang-tidy see them too.
 enable_language(C)

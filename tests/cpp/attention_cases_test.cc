@@ -6,7 +6,7 @@
 #include "paged_engine.h"
 #include "simd_targets.h"
 
-namespace longfold::test {
+namespace longfold::test::attention_cases_test {
 namespace {
 
 struct Case {
@@ -449,4 +449,4 @@ INSTANTIATE_TEST_SUITE_P(, AttentionCase, ::testing::ValuesIn(cases_on_devices()
 INSTANTIATE_TEST_SUITE_P(, PagedCase, ::testing::ValuesIn(paged_cases_on_devices()), name_of_case);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::attention_cases_test

@@ -4,7 +4,7 @@
 #include "basis_support.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::bad_numbers_test {
 namespace {
 
 constexpr int kHeads = 2;
@@ -177,4 +177,4 @@ INSTANTIATE_TEST_SUITE_P(, BadNumbers, ::testing::ValuesIn(variants()), [](const
 });
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::bad_numbers_test

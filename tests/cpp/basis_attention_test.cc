@@ -8,7 +8,7 @@
 
 #include "values.h"
 
-namespace longfold::test {
+namespace longfold::test::basis_attention_test {
 namespace {
 
 using enum DType;
@@ -284,4 +284,4 @@ TEST(BasisAttentionErrors, NameTheirCause) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::basis_attention_test

@@ -2,7 +2,7 @@
 #include "basis_support.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::basis_test {
 namespace {
 
 using enum Format;
@@ -269,4 +269,4 @@ TEST_P(Basis, ForksShareItAndNeverAffectEachOther) {
 LONGFOLD_RUN_ON_EACH_DEVICE(Basis);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::basis_test

@@ -4,7 +4,7 @@
 #include "basis_support.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::batch_test {
 namespace {
 
 using enum Format;
@@ -247,4 +247,4 @@ TEST_P(RaggedBatch, NoRoomForTheLastShareChangesNoSequence) {
 LONGFOLD_RUN_ON_EACH_DEVICE(RaggedBatch);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::batch_test

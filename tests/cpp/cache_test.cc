@@ -3,7 +3,7 @@
 
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::cache_test {
 namespace {
 
 using enum Format;
@@ -380,4 +380,4 @@ TEST_P(GpuTensors, AreRefusedByAnotherDevice) {
 LONGFOLD_RUN_ON_EACH_GPU(GpuTensors);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::cache_test

@@ -8,7 +8,7 @@
 #include "basis_support.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::codec_test {
 namespace {
 
 using enum Format;
@@ -325,4 +325,4 @@ TEST_P(Encoder, Bf16RoundsToNearestEven) {
 LONGFOLD_RUN_ON_EACH_DEVICE(Encoder);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::codec_test

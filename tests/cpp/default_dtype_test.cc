@@ -5,7 +5,7 @@
 #include "tokens.h"
 #include "values.h"
 
-namespace longfold::test {
+namespace longfold::test::default_dtype_test {
 namespace {
 
 using enum DType;
@@ -128,4 +128,4 @@ TEST(DefaultDtypeOnCpu, ThreadsThatRaceForItEachKeepTheirTokens) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::default_dtype_test

@@ -6,7 +6,7 @@
 #include "delta_problem.h"
 #include "simd_targets.h"
 
-namespace longfold::test {
+namespace longfold::test::delta_rule_cases_test {
 namespace {
 
 struct Case {
@@ -325,4 +325,4 @@ INSTANTIATE_TEST_SUITE_P(, DeltaCase, ::testing::ValuesIn(cases_on_devices()), [
 });
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::delta_rule_cases_test

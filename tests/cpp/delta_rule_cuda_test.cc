@@ -4,7 +4,7 @@
 
 #include "delta_problem.h"
 
-namespace longfold::test {
+namespace longfold::test::delta_rule_cuda_test {
 namespace {
 
 class DeltaOnCuda : public OnEachDevice {
@@ -117,4 +117,4 @@ TEST_P(DeltaOnCuda, ANanStaysInItsSequenceOnTensorCores) {
 INSTANTIATE_TEST_SUITE_P(, DeltaOnCuda, ::testing::Values("cuda"), [](const auto& entry) { return entry.param; });
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::delta_rule_cuda_test

@@ -4,7 +4,7 @@
 #include "longfold/delta_rule.h"
 #include "values.h"
 
-namespace longfold::test {
+namespace longfold::test::delta_rule_errors_test {
 namespace {
 
 /// Takes no memory, whatever its shape.
@@ -148,4 +148,4 @@ TEST_P(DeltaGpuErrors, NameATensorOnAnotherDevice) {
 LONGFOLD_RUN_ON_EACH_GPU(DeltaGpuErrors);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::delta_rule_errors_test

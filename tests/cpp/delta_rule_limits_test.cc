@@ -4,7 +4,7 @@
 #include "backends/webgpu/runtime/runtime.h"
 #include "delta_problem.h"
 
-namespace longfold::test {
+namespace longfold::test::delta_rule_limits_test {
 namespace {
 
 std::int64_t dispatches_of(const Device& device) {
@@ -79,4 +79,4 @@ TEST_P(DeltaLimits, SmallBuffersChangeNothingWhileAChunkOfAllHeadsFits) {
 LONGFOLD_RUN_ON_WEBGPU(DeltaLimits);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::delta_rule_limits_test

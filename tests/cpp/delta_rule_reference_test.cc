@@ -5,7 +5,7 @@
 
 #include "delta_problem.h"
 
-namespace longfold::test {
+namespace longfold::test::delta_rule_reference_test {
 namespace {
 
 using Doubles = std::map<std::string, std::vector<double>>;
@@ -125,4 +125,4 @@ TEST(DeltaReference, MatchesItForRowsAsShortAsTheFloorOfTheNorm) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::delta_rule_reference_test

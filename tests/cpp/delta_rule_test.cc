@@ -5,7 +5,7 @@
 #include "delta_problem.h"
 #include "simd_targets.h"
 
-namespace longfold::test {
+namespace longfold::test::delta_rule_test {
 namespace {
 
 /// Tokens [first, first + count) alone, with the states of the whole.
@@ -186,4 +186,4 @@ TEST_P(DeltaRule, LeavesTheStatesThatItIsGivenAlone) {
 LONGFOLD_RUN_ON_EACH_DEVICE(DeltaRule);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::delta_rule_test

@@ -6,7 +6,7 @@
 #include "delta_problem.h"
 #include "support.h"
 
-namespace longfold::test {
+namespace longfold::test::delta_rule_threads_test {
 namespace {
 
 class DeltaThreads : public ::testing::TestWithParam<int> {
@@ -52,4 +52,4 @@ INSTANTIATE_TEST_SUITE_P(, DeltaThreads, ::testing::Values(1, 4, 13),
                          [](const auto& entry) { return "cpu_" + std::to_string(entry.param); });
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::delta_rule_threads_test

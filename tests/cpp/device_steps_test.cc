@@ -5,7 +5,7 @@
 #include "stepping_cpu.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::device_steps_test {
 namespace {
 
 constexpr int kHeads = 1;
@@ -228,4 +228,4 @@ TEST_F(DeviceSteps, ReplaysRefuseWhatTheyCannotServe) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::device_steps_test

@@ -9,7 +9,7 @@
 #include "longfold/webgpu.h"
 #include "paged_engine.h"
 
-namespace longfold::test {
+namespace longfold::test::embedding_test {
 namespace {
 
 constexpr int kHeads = 2;
@@ -236,4 +236,4 @@ TEST_P(Embedding, WorksFromC) {
 LONGFOLD_RUN_ON_WEBGPU(Embedding);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::embedding_test

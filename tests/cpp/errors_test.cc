@@ -4,7 +4,7 @@
 #include "tokens.h"
 #include "values.h"
 
-namespace longfold::test {
+namespace longfold::test::errors_test {
 namespace {
 
 using enum Format;
@@ -367,4 +367,4 @@ TEST_P(FullDevice, AStepThatFailsChangesNothing) {
 LONGFOLD_RUN_ON_EACH_DEVICE(FullDevice);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::errors_test

@@ -5,7 +5,7 @@
 #include "basis_support.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::field_cases_test {
 namespace {
 
 using enum Format;
@@ -293,4 +293,4 @@ TEST(LargeSlab, OffsetsPast2To31ElementsDoNotWrap) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::field_cases_test

@@ -7,7 +7,7 @@
 #include "scratch_file.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::file_cuts_test {
 namespace {
 
 using enum Format;
@@ -254,4 +254,4 @@ TEST_P(BadTokens, KeepOnlyTheirOwnSequenceFromBeingSavedUntilTheyAreCutAway) {
 LONGFOLD_RUN_ON_EACH_GPU(BadTokens);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::file_cuts_test

@@ -9,7 +9,7 @@
 #include "tokens.h"
 #include "values.h"
 
-namespace longfold::test {
+namespace longfold::test::file_test {
 namespace {
 
 using enum Format;
@@ -240,4 +240,4 @@ TEST_F(BadFile, AWrongNameOfAnExtraLeavesTheOldFile) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::file_test

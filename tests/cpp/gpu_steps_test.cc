@@ -1,7 +1,7 @@
 // Decoding steps whose tensors all lie on the GPU, which CUDA plans there, against float64.
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::gpu_steps_test {
 namespace {
 
 struct Batch {
@@ -105,4 +105,4 @@ INSTANTIATE_TEST_SUITE_P(, GpuSteps, ::testing::ValuesIn(planning_gpus()),
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(GpuSteps);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::gpu_steps_test

@@ -8,7 +8,7 @@
 #include "scratch_file.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::history_test {
 namespace {
 
 using enum Format;
@@ -221,4 +221,4 @@ TEST_P(Histories, MatchPlainArraysWhileAllocationsFail) {
 LONGFOLD_RUN_ON_EACH_DEVICE(Histories);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::history_test

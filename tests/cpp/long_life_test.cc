@@ -4,7 +4,7 @@
 #include "heap.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::long_life_test {
 namespace {
 
 using enum Format;
@@ -141,4 +141,4 @@ TEST(Capacity, RefusesMoreAndChangesNothing) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::long_life_test

@@ -4,7 +4,7 @@
 
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::memory_back_test {
 namespace {
 
 constexpr int kHeads = 8;
@@ -96,4 +96,4 @@ INSTANTIATE_TEST_SUITE_P(, MemoryGoesBack, ::testing::Values("cpu", "cuda", "web
                          [](const auto& entry) { return entry.param; });
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::memory_back_test

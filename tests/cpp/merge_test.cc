@@ -5,7 +5,7 @@
 #include "dense_problem.h"
 #include "simd_targets.h"
 
-namespace longfold::test {
+namespace longfold::test::merge_test {
 namespace {
 
 using enum DType;
@@ -200,4 +200,4 @@ TEST_P(MergeOnGpu, RefusesPartsThatItCannotReach) {
 LONGFOLD_RUN_ON_EACH_GPU(MergeOnGpu);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::merge_test

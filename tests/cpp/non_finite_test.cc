@@ -7,7 +7,7 @@
 #include "dense_problem.h"
 #include "simd_targets.h"
 
-namespace longfold::test {
+namespace longfold::test::non_finite_test {
 namespace {
 
 constexpr int kHeads = 6;
@@ -205,4 +205,4 @@ TEST_P(NonFinite, AFullyMaskedRowGivesZerosAndMinusInfinity) {
 LONGFOLD_RUN_ON_EACH_DEVICE(NonFinite);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::non_finite_test

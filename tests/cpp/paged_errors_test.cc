@@ -1,7 +1,7 @@
 // What the paged operations refuse, and what they say of their sizes.
 #include "paged_engine.h"
 
-namespace longfold::test {
+namespace longfold::test::paged_errors_test {
 namespace {
 
 /// The arguments of one good step, for a test to spoil.
@@ -175,4 +175,4 @@ TEST_P(PagedErrors, KernelNamesWhatServesARow) {
 LONGFOLD_RUN_ON_EACH_DEVICE(PagedErrors);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::paged_errors_test

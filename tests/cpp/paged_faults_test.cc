@@ -1,7 +1,7 @@
 // Bad tables and bad numbers reach their own rows of the paged operations, and nothing else.
 #include "paged_engine.h"
 
-namespace longfold::test {
+namespace longfold::test::paged_faults_test {
 namespace {
 
 class PagedFaults : public OnEachPagedVariant {};
@@ -145,4 +145,4 @@ TEST_P(PagedFaults, ABadNumberSpoilsJustTheQueriesThatSeeIt) {
 LONGFOLD_RUN_ON_EACH_PAGED_VARIANT(PagedFaults);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::paged_faults_test

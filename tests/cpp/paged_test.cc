@@ -3,7 +3,7 @@
 
 #include "paged_engine.h"
 
-namespace longfold::test {
+namespace longfold::test::paged_test {
 namespace {
 
 class Paged : public OnEachPagedVariant {
@@ -257,4 +257,4 @@ TEST_P(Paged, ARejectedDraftLeavesNoTraceInTheCodes) {
 LONGFOLD_RUN_ON_EACH_PAGED_VARIANT(Paged);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::paged_test

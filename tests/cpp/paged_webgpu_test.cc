@@ -2,7 +2,7 @@
 #include "backends/webgpu/runtime/context.h"
 #include "paged_engine.h"
 
-namespace longfold::test {
+namespace longfold::test::paged_webgpu_test {
 namespace {
 
 class PagedRounds : public OnEachDevice {};
@@ -59,4 +59,4 @@ TEST_P(PagedOnWebGpu, WhatIsWrittenNeedsABufferOfItsOwn) {
 LONGFOLD_RUN_ON_WEBGPU(PagedOnWebGpu);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::paged_webgpu_test

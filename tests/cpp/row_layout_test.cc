@@ -9,7 +9,7 @@
 #include "basis_support.h"
 #include "longfold/codec.h"
 
-namespace longfold::test {
+namespace longfold::test::row_layout_test {
 namespace {
 
 using enum Format;
@@ -171,4 +171,4 @@ TEST(RowLayout, TheDocumentedGridsFollowFromTheirDefinition) {
 }
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::row_layout_test

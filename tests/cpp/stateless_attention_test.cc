@@ -6,7 +6,7 @@
 #include "dense_problem.h"
 #include "simd_targets.h"
 
-namespace longfold::test {
+namespace longfold::test::stateless_attention_test {
 namespace {
 
 using enum DType;
@@ -253,4 +253,4 @@ TEST_P(Stateless, HostTensorsMayOutgrowABinding) {
 LONGFOLD_RUN_ON_EACH_DEVICE(Stateless);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::stateless_attention_test

@@ -6,7 +6,7 @@
 #include "scratch_file.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::threads_test {
 namespace {
 
 using enum Format;
@@ -74,4 +74,4 @@ TEST_P(Threads, APageThatAnotherThreadLetGoIsWrittenInPlace) {
 LONGFOLD_RUN_ON_EACH_DEVICE(Threads);
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::threads_test

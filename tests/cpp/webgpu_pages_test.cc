@@ -3,7 +3,7 @@
 
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::webgpu_pages_test {
 namespace {
 
 constexpr int kHeads = 2;
@@ -75,4 +75,4 @@ TEST_P(WebGpuPages, ValuesNearTheTopOfBf16KeepTheirSmallWeights) {
 INSTANTIATE_TEST_SUITE_P(, WebGpuPages, ::testing::Values("webgpu"), [](const auto& entry) { return entry.param; });
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::webgpu_pages_test

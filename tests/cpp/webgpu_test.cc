@@ -7,7 +7,7 @@
 #include "dense_problem.h"
 #include "tokens.h"
 
-namespace longfold::test {
+namespace longfold::test::webgpu_test {
 namespace {
 
 constexpr int kHeads = 2;
@@ -292,4 +292,4 @@ TEST_P(Subgroups, HaveTheWidthThatLavapipeWasAskedFor) {
 INSTANTIATE_TEST_SUITE_P(, Subgroups, ::testing::Values("webgpu"), [](const auto& entry) { return entry.param; });
 
 }  // namespace
-}  // namespace longfold::test
+}  // namespace longfold::test::webgpu_test

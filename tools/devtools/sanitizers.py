@@ -8,7 +8,12 @@ from pathlib import Path
 from devtools import builds, environment
 from devtools.process import BUILD, ROOT, DevError, run
 
-_OPTIONS = {"LONGFOLD_BUILD_TESTS": "ON", "LONGFOLD_INSTALL": "OFF", "CMAKE_BUILD_TYPE": "RelWithDebInfo"}
+_OPTIONS = {
+    "LONGFOLD_BUILD_TESTS": "ON",
+    "LONGFOLD_INSTALL": "OFF",
+    "CMAKE_BUILD_TYPE": "RelWithDebInfo",
+    "CMAKE_UNITY_BUILD": "ON",
+}
 # Keeps assertions, and line tables alone: tracking variables through instrumented SIMD code is slow to compile.
 _FLAGS = "-O1 -g1"
 _ONE_INSTRUCTION_SET = "-DHWY_COMPILE_ONLY_STATIC"
@@ -37,7 +42,7 @@ def build_for_memory() -> Path:
 
 
 def build_for_threads() -> Path:
-    return _build("threads", "thread", f"{_FLAGS} {_ONE_INSTRUCTION_SET}", "longfold_tests")
+    return _build("threads", "thread", f"{_FLAGS} {_ONE_INSTRUCTION_SET}", "longfold_tests", LONGFOLD_WEBGPU="OFF")
 
 
 def check_memory(ctest_arguments: Sequence[str]) -> None:
