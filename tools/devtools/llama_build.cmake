@@ -16,6 +16,22 @@ function(longfold_compile_as_one target apart)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 endfunction()
 
+# test-backend-ops spends its time on drawing random numbers. The linker takes the first copy of a template that it
+# meets, so one optimised file ahead of the program's own is enough.
+function(longfold_optimise_random_numbers target)
+  set(source "${CMAKE_BINARY_DIR}/random_numbers.cpp")
+  file(CONFIGURE OUTPUT "${source}" CONTENT [[
+#include <random>
+#include <vector>
+template class std::vector<float>;
+template float std::uniform_real_distribution<float>::operator()(std::default_random_engine&);
+template float std::uniform_real_distribution<float>::operator()(std::mt19937&);
+]])
+  set_source_files_properties("${source}" TARGET_DIRECTORY ${target} PROPERTIES COMPILE_OPTIONS -O2)
+  get_target_property(sources ${target} SOURCES)
+  set_target_properties(${target} PROPERTIES SOURCES "${source};${sources}")
+endfunction()
+
 function(longfold_shorten_build)
   foreach(target ggml llama llama-common mtmd cpp-httplib vendor-hash server-context llama-server-impl llama-bench-impl
                  test-backend-ops)
@@ -23,6 +39,7 @@ function(longfold_shorten_build)
   endforeach()
   set_source_files_properties(ggml/src/gguf.cpp ggml/src/ggml-backend-meta.cpp ggml/src/ggml-opt.cpp
                               TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_OPTIONS -O0)
+  longfold_optimise_random_numbers(test-backend-ops)
   longfold_compile_as_one(llama "deepseek4|dsv4|modern-bert")
   longfold_compile_as_one(llama-common "gemma4|tts-norm|^json[.]|^value")
   longfold_compile_as_one(mtmd "mtmd-helper")
