@@ -24,22 +24,34 @@ active_batch: contextvars.ContextVar[Any] = contextvars.ContextVar("active_batch
 
 
 class _Traced(threading.local):
+    """What torch.compile has in place of `active_batch`. It cannot set that, and older releases cannot read it."""
+
     def __init__(self) -> None:
-        self.batch: Any = None
+        self.batch: Any = None  # Of a pass that it traces.
+        self.outer_batch: Any = None  # Of a pass that runs as usual, but for some compiled layers.
 
 
-traced = _Traced()  # In place of `active_batch` within a pass that torch.compile traces, which cannot set that.
+traced = _Traced()
 
 
 def active() -> Any:
-    return active_batch.get() if traced.batch is None else traced.batch
+    if traced.batch is not None:
+        return traced.batch
+    return traced.outer_batch if torch.compiler.is_dynamo_compiling() else active_batch.get()
 
 
 def call_with(batch: Any, call: Callable[[], _T]) -> _T:
     """The batch lies in a context of the call's own, so that no interrupt can leave it active."""
-    context = contextvars.copy_context()
+    context, earlier = contextvars.copy_context(), active_batch.get()
     context.run(active_batch.set, batch)
-    return context.run(call)
+    try:
+        traced.outer_batch = batch
+        result = context.run(call)
+        traced.outer_batch = earlier  # An interrupt could skip this in a `finally`.
+    except BaseException:
+        traced.outer_batch = earlier
+        raise
+    return result
 
 
 def parameter_names(module: torch.nn.Module) -> tuple[str, ...]:
