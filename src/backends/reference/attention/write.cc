@@ -33,12 +33,18 @@ struct GridPoint {
 };
 
 GridPoint nearest(const core::Grid& grid, const Vector& y, double step) {
-  GridPoint point;
-  for (const double coordinate : y) {
+  Vector thresholds(grid.half() - 1);
+  for (int k = 1; k < grid.half(); ++k) thresholds[k - 1] = grid.threshold(k) * step;
+  GridPoint point{std::vector<std::uint8_t>(y.size()), Vector(y.size())};
+  const int half = grid.half();
+  const float centre = grid.centre();
+  // Without branches, which random coordinates would mispredict.
+  for (std::size_t j = 0; j < y.size(); ++j) {
     int k = 0;
-    while (k + 1 < grid.half() && std::abs(coordinate) >= grid.threshold(k + 1) * step) ++k;
-    point.codes.push_back(static_cast<std::uint8_t>(coordinate < 0 ? grid.half() - 1 - k : grid.half() + k));
-    point.values.push_back(coordinate < 0 ? -grid.magnitude(k) : grid.magnitude(k));
+    for (const double threshold : thresholds) k += static_cast<int>(std::abs(y[j]) >= threshold);
+    const int code = half + k - static_cast<int>(y[j] < 0) * (2 * k + 1);
+    point.codes[j] = static_cast<std::uint8_t>(code);
+    point.values[j] = static_cast<float>(grid.levels[code]) - centre;
   }
   return point;
 }
