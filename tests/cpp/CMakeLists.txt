@@ -17,17 +17,20 @@ file(GLOB sources CONFIGURE_DEPENDS RELATIVE "${CMAKE_CURRENT_SOURCE_DIR}" *.cc)
 get_target_property(shared_sources longfold_test_support SOURCES)
 list(REMOVE_ITEM sources ${shared_sources})
 add_executable(longfold_tests ${sources})
-target_include_directories(longfold_tests PRIVATE "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(longfold_tests PRIVATE longfold_test_support longfold hwy::hwy wgpu::native GTest::gtest_main)
-target_compile_definitions(longfold_tests PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd})")
-if(LONGFOLD_CUDA)
-  target_link_libraries(longfold_tests PRIVATE CUDA::toolkit)
-else()
+# This is never built. It gives clang-tidy and editors a command for each file.
+add_library(longfold_tests_apart OBJECT EXCLUDE_FROM_ALL ${sources})
+foreach(target longfold_tests longfold_tests_apart)
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src")
+  target_link_libraries(${target} PRIVATE longfold_test_support longfold hwy::hwy wgpu::native GTest::gtest_main
+                                          $<$<BOOL:${LONGFOLD_CUDA}>:CUDA::toolkit>)
+  target_compile_definitions(${target} PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd})")
+endforeach()
+if(NOT LONGFOLD_CUDA)
   set_source_files_properties(cuda_layout_test.cc PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 
-# Under CMAKE_UNITY_BUILD, the files of tests can share a unit because each has a namespace of its own.
-set_target_properties(longfold_tests PROPERTIES UNITY_BUILD_BATCH_SIZE 14)
+# The files of tests can share a unit, and so GoogleTest's templates, because each has a namespace of its own.
+set_target_properties(longfold_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
 set_source_files_properties(cuda_layout_test.cc key_gains_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
 set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -26,6 +26,7 @@ def _build_module() -> None:
         "CMAKE_TOOLCHAIN_FILE": str(toolchain),
         "LONGFOLD_DOWNLOAD_DIR": str(_DOWNLOADS),
         "LONGFOLD_WERROR": "ON",
+        "CMAKE_UNITY_BUILD": "ON",
     }
     announce("Compiling the library to WebAssembly")
     builds.build_tree(_MODULE_TREE, _SOURCE, options, "module")
