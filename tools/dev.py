@@ -44,7 +44,8 @@ def test(arguments: list[str]) -> None:
     builds.build_release()
     pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=10", "tests/python"]
     with ThreadPoolExecutor(1) as pool:
-        native = pool.submit(builds.run_ctest, builds.RELEASE_TREE)
+        # The Python tests are one process, and the longest. At equal priority they would end on one core.
+        native = pool.submit(builds.run_ctest, builds.RELEASE_TREE, niceness=10)
         run("the Python tests", pytest, env=environment.test_variables())
         native.result()
 

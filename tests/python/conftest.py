@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -7,6 +8,18 @@ from native_support import install
 # OpenMP's threads spin while they wait. On a machine that has other work, that makes the model tests four times slower.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # It reads that as it loads, so the fixtures import PyTorch and Longfold late.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads spin too.
+
+# Python would otherwise go through the million objects of PyTorch's and Transformers' modules again and again.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or nanobind would report the frozen objects as leaks.
 
 
 @pytest.fixture(scope="module")

@@ -63,13 +63,18 @@ def build_tree(tree: Path, source: Path, options: Mapping[str, str], target: str
 
 
 def run_ctest(
-    tree: Path, arguments: Sequence[str] = (), wide_subgroups: bool = False, variables: Mapping[str, str] | None = None
+    tree: Path,
+    arguments: Sequence[str] = (),
+    wide_subgroups: bool = False,
+    variables: Mapping[str, str] | None = None,
+    niceness: int = 0,
 ) -> None:
     """The run with wider subgroups stands apart: it repeats the host code, and its shaders are compiled anew."""
     arguments = ["--label-regex" if wide_subgroups else "--label-exclude", "wide_subgroups", *arguments]
     options = ["--output-on-failure", "--no-tests=error", "--parallel", str(os.cpu_count() or 1), *arguments]
     variables = {**(variables or {}), **environment.test_variables()}
-    run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
+    command: list[str | Path] = ["nice", "-n", str(niceness), environment.BIN / "ctest", "--test-dir", tree, *options]
+    run("the C++ tests", command, env=variables)
 
 
 def _require_compiler() -> None:
