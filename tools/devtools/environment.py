@@ -8,6 +8,7 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from devtools import installer
 from devtools.process import ROOT, Receipt, announce, exclusive, run
 
 VENV = ROOT / ".venv"
@@ -82,7 +83,7 @@ def _install(name: str, message: str, wanted: list[str]) -> None:
     receipt = Receipt(VENV / f"{name}.receipt", wanted)
     if not receipt.is_current():
         announce(message)
-        run("installing Python packages", [PYTHON, "-m", "pip", "install", "--quiet", *wanted])
+        installer.install("installing Python packages", PYTHON, ["--compile-bytecode", *wanted])
         receipt.write()
 
 

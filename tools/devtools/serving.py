@@ -3,18 +3,16 @@
 import os
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
-from devtools import builds, environment
+from devtools import builds, environment, installer
 from devtools.process import BUILD, ROOT, Receipt, announce, exclusive, run
 
 _FOLDER = BUILD / "vllm"
 _PYTHON = _FOLDER / "venv/bin/python"
-_INSTALL: list[str | Path] = [_FOLDER / "venv/bin/uv", "pip", "install", "-q", "--system-certs", "--python", _PYTHON]
 
 
 def install_vllm() -> None:
-    """This is mostly a download, and needs no build. uv installs the 200 packages several times as fast as pip."""
+    """This is mostly a download, and needs no build."""
     wanted = [*environment.read_pyproject()["project"]["optional-dependencies"]["vllm"], "pytest"]
     receipt = Receipt(_FOLDER / "venv/vllm.receipt", wanted)
     with exclusive("vllm"):
@@ -22,8 +20,7 @@ def install_vllm() -> None:
             return
         announce("Installing vLLM (a large download the first time)")
         run("making vLLM's environment", [sys.executable, "-m", "venv", "--clear", _FOLDER / "venv"])
-        run("installing uv", [_PYTHON, "-m", "pip", "install", "--quiet", "uv"])
-        run("installing vLLM", [*_INSTALL, *wanted])
+        installer.install("installing vLLM", _PYTHON, wanted)
         receipt.write()
 
 
@@ -32,7 +29,9 @@ def run_tests(arguments: Sequence[str]) -> None:
     install_vllm()
     wheel = builds.build_wheel(ROOT / "dist")
     with exclusive("vllm"):  # As a user would: the wheel, with its extra.
-        run("installing Longfold beside vLLM", [*_INSTALL, "--reinstall-package=longfold", f"{wheel}[vllm]"])
+        installer.install(
+            "installing Longfold beside vLLM", _PYTHON, ["--reinstall-package=longfold", f"{wheel}[vllm]"]
+        )
     variables = os.environ | {"OMP_NUM_THREADS": "1", "VLLM_CACHE_ROOT": str(_FOLDER / "cache")}
     variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile vLLM and PyTorch anew.
     run("the tests of the vLLM plug-in", [_PYTHON, "-m", "pytest", "-q", "tests/vllm", *arguments], env=variables)
