@@ -35,14 +35,16 @@ double level_of(Vector ratios) {
 }
 
 /// For each channel, the ratio that its gain should take out.
-Vector excesses_of(Vector ratios, double level) {
+Vector excesses_of(const GainTable& table, Vector ratios, double level) {
   const auto is_large = [level](double ratio) { return ratio > kLargeRatio * level; };
   const auto counted = [&](double x) {
     return is_large(x) ? 1 : std::clamp<double>(x, kSmallRatio, kMostCountedRatio);
   };
   const double inverse = std::max(mean_of(ratios, [&](double ratio) { return 1 / counted(ratio); }), 1.0);
   if (mean_of(ratios, counted) * inverse * inverse * inverse > kWidestSpread) return ratios;
-  for (double& ratio : ratios) ratio = is_large(ratio) ? ratio / level : (ratio < kSmallRatio ? ratio : 1);
+  for (double& ratio : ratios) {
+    if (ratio >= kSmallRatio) ratio = ratio > least_excess(table.step) * level ? ratio / level : 1;
+  }
   return ratios;
 }
 
@@ -79,12 +81,13 @@ void choose_gains(const GainTable& table, const KeySpread& spread, std::span<std
   const double level = std::min(level_of(of_all), level_of(ratios));
   std::ranges::transform(of_all, ratios, ratios.begin(),
                          [](double a, double b) { return std::clamp(1.0, std::min(a, b), std::max(a, b)); });
-  const Vector excesses = excesses_of(std::move(ratios), level);
+  const Vector excesses = excesses_of(table, std::move(ratios), level);
 
-  // The nearest gain, or else the least that takes the ratio of all keys below `kOutlierRatio`.
+  // The nearest gain, or else the least that takes the ratio of all keys below `kOutlierRatio` levels.
+  const double most_ratio = kOutlierRatio * std::max(level, 1.0);
   std::vector<int> indices(excesses.size());
-  std::ranges::transform(excesses, of_all, indices.begin(), [step = table.step](double excess, double ratio) {
-    const int octaves = std::max(std::ilogb(excess) + step, std::ilogb(ratio / kOutlierRatio) + 2 * step);
+  std::ranges::transform(excesses, of_all, indices.begin(), [&, step = table.step](double excess, double ratio) {
+    const int octaves = std::max(std::ilogb(excess) + step, std::ilogb(ratio / most_ratio) + 2 * step);
     return static_cast<int>(std::floor(octaves / (2.0 * step)));
   });
 

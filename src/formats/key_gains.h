@@ -32,9 +32,13 @@ constexpr float kSmallRatio = 1.0F / 32;
 constexpr float kWidestSpread = 200;
 /// In the spread, a large channel that stands out counts as one, and the others as from `kSmallRatio` to this.
 constexpr float kMostCountedRatio = 1024;
-/// After its gain, a channel's ratio over all keys is below this. A larger gain would serve outliers better, but it
-/// would multiply the noise of that channel in all the near keys too.
+/// After its gain, a channel's ratio over all keys is below this many levels. A larger gain would serve outliers
+/// better, but it would multiply the noise of that channel in all the near keys too.
 constexpr float kOutlierRatio = 128;
+
+/// A large channel gets a gain only over so many levels. Too large a gain does more harm than none, so the least gain,
+/// of 2^step, must leave it half a level.
+constexpr float least_excess(int step) { return step < 3 ? kLargeRatio : static_cast<float>(1 << 2 * step) / 2; }
 
 /// How many of `dim` ratios lie below the upper quartile.
 constexpr int rank_of_level(int dim) { return dim - dim / 4 - 1; }

@@ -251,7 +251,7 @@ std::vector<int> exponents_of(std::vector<double> variances, std::vector<double>
 TEST(ChoiceOfGains, ServesOnlyTheChannelsThatStandOut) {
   EXPECT_EQ(exponents_of({9, 0, 0.04}), (std::vector{0, 0, 0, 0}));
   EXPECT_EQ(exponents_of({9, 25, 4096, 1 / 256.0}), (std::vector{0, 2, 6, -4, 0}));
-  EXPECT_EQ(exponents_of({9, 25, 4096, 1 / 256.0}, {}, core::kCoarseGains), (std::vector{0, 3, 6, -3, 0}));
+  EXPECT_EQ(exponents_of({25, 40, 4096, 1 / 256.0}, {}, core::kCoarseGains), (std::vector{0, 3, 6, -3, 0}));
 }
 
 TEST(ChoiceOfGains, ServesAllChannelsOfAWideSpread) {
@@ -273,6 +273,12 @@ TEST(ChoiceOfGains, LeavesAloneAThirdOfTheChannelsThatAreLargeTogether) {
 TEST(ChoiceOfGains, GivesOutliersNoMoreThanTheyNeed) {
   EXPECT_EQ(exponents_of({62500, 100, 0.001}, {1, 1, 1}), (std::vector{5, 0, 0, 0}));
   EXPECT_EQ(exponents_of({1, 1, 200}, {4096, 0.001, 0.001}), (std::vector{0, 0, 1, 0}));
+}
+
+TEST(ChoiceOfGains, MeasuresOutliersAgainstTheLevel) {
+  std::vector<double> variances(21, 50);
+  variances[0] = 400;
+  EXPECT_EQ(exponents_of(variances, {}, core::kCoarseGains), std::vector<int>(22));
 }
 
 TEST(ChoiceOfGains, MovesAllGainsToFitTheTable) {

@@ -206,8 +206,7 @@ class PageStrips {
     const float spread = mean_of([](Floats x) HWY_ATTR { return x; }) / harmonic;
     const float most_median =
         std::min(hn::ReduceMin(kFloats, least) / core::kSmallRatio, harmonic * std::sqrt(core::kWidestSpread / spread));
-    return share_above(largest / core::kLargeRatio) > 0.25F && share_above(largest / core::kOutlierRatio) > 0.5F &&
-           share_above(most_median) < 0.5F;
+    return share_above(largest / core::kLargeRatio) > 0.25F && share_above(most_median) < 0.5F;
   }
 
   int dim_;

@@ -69,6 +69,8 @@ __device__ void choose_gains(const core::GainTable& table, float (&of_all)[kPerL
   };
   const float inverse = fmaxf(mean_over_channels(ratios, dim, [&](float x) { return __fdividef(1, counted(x)); }), 1);
   const bool serves_all = mean_over_channels(ratios, dim, counted) * inverse * inverse * inverse > core::kWidestSpread;
+  const float least_ratio = core::least_excess(table.step) * level;
+  const float most_ratio = core::kOutlierRatio * fmaxf(level, 1);
 
   // Channels beyond the last have ratios of one, as the median has, and so change neither extreme.
   int least = 0;
@@ -76,8 +78,8 @@ __device__ void choose_gains(const core::GainTable& table, float (&of_all)[kPerL
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     float excess = ratios[i];
-    if (!serves_all && excess >= core::kSmallRatio) excess = is_large(excess) ? excess / level : 1;
-    const int octaves = max(octaves_of(excess), octaves_of(of_all[i] / core::kOutlierRatio) + table.step) + table.step;
+    if (!serves_all && excess >= core::kSmallRatio) excess = excess > least_ratio ? excess / level : 1;
+    const int octaves = max(octaves_of(excess), octaves_of(of_all[i] / most_ratio) + table.step) + table.step;
     indices[i] = __float2int_rd(__fdividef(octaves + 0.5F, 2 * table.step));
     least = min(least, indices[i]);
     most = max(most, indices[i]);

@@ -85,6 +85,7 @@ Shader compose(const core::SideFormat& format, DType source_dtype, bool source_i
       .define("RANK_OF_LEVEL", core::rank_of_level(format.dim))
       .define("MOST_COUNTED_RATIO", core::kMostCountedRatio)
       .define("LARGE_RATIO", core::kLargeRatio)
+      .define("LEAST_EXCESS", core::least_excess(format.gain_table().step))
       .define("SMALL_RATIO", core::kSmallRatio)
       .define("OUTLIER_RATIO", core::kOutlierRatio)
       .define("HUGE_ELEMENT", core::kHugeElement)

@@ -103,9 +103,10 @@ fn find_indices(thread: u32, is_uneven: bool) {
         let ratios = ratios_of(j);
         var excess = ratios.x;
         if !serves_all && excess >= SMALL_RATIO {
-            excess = select(1.0, excess / level, excess > LARGE_RATIO * level);
+            excess = select(1.0, excess / level, excess > LEAST_EXCESS * level);
         }
-        let octaves = (bitcast<vec2u>(vec2(excess, ratios.y / OUTLIER_RATIO)) >> vec2(23u)) + vec2(1u, 2u) * GAIN_STEP;
+        let wanted = vec2(excess, ratios.y / (OUTLIER_RATIO * max(level, 1.0)));
+        let octaves = (bitcast<vec2u>(wanted) >> vec2(23u)) + vec2(1u, 2u) * GAIN_STEP;
         let index = (max(octaves.x, octaves.y) + 2u * GAIN_STEP * INDEX_BIAS - 127u) / (2u * GAIN_STEP);
         channels[j] = index;
         atomicMax(&gain_tallies.largest_index, index);
