@@ -120,6 +120,7 @@ def test_on_cuda_both_commands_use_the_gpu_and_the_checkpoints_type(longfold, do
     model = "--model", save_checkpoint(tiny_model(architecture).half(), tmp_path / "model")
     ask = "ask", document, "Who?", *model, "--format", "f16", "--max-new-tokens", 4, "--json"
     scores = "eval", document, *model, "--formats", "int8,int4", "--scored-tokens", 32, "--needles", 1, "--json"
+    scores += "--hot-tokens", 32
     for result in (result_of(longfold(*ask)), report := result_of(longfold(*scores))):
         assert (result["dtype"], result["model_device"]) == ("f16", "cuda:0")
     answers = [result_of(longfold(*ask, "--dtype", "f32", "--device", each))["answer"] for each in ("cuda", "cpu")]

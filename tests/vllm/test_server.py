@@ -71,7 +71,9 @@ def server():
     flags = f"""--kv-cache-dtype longfold_int4 --host 127.0.0.1 --port {port} --enforce-eager --max-model-len 2048
         --max-num-seqs 4 --max-num-batched-tokens {CHUNK} --kv-cache-memory-bytes 256M --gpu-memory-utilization 0.1
         --block-size 64 --num-gpu-blocks-override {BLOCKS + 1} --enable-prompt-tokens-details""".split()
-    if not ON_GPU:
+    if ON_GPU:
+        flags += ["--dtype=float16"]  # In bf16, rounding moves this model's log-probabilities more than int4 does.
+    else:
         flags += ["--dtype=float32", "--worker-extension-cls=cpu_library.Extension", '-cc={"custom_ops":["none"]}']
     with subprocess.Popen([Path(sys.executable).with_name("vllm"), "serve", MODEL, *flags]) as process:
         try:
