@@ -32,7 +32,7 @@ class Shape:
     head_dim: int = 128
     value_dim: int | None = None  # Zero for a latent.
     queries: int = 1
-    gains: str = ""  # "same" on every page, or "changing" from each page to the next.
+    gains: str = ""  # "same" on every page, or "changing": each page draws one of three for each large channel.
 
 
 LATENT = Shape(heads=16, kv_heads=1, head_dim=576, value_dim=0)
@@ -58,8 +58,9 @@ def tokens_of(shape: Shape, device: str) -> tuple[torch.Tensor, torch.Tensor, to
     q = torch.randn(shape.batch * shape.queries, shape.heads, shape.head_dim, device=device)
     k, v = (torch.randn(shape.tokens, shape.kv_heads, dim, device=device) for dim in (shape.head_dim, value_dim))
     if shape.gains:
-        is_odd_page = torch.arange(shape.tokens, device=device) // PAGE % 2
-        k[..., :LARGE_CHANNELS] *= 32 * (1 + (shape.gains == "changing") * is_odd_page)[:, None, None]
+        size = (shape.tokens // PAGE, shape.kv_heads, LARGE_CHANNELS)
+        exponents = torch.randint(4, 7, size) if shape.gains == "changing" else torch.full(size, 5)
+        k[..., :LARGE_CHANNELS] *= 2 ** exponents.to(device).repeat_interleave(PAGE, dim=0)
         q[..., :LARGE_CHANNELS] /= 64
     return q.half(), k.half(), v.half()
 

@@ -26,12 +26,12 @@ foreach(target longfold_tests longfold_tests_apart)
   target_compile_definitions(${target} PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd})")
 endforeach()
 if(NOT LONGFOLD_CUDA)
-  set_source_files_properties(cuda_layout_test.cc PROPERTIES HEADER_FILE_ONLY ON)
+  set_source_files_properties(cuda_layout_test.cc cuda_schedule_test.cc PROPERTIES HEADER_FILE_ONLY ON)
 endif()
 
 # The files of tests can share a unit, and so GoogleTest's templates, because each has a namespace of its own.
 set_target_properties(longfold_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 12)
-set_source_files_properties(cuda_layout_test.cc key_gains_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(cuda_layout_test.cc cuda_schedule_test.cc key_gains_test.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 list(FILTER sources EXCLUDE REGEX "_test\\.cc$")
 set_source_files_properties(${sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

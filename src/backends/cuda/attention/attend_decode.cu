@@ -38,34 +38,51 @@ struct BlockMemory {
   static constexpr int kSpacesOfWeights = kWay == Way::kIntegers ? 2 : 1;
 
   __device__ static int code_dim(const Attend& p) { return kCodeDim == kOddDim ? p.key_dim : kDim; }
+  /// A warp's `KeptColumns`. In a large block they fit where the sums of its exact pages go later.
+  __device__ auto columns() {
+    return reinterpret_cast<float (*)[kDim]>(kRows == kFewRows ? small_blocks_columns[warp()] : sums[1][warp()][0]);
+  }
 
   union {
     std::conditional_t<kWay == Way::kIntegers, std::byte, PairTable> table;
     float sums[kSpaces][kRows][kRows][kDim + 4];  ///< [space][warp][row]
   };
+  float small_blocks_columns[kRows == kFewRows ? kRows : 1][kRows == kFewRows ? integers::kKeptColumns * kDim : 4];
   union {
     uint4 queries[kLists + (kHasBasis ? 1 : 0)][kDim / 16][4 * kRows];  ///< As `place_query` leaves them.
     float rotated[kRows][kDim];  ///< For integers, in the place of the quantized list's.
   };
   float unrotated[kRows][kDim + 1];  ///< The queries, for gains.
   float scales[kRows];
+  unsigned first_gains[kWarp];  ///< The codes of those of the split's first page, which the placed queries have.
   Weights weights[kSpacesOfWeights][kRows][kRows];
   RateTable<kHasBasis ? kDim : 8> rates;
+  std::conditional_t<kWay == Way::kIntegers, integers::Int4Notes, std::byte> notes[kRows];
   BlockStep step;
   int next_block;
 };
 
-__device__ bool has_pages(const Task& task, int list) { return uniform(task.item.lists[list].pages) > 0; }
+/// Whether the split may have any.
+__device__ bool has_pages(const Task& task, int list) {
+  const Item& item = task.item;
+  const bool is_left_out =
+      list != kQuantizedList && item.exact_splits > 0 && task.split < item.splits - item.exact_splits;
+  return uniform(item.lists[list].pages > 0 && !is_left_out);
+}
 
-/// Warp r prepares row r for each list. `meanwhile` runs once the query has been loaded, and may start loads that its
-/// rotation then hides.
+/// Warp r prepares row r for each list. `first_keys` are those of the split's first page of codes, if it has one.
+/// `meanwhile` runs once the query has been loaded, and may start loads that its rotation then hides.
 template <typename Shared, typename Meanwhile>
-__device__ void place_queries(const Task& task, Shared& shared, Meanwhile meanwhile) {
+__device__ void place_queries(const Task& task, Shared& shared, const QuerySource& source, const std::byte* first_keys,
+                              Meanwhile meanwhile) {
   constexpr int kDim = Shared::kDim;
   const Attend& p = task.p;
+  const SideCodec& codec = p.codecs[0];
   const int row = task.first_row + warp();
+  unsigned gains = 0;
+  load_gains(gains, first_keys + codec.gains_offset, codec.gain_words, first_keys != nullptr);
   float q[kDim / kWarp] = {};
-  load_query(task, row, q);
+  source.load(q);
   meanwhile();
   const float factor = normalise(q);
   for_each_own(q, kDim, [&](float own, int j) { shared.unrotated[warp()][j] = own; });
@@ -80,17 +97,24 @@ __device__ void place_queries(const Task& task, Shared& shared, Meanwhile meanwh
     place_query(pairs, false, warp(), Shared::kRows, shared.queries[kBasisQueries][0]);
   }
 
-#pragma unroll 1
-  for (int list = kLists - 1; list >= 0; --list) {
+#pragma unroll
+  for (int list = kExactList; list < kLists; ++list) {
     if (!has_pages(task, list)) continue;
-    if (list == kQuantizedList) rotate(p.codecs[0].stages[0], q, Shared::code_dim(p), shared.rotated[warp()]);
-    if (Shared::kWay == Way::kIntegers && list == kQuantizedList) {
-      __syncwarp();
-      for_each_own(q, kDim, [&](float own, int j) { shared.rotated[warp()][j] = own; });
-      break;
-    }
-    const bool is_f16 = list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16;
-    place_query(q, is_f16, warp(), Shared::kRows, shared.queries[list][0]);
+    place_query(q, p.layouts[list].keys.dtype == DType::kF16, warp(), Shared::kRows, shared.queries[list][0]);
+  }
+
+  if (uniform(first_keys == nullptr)) return;
+  if (warp() == 0) shared.first_gains[lane()] = gains;
+  if (__any_sync(kAllLanes, gains != 0)) {
+#pragma unroll
+    for (int i = 0; i < kDim / kWarp; ++i) q[i] *= gain_in(codec.gain_table, gains, i * kWarp + lane());
+  }
+  if (uniform(row < task.end_row)) rotate(codec.stages[0], q, Shared::code_dim(p), shared.rotated[warp()]);
+  if constexpr (Shared::kWay == Way::kIntegers) {
+    __syncwarp();
+    for_each_own(q, kDim, [&](float own, int j) { shared.rotated[warp()][j] = own; });
+  } else {
+    place_query(q, false, warp(), Shared::kRows, shared.queries[kQuantizedList][0]);
   }
 }
 
@@ -108,19 +132,23 @@ struct Nothing {
   __device__ void operator()() const {}
 };
 
-/// What a block does before it reads pages. The warps meet at its end.
+/// What a block does before it reads pages. `codes` is its share of the quantized list. The warps meet at its end.
 template <typename Shared, typename Meanwhile = Nothing>
-__device__ void begin_block(const Task& task, Shared& shared, Meanwhile meanwhile = {}) {
+__device__ void begin_block(const Task& task, Shared& shared, Range codes, Meanwhile meanwhile = {}) {
   const Attend& p = task.p;
+  const bool has_codes = codes.begin < codes.end;
+  const std::byte* first_keys =
+      has_codes ? page_of(p, task.item, kQuantizedList, task.kv_head, codes.begin).keys : nullptr;
+  const QuerySource source(task, task.first_row + warp());
   if constexpr (Shared::kWay != Way::kIntegers) {
-    if (has_pages(task, kQuantizedList)) shared.table.fill(p.codecs);
+    if (has_codes) shared.table.fill(p.codecs);
   }
   wait_for_earlier_kernels();
   if constexpr (Shared::kHasBasis) shared.rates.fill(p.codecs[0].basis);
   if (uniform(p.step_tiles > 0 && warp() == Shared::kRows - 1 && task.split == task.item.splits - 1)) {
     shared.step.template store_token<Shared::kDim / kWarp>(p, task.kv_head);
   }
-  place_queries(task, shared, meanwhile);
+  place_queries(task, shared, source, first_keys, meanwhile);
   __syncthreads();
 }
 
@@ -144,13 +172,15 @@ template <int kColumnTiles, typename Shared>
 __device__ void begin_and_read_int4(const Task& task, Shared& shared, Walk& walk) {
   auto& own_sums = shared.sums[0][warp()];
   integers::Int4Attention<Shared::kDim, Shared::kCodeDim, kColumnTiles> codes(
-      task, {shared.unrotated, shared.rotated, shared.scales}, own_sums[0]);
+      task, {shared.unrotated, shared.rotated, shared.scales, shared.first_gains}, own_sums[0], shared.columns(),
+      shared.notes[warp()]);
+  codes.list_first_pages(walk);
   constexpr bool kHasRegistersToSpare = Shared::kRows > kFewRows;
-  begin_block(task, shared, [&] {
-    if (kHasRegistersToSpare) codes.start(walk);
+  begin_block(task, shared, walk.pages, [&] {
+    if (kHasRegistersToSpare) codes.start();
   });
   if (walk.is_empty()) return;
-  if (!kHasRegistersToSpare) codes.start(walk);
+  if (!kHasRegistersToSpare) codes.start();
   codes.run(walk);
   codes.publish(shared.weights[0][warp()], own_sums);
 }
@@ -160,12 +190,9 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, 
   using Shared = BlockMemory<kDim, Way::kIntegers, kRows>;
   Walk codes = walk_of<Shared>(task, kQuantizedList);
   Walk exact = walk_of<Shared>(task, kExactList);
-  // Exact pages that wait behind codes would leave L2 before their turn, and be read twice.
-  if (!codes.is_empty()) {
-    codes.prefetch_first_page();
-  } else if (!exact.is_empty()) {
-    exact.prefetch_first_page();
-  }
+  if (!codes.is_empty()) codes.prefetch_first_page();
+  // Exact pages that wait behind more codes would leave L2 before their turn, and be read twice.
+  if (!exact.is_empty() && codes.pages.end - codes.pages.begin <= kRows) exact.prefetch_first_page();
   if (kRows == kFewRows || uniform(task.end_row - task.first_row) <= kFewRows) {
     begin_and_read_int4<1>(task, shared, codes);
   } else if constexpr (kRows > kFewRows) {
@@ -190,7 +217,7 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& sh
   Walk walk =
       walk_of<BlockMemory<kDim, Way::kTable>>(task, list, uniform(first_warps[list]), uniform(first_warps[list + 1]));
   walk.prefetch_first_page();
-  begin_block(task, shared);
+  begin_block(task, shared, task.share(kQuantizedList));
   FloatAttention attention(task, shared);
   if (list != kQuantizedList) {
     attention.run_exact(walk);
@@ -212,7 +239,7 @@ template <int kDim>
 __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTableAndBasis>& shared) {
   Walk walk = walk_of<BlockMemory<kDim, Way::kTableAndBasis>>(task, kQuantizedList);
   walk.prefetch_first_page();
-  begin_block(task, shared);
+  begin_block(task, shared, walk.pages);
   FloatAttention attention(task, shared);
   attention.run(walk, BasisReader<kDim>(task, shared.table));
   Walk exact = walk_of<BlockMemory<kDim, Way::kTableAndBasis>>(task, kExactList);
@@ -270,7 +297,7 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
   const int blocks = uniform(plan_of(p).blocks);
   if (blocks == 0) wait_for_earlier_kernels();  // The next kernel waits for this one alone.
   for (int block = blockIdx.x; block < blocks; block = uniform(shared.next_block)) {
-    const Task task(p, p.step_tiles > 0 ? shared.step.begin(p, block) : Task::item_of(p, block), block, Shared::kRows);
+    const Task task(p, shared.step.begin(p, block), block, Shared::kRows);
     const Spaces spaces = run_warps(task, shared);
     const bool are_blocks_left = blocks > gridDim.x;
     if (are_blocks_left && threadIdx.x == 0) shared.next_block = gridDim.x + atomicAdd(&p.device_plan->blocks_taken, 1);
@@ -292,6 +319,7 @@ AttendKernel kernel_for() {
           .tile_rows = kRows,
           .blocks_per_multiprocessor = blocks_per_multiprocessor(kRows),
           .fixed_cost = kRows == kFewRows ? 2 : 3,  // Blocks that share a multiprocessor take longer for a page.
+          .detour = kWay == Way::kIntegers ? (kRows == kFewRows ? 2.0F : 3.0F) : 0,
           .deals_warps = kWay == Way::kTable};
 }
 

@@ -62,6 +62,7 @@ Costs costs_of(const cudaDeviceProp& gpu, const Attend& params, const AttendKern
               .slots = gpu.multiProcessorCount * kernel.blocks_per_multiprocessor,
               .fixed_cost = kernel.fixed_cost,
               .least_load = kernel.least_load,
+              .detour = kernel.detour,
               .most_partials = static_cast<int>(kMostPartialBytes / partial_bytes(params)),
               .restored_lists = params.restored_lists};
   const SideLayout& keys = params.layouts[kQuantizedList].keys;

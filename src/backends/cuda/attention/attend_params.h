@@ -57,6 +57,8 @@ struct alignas(16) Item {
 
   /// The schedule. Each later `first_` is a sum over the items before this one.
   std::uint8_t first_warps[kLists + 1];  ///< For each list, where the decode kernel deals its warps out.
+  std::uint16_t exact_splits;  ///< The last splits, which alone have exact pages; or zero if all share every list.
+  int codes_beside_exact;      ///< How many quantized pages those have in all.
   int splits;
   int first_block;      ///< Its blocks are [tile of rows, from the last][split][KV head].
   int first_partial;    ///< With several splits, its partial results are [KV head][row][split],
@@ -82,6 +84,7 @@ struct Step {
   int cold_list;
   bool deals_warps;
   float cold_load;  ///< Of a quantized page, in exact pages.
+  float detour;
 };
 
 /// The totals of a launch's schedule.
@@ -193,8 +196,10 @@ struct AttendKernel {
   int shared_bytes;
   int tile_rows;
   int blocks_per_multiprocessor;
-  int fixed_cost;            ///< Of a block, in the time that it takes for an exact page.
-  int least_load = 2;        ///< The fewest exact pages that are worth a split.
+  int fixed_cost;      ///< Of a block, in the time that it takes for an exact page.
+  int least_load = 2;  ///< The fewest exact pages that are worth a split.
+  /// What a block loses by reading both codes and exact pages, or zero if every block should.
+  float detour = 0;
   bool deals_warps = false;  ///< Whether it reads `Item::first_warps`.
 };
 

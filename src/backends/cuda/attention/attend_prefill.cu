@@ -172,7 +172,8 @@ __device__ void write_row(const Task& task, int row, int half, Weights weights, 
     for_each_pair([&](int index, float x, float y) { partial[index] = {x, y}; });
     return;
   }
-  const FinalRow result(p, task.item, task.kv_head, row, weights, place_in_quad() == 0);
+  FinalRow result(p, task.item, task.kv_head, row);
+  result.weigh(weights, place_in_quad() == 0);
   float probe = result.factor;
   for_each_pair([&](int index, float x, float y) {
     static_cast<unsigned*>(result.data)[index] = pack_pair<T>(x * result.factor, y * result.factor);

@@ -53,13 +53,14 @@ template <int kRows>
 __device__ void place_queries(const Task& task, SlicedMemory<kRows>& shared, int list, const Page& first) {
   const Attend& p = task.p;
   for_own_rows<kRows>([&](int row, auto& q, int) {
-    load_query(task, task.first_row + row, q);
+    QuerySource(task, task.first_row + row).load(q);
     const float factor = normalise(q);
     if (lane() == 0) shared.scales[row] = p.scale * inverse_power_of_two(factor);
     if (list == kQuantizedList && uniform(task.first_row + row < task.end_row)) {
       multiply_by_gains(p, first, q);
       rotate(p.codecs[0].stages[0], q, p.key_dim, shared.buffer());
     }
+    if (list == kQuantizedList && p.has_int4()) integers::place_digits(q, row, shared);
     const bool is_f16 = list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16;
     place_query(q, is_f16, row, kRows, shared.queries(), shared.width() / 16);
   });
@@ -97,15 +98,20 @@ __device__ int read_run(const Task& task, SlicedMemory<kRows>& shared, int list,
     return SlicedFloats<kRows, kIsLatent, decltype(reader)>(task, shared, reader).run(list, pages);
   };
   const ListLayout& layout = task.p.layouts[list];
-  if (list == kQuantizedList && task.p.has_int4())
-    return integers::SlicedInt4<kRows, kIsLatent>(task, shared).run(pages);
+  if (list == kQuantizedList && task.p.has_int4()) {
+    if constexpr (kRows == kFewRows) {
+      if (uniform(task.end_row - task.first_row) <= 4)
+        return integers::SlicedInt4<kRows, 1, false>(task, shared).run(pages);
+    }
+    return integers::SlicedInt4<kRows, kRows / 4, kIsLatent>(task, shared).run(pages);
+  }
   if (list == kQuantizedList) return read(CodeSlice<kIsLatent>(task.p));
   if (layout.keys.dtype == DType::kF16) return read(ExactSlice<__half, kIsLatent>(layout));
   return read(ExactSlice<__nv_bfloat16, kIsLatent>(layout));
 }
 
 template <int kRows, bool kIsLatent>
-__device__ void run_task(const Task& task, SlicedMemory<kRows>& shared) {
+__device__ __forceinline__ void run_task(const Task& task, SlicedMemory<kRows>& shared) {
   const Attend& p = task.p;
   OwnSums sums;
   if (const int row = threadIdx.x; row < kRows) {
@@ -118,10 +124,14 @@ __device__ void run_task(const Task& task, SlicedMemory<kRows>& shared) {
   for (int list = 0; list < kLists; ++list) {
     for (Range pages = task.share(list); pages.begin < pages.end;) {
       const Page first = page_of(p, task.item, list, task.kv_head, pages.begin);
-      if (uniform(warp()) == 0) {
-        shared.list_page(task, list, pages, lane());
+      if (uniform(warp()) == 0) shared.list_page(task, list, pages, lane());
+      if (const int own = pages.begin + uniform(warp()); list == kQuantizedList && p.has_int4()) {
+        if (own < pages.end)
+          prefetch(page_of(p, task.item, list, task.kv_head, own).keys, p.layouts[list].keys.head_bytes);
+      } else if (own == pages.begin) {
         prefetch_page(p.layouts[list], first);
       }
+      wait_for_earlier_kernels();
       place_queries(task, shared, list, first);
       __syncthreads();
       pages.begin = read_run<kRows, kIsLatent>(task, shared, list, pages);
@@ -130,6 +140,7 @@ __device__ void run_task(const Task& task, SlicedMemory<kRows>& shared) {
       __syncthreads();
     }
   }
+  wait_for_earlier_kernels();  // It may have had no page.
   for_own_rows<kRows>([&](int row, auto& x, int at) {
     if (task.first_row + row >= task.end_row) return;
     if (shared.folded_reference[row] != kNoScore) {
@@ -144,13 +155,14 @@ __global__ void __launch_bounds__(warps_per_multiprocessor(kRows, kIsLatent) * k
     attend_sliced(const __grid_constant__ Attend p) {
   __shared__ BlockStep step;
   auto& shared = *shared_memory<SlicedMemory<kRows>>();
-  let_later_kernels_start();
-  wait_for_earlier_kernels();
+  wait_for_table(p);
   const int blocks = uniform(plan_of(p).blocks);
+  if (blocks == 0) wait_for_earlier_kernels();  // The next kernel waits for this one alone.
   for (int block = blockIdx.x; block < blocks; block = uniform(shared.next_block)) {
     const bool is_step = p.step_tiles > 0;
-    const Task task(p, is_step ? step.begin(p, block) : Task::item_of(p, block), block, kRows);
+    const Task task(p, step.begin(p, block), block, kRows);
     if (uniform(is_step && warp() == 0 && task.split == task.item.splits - 1)) {
+      wait_for_earlier_kernels();
       step.store_token<kMostPerLane>(p, task.kv_head);
     }
     run_task<kRows, kIsLatent>(task, shared);
@@ -170,7 +182,8 @@ AttendKernel kernel_for(int warps) {
           .tile_rows = kRows,
           .blocks_per_multiprocessor = warps_per_multiprocessor(kRows, kIsLatent) / warps,
           .fixed_cost = 2,
-          .least_load = 1};
+          .least_load = 1,
+          .detour = 0.5F};
 }
 
 }  // namespace

@@ -57,12 +57,23 @@ struct Task {
       const int first_seen = uniform(visible(first_row).begin);
       pages = {first_seen > 0 ? page_with(first_seen) : 0, page_with(visible(end_row - 1).end - 1) + 1};
     }
+    // Some of the splits share these pages evenly.
+    int sharers = item.splits;
+    int own = split;
+    if (const int apart = item.exact_splits; apart > 0) {
+      const int first_apart = sharers - apart;
+      const bool is_apart = split >= first_apart;
+      const int middle = list == kQuantizedList ? max(pages.end - item.codes_beside_exact, pages.begin) : pages.begin;
+      pages = is_apart ? Range{middle, pages.end} : Range{pages.begin, middle};
+      sharers = is_apart ? apart : first_apart;
+      own -= is_apart ? first_apart : 0;
+    }
     const int count = max(pages.end - pages.begin, 0);
-    const int each = quotient(count, item.splits);
+    const int each = quotient(count, sharers);
     const auto bound = [&](int index) {
-      return pages.begin + each * index + quotient((count - each * item.splits) * index, item.splits);
+      return pages.begin + each * index + quotient((count - each * sharers) * index, sharers);
     };
-    return {uniform(bound(split)), uniform(bound(split + 1))};
+    return {uniform(bound(own)), uniform(bound(own + 1))};
   }
 
   const Attend& p;
@@ -82,23 +93,29 @@ struct Weights {
 /// Makes a row's output from its sum of weighted values over all keys.
 class FinalRow {
  public:
-  __device__ FinalRow(const AttendRules& p, const Item& item, int kv_head, int row, Weights weights, bool writes_lse)
+  /// Finds where the row goes, which needs no result of any kernel.
+  __device__ FinalRow(const AttendRules& p, const Item& item, int kv_head, int row)
       : p_(p), channels_(kv_head * p.value_dim) {
     const int query = quotient(row, p.group);
-    const int head = (kv_head - query) * p.group + row;
-    const float sink = p.sinks.data != nullptr
-                           ? load_element(p.sinks.data, p.sinks.dtype, head * p.sinks.strides[0]) * kLog2e
-                           : -INFINITY;
-    const float top = fmaxf(weights.reference, sink);
-    const float of_keys = exp2f(weights.reference - top);
-    const float total = weights.total * of_keys + exp2f(sink - top);
-    factor = total == 0 ? 0 : of_keys / total;
-    share_of_keys_ = weights.total * factor;
+    head_ = (kv_head - query) * p.group + row;
     data = static_cast<std::byte*>(past(p.out_base, item.out)) +
-           (query * p.out.strides[0] + head * p.out.strides[1]) * size_of(p.out.dtype);
-    if (writes_lse && p.lse.data != nullptr) {
-      past(p.lse_base, item.lse)[query * p.lse.strides[0] + head * p.lse.strides[1]] = (top + log2f(total)) / kLog2e;
+           (query * p.out.strides[0] + head_ * p.out.strides[1]) * size_of(p.out.dtype);
+    lse_ = past(p.lse_base, item.lse) + (query * p.lse.strides[0] + head_ * p.lse.strides[1]);
+  }
+
+  /// Comes before `put`.
+  __device__ void weigh(Weights weights, bool writes_lse) {
+    float of_keys = 1;
+    Weights all = weights;
+    if (p_.sinks.data != nullptr) {
+      const float sink = load_element(p_.sinks.data, p_.sinks.dtype, head_ * p_.sinks.strides[0]) * kLog2e;
+      all.reference = fmaxf(weights.reference, sink);
+      of_keys = exp2f(weights.reference - all.reference);
+      all.total = weights.total * of_keys + exp2f(sink - all.reference);
     }
+    factor = all.total == 0 ? 0 : of_keys / all.total;
+    share_of_keys_ = weights.total * factor;
+    if (writes_lse && p_.lse.data != nullptr) *lse_ = (all.reference + log2f(all.total)) / kLog2e;
   }
 
   /// A whole row that a warp holds. The choices are made once, and not for each element.
@@ -122,12 +139,14 @@ class FinalRow {
   }
 
   void* data;
-  float factor;
+  float factor = 0;
 
  private:
   const AttendRules& p_;
   int channels_;
-  float share_of_keys_;
+  int head_;
+  float* lse_;
+  float share_of_keys_ = 0;
 };
 
 __device__ inline int partial_index(const AttendRules& p, const Item& item, int kv_head, int row) {
@@ -149,7 +168,9 @@ __device__ void write_result(const Task& task, int row, Weights weights, float (
     float* partial = partial_row(task, row, weights, lane() == 0);
     for_each_own(sums, task.p.value_dim, [&](float own, int j) { partial[j] = own; });
   } else {
-    FinalRow(task.p, task.item, task.kv_head, row, weights, lane() == 0).put(sums);
+    FinalRow result(task.p, task.item, task.kv_head, row);
+    result.weigh(weights, lane() == 0);
+    result.put(sums);
   }
 }
 

@@ -46,7 +46,7 @@ class FloatAttention {
 
     const float scale = shared_.scales[quad() % kRows];
     typename Gained::Operands gained;
-    unsigned gains = 0;  // Those that `gained` has.
+    unsigned gains = Reader::kIsQuantized ? shared_.first_gains[lane()] : 0;  // Or else those that `gained` has.
     while (index < end) {
       const int first = unit.page.position + unit.first;
       const Range seen{visible.begin - first, min(visible.end, unit.page.position + unit.page.count) - first};
@@ -57,7 +57,7 @@ class FloatAttention {
       const auto plain = [&](int step, unsigned (&q)[4]) { load_queries(walk.list, step, q); };
       if constexpr (Reader::kIsQuantized) {
         reader.keys.spread(reader.key_bits);
-        if (__any_sync(kAllLanes, reader.gains != 0)) {
+        if (__any_sync(kAllLanes, reader.gains != shared_.first_gains[lane()])) {
           if (__any_sync(kAllLanes, reader.gains != gains)) {
             gains = reader.gains;
             Gained::make(task_.p.codecs[0], gains, shared_.unrotated, uniform(task_.end_row - task_.first_row), gained);

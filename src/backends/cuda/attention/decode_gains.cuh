@@ -1,5 +1,5 @@
-// How the decode kernel gives its queries the gains G of a page: it rotates G q afresh whenever they change. That takes
-// no load, and as long for many gains as for one.
+// How the decode kernel gives its queries the gains G of a page: it rotates G q afresh whenever they change, unless
+// they are those of the split's first page. That takes no load, and as long for many gains as for one.
 #pragma once
 
 #include "backends/cuda/attention/decode_queries.cuh"

@@ -1,18 +1,15 @@
 // A warp's attention over pages of int4, on integer tensor cores. integer_products.cuh has the operands.
 #pragma once
 
-#include "backends/cuda/attention/decode_readers.cuh"
-#include "backends/cuda/attention/integer_products.cuh"
-#include "backends/cuda/attention/rotation.cuh"
+#include "backends/cuda/attention/decode_int4_gains.cuh"
 
 namespace longfold::cuda::integers {
 
-/// What the warps of a block share.
-template <int kDim>
-struct Int4Queries {
-  const float (*unrotated)[kDim + 1];
-  const float (*rotated)[kDim];
-  const float* scales;
+/// What a warp keeps in shared memory, since its registers are full.
+struct Int4Notes {
+  Page pages[2 * kWarp];  ///< By visit, round and round.
+  unsigned gains[kWarp];  ///< The codes of those that its queries have now.
+  KeptColumns kept;
 };
 
 constexpr int kOddDim = 96;  ///< Stands for the head sizes from 72 to 96, whose codes have no planes.
@@ -44,48 +41,52 @@ struct OddCodes {
 template <int kDim, int kCodeDim, int kColumnTiles>
 class Int4Attention {
  public:
-  /// `own` is the warp's own shared memory, of 4 kColumnTiles kDim floats.
-  __device__ Int4Attention(const Task& task, Int4Queries<kDim> queries, float* own)
-      : task_(task), queries_(queries), own_(own) {
+  /// The last three are the warp's own shared memory. `own` has 4 kColumnTiles kDim floats, and `columns` kKeptColumns.
+  __device__ Int4Attention(const Task& task, Int4Queries<kDim> queries, float* own, float (*columns)[kDim],
+                           Int4Notes& notes)
+      : task_(task), queries_(queries), own_(own), columns_(columns), notes_(notes) {
     for (Weights& weights : weights_) weights = {kNoScore, 0};
   }
 
-  /// Loads the first page, which needs no query yet.
-  __device__ void start(const Walk& walk) {
-    const Page page = walk.ahead.held(0);
-    load_keys(page.keys, page.keys != nullptr);
-    load_values(page.values, page.keys != nullptr);
+  /// This needs no result of an earlier kernel.
+  __device__ void list_first_pages(const Walk& walk) {
+    notes_.pages[lane()] = walk.ahead.own();
+    notes_.gains[lane()] = ~0U;  // No head has as many words as a warp has lanes.
+    notes_.kept.clear();
+    __syncwarp();
   }
 
-  __device__ void run(Walk& walk) {
-    int index = walk.pages.begin + walk.rank;
-    Page page = walk.ahead.held(0);
+  /// Loads the first page, which needs no query yet.
+  __device__ void start() {
+    load_keys(page(0).keys);
+    load_values(page(0).values);
+  }
+
+  __device__ void run(const Walk& walk) {
     Range visible[kColumnTiles];
 #pragma unroll
     for (int tile = 0; tile < kColumnTiles; ++tile) {
       visible[tile] = task_.visible(min(task_.first_row + result_row(tile), task_.end_row - 1));
     }
-    unsigned taken_gains = ~0U;  // No head has as many words as a warp has lanes.
-    for (int visit = 1; index < walk.pages.end; ++visit) {
-      const Range tokens{page.position, page.position + page.count};
-      index += walk.warps;
-      page = walk.at(visit);
-      if (__any_sync(kAllLanes, gains_ != taken_gains)) prepare_queries(taken_gains = gains_);
+    const int visits = uniform(quotient(walk.pages.end - walk.pages.begin - walk.rank + walk.warps - 1, walk.warps));
+    for (int visit = 0; visit < visits; ++visit) {
+      if ((visit + 1) % kWarp == 0) {
+        page(visit + 1 + lane()) = walk.find(visit + 1 + lane());
+        __syncwarp();
+      }
+      if (__any_sync(kAllLanes, gains_ != notes_.gains[lane()])) prepare_queries(notes_.gains[lane()] = gains_);
 
       float scores[kColumnTiles][kOwnTokens];
       multiply_keys(scores);
-      load_keys(page.keys, index < walk.pages.end);
+      load_keys(page(visit + 1).keys);
 
       unsigned weights[kColumnTiles][2][2];
       float steps[kColumnTiles];
+      weigh(visible, {page(visit).position, page(visit).position + page(visit).count}, scores);
 #pragma unroll
-      for (int tile = 0; tile < kColumnTiles; ++tile) {
-        weigh(tile, {visible[tile].begin - tokens.begin, min(visible[tile].end, tokens.end) - tokens.begin},
-              scores[tile]);
-        steps[tile] = digitise_weights(scores[tile], weights[tile]);
-      }
+      for (int tile = 0; tile < kColumnTiles; ++tile) steps[tile] = digitise_weights(scores[tile], weights[tile]);
       add_values(weights, steps);
-      load_values(page.values, index < walk.pages.end);
+      load_values(page(visit + 1).values);
     }
   }
 
@@ -112,26 +113,12 @@ class Int4Attention {
   static constexpr int kGroups = kCodeDim / 32;
   static constexpr bool kIsOdd = kCodeDim == kOddDim;
 
-  struct Sum {
-    __device__ float operator()(float a, float b) const { return a + b; }
-  };
-  struct Larger {
-    __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
-  };
-
-  /// The eight lanes of a query look after four dimensions of each 32.
-  __device__ static int own_dimension(int group) { return 32 * group + 8 * place_in_quad() + quad() % 2 * 4; }
+  __device__ Page& page(unsigned visit) const { return notes_.pages[visit % (2 * kWarp)]; }
   __device__ int dim() const { return kIsOdd ? task_.p.key_dim : kDim; }
   __device__ float4 own_query(int tile, int group) const {
     return *reinterpret_cast<const float4*>(rotated_ + operand_row(tile) * kDim + own_dimension(group));
   }
 
-  template <typename Join>
-  __device__ static float over_quads(float x, Join join) {
-#pragma unroll
-    for (int gap = 4; gap < kWarp; gap *= 2) x = join(x, __shfl_xor_sync(kAllLanes, x, gap));
-    return x;
-  }
   template <typename Join>
   __device__ static float over_operand_row(float x, Join join) {
 #pragma unroll
@@ -150,7 +137,9 @@ class Int4Attention {
     }
   }
 
-  __device__ void load_keys(const std::byte* head, bool is_wanted) {
+  /// Null is no page, here and for the values.
+  __device__ void load_keys(const std::byte* head) {
+    const bool is_wanted = head != nullptr;
     const std::byte* mean = head + 32 * dim() + 2 * kPageTokens;
     load_gains(gains_, mean + 2 * dim(), dim() / 8, is_wanted);
 #pragma unroll
@@ -161,40 +150,18 @@ class Int4Attention {
     load_codes(keys_, head, is_wanted);
   }
 
-  __device__ void load_values(const std::byte* head, bool is_wanted) { load_codes(values_, head, is_wanted); }
+  __device__ void load_values(const std::byte* head) { load_codes(values_, head, head != nullptr); }
 
   /// Lane l has word l of the codes of the page's gains.
   __device__ void prepare_queries(unsigned gains) {
     rotated_ = queries_.rotated[0];
-    if (__any_sync(kAllLanes, gains != 0)) {
-      rotate_with_gains(gains);
+    if (__any_sync(kAllLanes, gains != queries_.first_gains[lane()])) {
+      Regaining<kDim, kColumnTiles>{task_.p.codecs[0].stages[0], dim(), queries_, notes_.kept, columns_, own_}.run(
+          gains);
       rotated_ = own_;
     }
 #pragma unroll
     for (int tile = 0; tile < kColumnTiles; ++tile) digitise_query(tile);
-  }
-
-  /// R G q is worked out afresh, which takes no load, and as long for many gains as for one.
-  __device__ void rotate_with_gains(unsigned gains) const {
-    constexpr int kPerLane = kDim / kWarp;
-    constexpr core::GainTable kTable = core::kFineGains;
-#pragma unroll 1
-    for (int first = 0; first < 4 * kColumnTiles; first += 4) {
-      float q[4 * kPerLane];
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) {
-        const unsigned code = __shfl_sync(kAllLanes, gains, 4 * i + lane() / 8) >> lane() % 8 * kTable.bits;
-        const float gain = power_of_two(kTable.exponent(code));
-#pragma unroll
-        for (int row = 0; row < 4; ++row)
-          q[row * kPerLane + i] = gain * queries_.unrotated[first + row][i * kWarp + lane()];
-      }
-      rotate<4>(task_.p.codecs[0].stages[0], q, dim(), own_ + first * kDim);
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < 4 * kPerLane; ++i) own_[first * kDim + i * kWarp + lane()] = q[i];
-    }
-    __syncwarp();
   }
 
   __device__ void digitise_query(int tile) {
@@ -258,29 +225,37 @@ class Int4Attention {
     }
   }
 
-  /// Turns scores into weights. `seen` counts from the page's first token.
-  __device__ void weigh(int tile, Range seen, float (&scores)[kOwnTokens]) {
-    if (task_.p.softcap > 0) {
+  /// Turns scores into weights. The tiles take each branch together, so that their work overlaps between branches.
+  __device__ void weigh(const Range (&visible)[kColumnTiles], Range tokens, float (&scores)[kColumnTiles][kOwnTokens]) {
+    const auto for_each_score = [&](auto visit) {
 #pragma unroll
-      for (int i = 0; i < kOwnTokens; ++i) scores[i] = task_.capped(scores[i]);
+      for (int i = 0; i < kColumnTiles * kOwnTokens; ++i)
+        visit(scores[i / kOwnTokens][i % kOwnTokens], i / kOwnTokens, i % kOwnTokens);
+    };
+    if (task_.p.softcap > 0) for_each_score([&](float& score, int, int) { score = task_.capped(score); });
+    bool misses_some = tokens.end - tokens.begin < kPageTokens;
+    for (const Range& own : visible) misses_some |= own.begin > tokens.begin || own.end < tokens.end;
+    if (__any_sync(kAllLanes, misses_some)) {
+      for_each_score([&](float& score, int tile, int i) {
+        const int position = tokens.begin + 8 * i + quad();
+        if (position < visible[tile].begin || position >= min(visible[tile].end, tokens.end)) score = -INFINITY;
+      });
     }
-    if (__any_sync(kAllLanes, seen.begin > 0 || seen.end < kPageTokens)) {
+    float tops[kColumnTiles] = {};
+    for_each_score([&](float score, int tile, int i) { tops[tile] = i == 0 ? score : fmaxf(tops[tile], score); });
+    bool is_any_outgrown = false;
+    for (int tile = 0; tile < kColumnTiles; ++tile) is_any_outgrown |= is_outgrown(weights_[tile], tops[tile]);
+    if (__any_sync(kAllLanes, is_any_outgrown)) {
 #pragma unroll
-      for (int i = 0; i < kOwnTokens; ++i) {
-        if (8 * i + quad() < seen.begin || 8 * i + quad() >= seen.end) scores[i] = -INFINITY;
+      for (int tile = 0; tile < kColumnTiles; ++tile) {
+        const float factor = raise_reference_to(weights_[tile], over_quads(tops[tile], Larger()));
+#pragma unroll
+        for (int i = 0; i < 2 * kSteps; ++i) sums_[tile][i / 2][i % 2] *= factor;
       }
     }
-    Weights& weights = weights_[tile];
-    float top = -INFINITY;
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) top = fmaxf(top, scores[i]);
-    if (__any_sync(kAllLanes, is_outgrown(weights, top))) {
-      const float factor = raise_reference_to(weights, over_quads(top, Larger()));
-#pragma unroll
-      for (int i = 0; i < 2 * kSteps; ++i) sums_[tile][i / 2][i % 2] *= factor;
-    }
-#pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) weights.total += scores[i] = fast_exp2(scores[i] - weights.reference);
+    for_each_score([&](float& score, int tile, int) {
+      weights_[tile].total += score = fast_exp2(score - weights_[tile].reference);
+    });
   }
 
   /// Makes the second operand for each half of the page, and returns what one of its sums is worth.
@@ -329,6 +304,8 @@ class Int4Attention {
   const Task& task_;
   Int4Queries<kDim> queries_;
   float* own_;
+  float (*columns_)[kDim];
+  Int4Notes& notes_;
   const float* rotated_ = nullptr;  ///< The queries, with the gains of the page at hand.
   std::conditional_t<kIsOdd, OddCodes<true>, Codes<kDim, kTiles, 4>> keys_;
   std::conditional_t<kIsOdd, OddCodes<false>, Codes<kDim, kTiles, 4>> values_;

@@ -16,15 +16,23 @@ __device__ uint2 in_two_parts(float x, float y) {
   return {rounded, pack_pair<T>(x - kept.x, y - kept.y)};
 }
 
-/// A row beyond the tile's last stays zeros.
-template <int kPerLane>
-__device__ void load_query(const Task& task, int row, float (&q)[kPerLane]) {
-  const Attend& p = task.p;
-  const SideLayout layout{
-      .step = p.queries.strides[2], .dim = row < task.end_row ? p.key_dim : 0, .dtype = p.queries.dtype};
-  load_vector(layout,
-              static_cast<const std::byte*>(task.queries()) + task.offset(p.queries, row) * size_of(layout.dtype), q);
-}
+/// Where a row's query lies. A row beyond the tile's last has no elements, and so stays zeros.
+struct QuerySource {
+  __device__ QuerySource(const Task& task, int row)
+      : layout{.step = task.p.queries.strides[2],
+               .dim = row < task.end_row ? task.p.key_dim : 0,
+               .dtype = task.p.queries.dtype},
+        first(static_cast<const std::byte*>(task.queries()) +
+              task.offset(task.p.queries, row) * size_of(layout.dtype)) {}
+
+  template <int kPerLane>
+  __device__ void load(float (&q)[kPerLane]) const {
+    load_vector(layout, first, q);
+  }
+
+  SideLayout layout;
+  const std::byte* first;
+};
 
 /// Brings a query into the range of f16 by a power of two, which it returns.
 template <int kPerLane>
@@ -41,13 +49,18 @@ __device__ float normalise(float (&q)[kPerLane]) {
 template <int kPerLane>
 __device__ void place_query(const float (&q)[kPerLane], bool is_f16, int row, int rows, uint4* operands,
                             int steps = 2 * kPerLane) {
+  uint2* own = reinterpret_cast<uint2*>(operands + (lane() / 4 % 2 * rows + row) * 4 + lane() / 8) + lane() / 2 % 2;
+  const auto place_as = [&](auto element) {
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    if (2 * i >= steps) break;
-    const float next = __shfl_down_sync(kAllLanes, q[i], 1);
-    const uint2 parts = is_f16 ? in_two_parts<__half>(q[i], next) : in_two_parts<__nv_bfloat16>(q[i], next);
-    uint4& operand = operands[((2 * i + lane() / 4 % 2) * rows + row) * 4 + lane() / 8];
-    if (lane() % 2 == 0) reinterpret_cast<uint2*>(&operand)[lane() / 2 % 2] = parts;
+    for (int i = 0; i < kPerLane; ++i) {
+      const uint2 parts = in_two_parts<decltype(element)>(q[i], __shfl_down_sync(kAllLanes, q[i], 1));
+      if (lane() % 2 == 0 && 2 * i < steps) own[16 * i * rows] = parts;
+    }
+  };
+  if (is_f16) {
+    place_as(__half());
+  } else {
+    place_as(__nv_bfloat16());
   }
 }
 

@@ -13,11 +13,15 @@ __device__ inline int value_dimension(bool of_codes, int step) {
   return of_codes ? step / 2 * 32 + 4 * quad() + step % 2 * 2 : step / 4 * 64 + 8 * quad() + step % 4 * 2;
 }
 
-/// One, two or four words that are read once. They stay as they are unless they are wanted.
+/// One, two or four words that L1 does not keep, nor L2 after their last use. They stay as they are unless wanted.
 template <int kWords = 4>
-__device__ void load_once(unsigned* words, const std::byte* address, bool is_wanted = true) {
+__device__ void load_once(unsigned* words, const std::byte* address, bool is_wanted = true, bool is_last_use = true) {
   std::uint64_t policy = 0;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if (is_last_use) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
 #define LONGFOLD_LOAD(wanted, operands, ...)                                                   \
   asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, " wanted                              \
                ", 0; @wanted ld.global.L1::no_allocate.L2::cache_hint.L2::128B" operands "; }" \
@@ -39,13 +43,16 @@ __device__ inline void load_or_zero(unsigned* words, const std::byte* address, b
   load_once(words, address, exists);
 }
 
+__device__ inline void prefetch_line(const std::byte* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Starts to bring bytes into L2, for a whole warp. Their address and number are multiples of 16.
 __device__ inline void prefetch(const std::byte* address, int bytes) {
 #if __CUDA_ARCH__ >= 900
   if (lane() == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #else
-  for (int at = 128 * lane(); at < bytes; at += 128 * kWarp)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(address + at));
+  for (int at = 128 * lane(); at < bytes; at += 128 * kWarp) prefetch_line(address + at);
 #endif
 }
 
@@ -63,6 +70,12 @@ __device__ inline void prefetch_page(const ListLayout& layout, const Page& page)
 /// Lane l gets word l of the codes of a head's gains.
 __device__ inline void load_gains(unsigned& word, const std::byte* codes, int words, bool is_wanted = true) {
   load_once<1>(&word, codes + 4 * lane(), is_wanted && lane() < words);
+}
+
+/// Of one channel, from those words. The whole warp calls this.
+__device__ inline float gain_in(const core::GainTable& table, unsigned words, int channel) {
+  const unsigned bit = channel * table.bits;
+  return power_of_two(table.exponent(__shfl_sync(kAllLanes, words, bit / 32) >> bit % 32));
 }
 
 /// A warp's way through a list, which it shares with the others from `first_warp` to `end_warp`. They take the units of

@@ -33,6 +33,21 @@ __device__ inline bool has_low_bytes() { return quad() % 2 == 1; }
 __device__ inline float to_results(float x) { return __shfl_sync(kAllLanes, x, 8 * place_in_quad()); }
 __device__ inline float joined(int high, int low) { return static_cast<float>(256 * high + low); }
 
+struct Sum {
+  __device__ float operator()(float a, float b) const { return a + b; }
+};
+struct Larger {
+  __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+/// Over the eight lanes that have a row's results.
+template <typename Join>
+__device__ float over_quads(float x, Join join) {
+#pragma unroll
+  for (int gap = 4; gap < kWarp; gap *= 2) x = join(x, __shfl_xor_sync(kAllLanes, x, gap));
+  return x;
+}
+
 /// The first operand, from a word with eight codes for each of its rows g and 8 + g.
 __device__ inline void levels_of(unsigned upper_row, unsigned lower_row, unsigned (&levels)[4]) {
   const unsigned words[4] = {upper_row << 4, lower_row << 4, upper_row, lower_row};

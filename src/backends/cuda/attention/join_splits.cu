@@ -6,6 +6,7 @@ namespace longfold::cuda {
 namespace {
 
 constexpr int kThreads = 128;
+constexpr int kBlocksPerMultiprocessor = 8;
 
 /// A launch costs the host more with larger parameters, so this one leaves out the formats, and a table that it lacks.
 template <bool kHasTable>
@@ -23,25 +24,28 @@ struct Join<true> : AttendRules {
 /// Adds up a row's splits in order. A thread takes a dimension, and each lane of a warp the weights of one split
 /// in 32.
 __device__ void join_row(const AttendRules& p, const Item& item, int kv_head, int row) {
-  constexpr int kAtOnce = 8;
-  const int first = partial_index(p, item, kv_head, row);
-  const int splits = item.splits;
-  const auto weights_of = [&](int split) {
-    return split < splits ? p.partial_weights[first + split] : float2{kNoScore, 0};
-  };
+  constexpr int kAtOnce = 16;
   const int j = blockIdx.z * kThreads + threadIdx.x;
-  if (j - lane() >= p.value_dim) return;
-  const float* own = p.partial_sums + std::int64_t{first} * p.value_dim + min(j, p.value_dim - 1);
+  if (uniform(j - lane()) >= p.value_dim) return;
+  const int first = partial_index(p, item, kv_head, row);
+  const int splits = uniform(item.splits);
+  const int dim = uniform(p.value_dim);
+  const float2* own_weights = p.partial_weights + first + lane();
+  const float* own = p.partial_sums + std::int64_t{first} * dim + min(j, dim - 1);
+  FinalRow result(p, item, kv_head, row);
+  // Or the compiler would work each address out from the parameters, just before its load.
+  asm volatile("" : "+l"(own_weights), "+l"(own), "+l"(result.data));
+  wait_for_earlier_kernels();
   Weights state{kNoScore, 0};
   float sum = 0;
   for (int split = 0; split < splits; split += kWarp) {
-    const float2 weights = weights_of(split + lane());
-    float sums[kWarp];
     const int count = splits - split;
+    const float2 weights = lane() < count ? __ldcg(own_weights + split) : float2{kNoScore, 0};
+    float sums[kWarp];
 #pragma unroll
     for (int i = 0; i < kWarp; ++i) {
-      if (i % kAtOnce == 0 && i >= count) break;
-      sums[i] = i < count ? own[(split + i) * p.value_dim] : 0;
+      if (i == kAtOnce && i >= count) break;
+      sums[i] = __ldcg(own + min(split + i, splits - 1) * dim);  // Those beyond the last have no weight.
     }
     const float top = fmaxf(state.reference, warp_max(weights.x));
     const float factor = fast_exp2(state.reference - top);
@@ -50,49 +54,61 @@ __device__ void join_row(const AttendRules& p, const Item& item, int kv_head, in
     sum *= factor;
 #pragma unroll
     for (int i = 0; i < kWarp; ++i) {
-      if (i % kAtOnce == 0 && i >= count) break;
+      if (i == kAtOnce && i >= count) break;
       sum += __shfl_sync(kAllLanes, weight, i) * sums[i];
     }
   }
-  const FinalRow result(p, item, kv_head, row, state, j == 0);
-  if (j < p.value_dim) result.put(j, sum);
+  result.weigh(state, j == 0);
+  if (j < dim) result.put(j, sum);
 }
 
-/// Ends a paged call: fills the results that no row has, and readies the plan for the next layer.
-__device__ void end_paged_call(const AttendRules& p) {
-  const bool is_void = lacks_plan(p) || p.device_plan->is_void;
-  const std::int64_t heads = p.heads * p.group;
-  const std::int64_t first = is_void ? 0 : p.device_plan->used_queries * heads;
-  const std::int64_t end = p.queries_to_fill * heads;
-  const int block = blockIdx.y * gridDim.x + blockIdx.x;
-  wait_for_earlier_kernels();
-  if (block == 0 && threadIdx.x == 0) p.device_plan->blocks_taken = 0;
-  for (std::int64_t row = first + block; row < end; row += gridDim.x * gridDim.y) {
-    for (int j = threadIdx.x; j < p.value_dim; j += kThreads) {
-      store_element(p.out.data, p.out.dtype, row * p.value_dim + j, is_void ? NAN : 0);
-    }
-    if (p.lse.data != nullptr && threadIdx.x == 0) static_cast<float*>(p.lse.data)[row] = is_void ? NAN : -INFINITY;
+/// The rows of a paged call's results, [query][head], that no item has.
+struct Filling {
+  __device__ explicit Filling(const AttendRules& p) {
+    if (p.queries_to_fill == 0 || blockIdx.z > 0) return;
+    const std::int64_t heads = p.heads * p.group;
+    is_void = lacks_plan(p) || p.device_plan->is_void;
+    first = (is_void ? 0 : p.device_plan->used_queries * heads) + blockIdx.y * gridDim.x + blockIdx.x;
+    end = p.queries_to_fill * heads;
   }
-}
 
-/// The grid is [split row, KV head, 128 dimensions].
+  __device__ void run(const AttendRules& p) const {
+    for (std::int64_t row = first; row < end; row += gridDim.x * gridDim.y) {
+      wait_for_earlier_kernels();
+      for (int j = threadIdx.x; j < p.value_dim; j += kThreads) {
+        store_element(p.out.data, p.out.dtype, row * p.value_dim + j, is_void ? NAN : 0);
+      }
+      if (p.lse.data != nullptr && threadIdx.x == 0) static_cast<float*>(p.lse.data)[row] = is_void ? NAN : -INFINITY;
+    }
+  }
+
+  std::int64_t first = 0;  ///< The block's own.
+  std::int64_t end = 0;
+  bool is_void = false;
+};
+
+/// The grid is [split row, KV head, 128 dimensions]. A block with nothing to do leaves at once, and the others are
+/// small, since the next attention needs whole multiprocessors.
 template <bool kHasTable>
-__global__ void __launch_bounds__(kThreads) join(const __grid_constant__ Join<kHasTable> p) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) join(const __grid_constant__ Join<kHasTable> p) {
   // A later call may read a new plan before it waits for anything, so it must not start until the plan is whole.
   if (p.device_plan != nullptr && !p.is_planned) wait_for_earlier_kernels();
   wait_for_table(p);
   const Item* items = p.all_items();
-  const int split_rows = plan_of(p).split_rows;
+  const int split_rows = uniform(plan_of(p).split_rows);
+  const Filling filling(p);
   for (int index = blockIdx.x; index < split_rows; index += gridDim.x) {
     const bool is_step = p.step_tiles > 0;  // All of its rows are listed, split or not.
     const int of_step = quotient(index, p.group);
     const Item item = is_step ? step_item(p, reinterpret_cast<const StepRow*>(items)[of_step], of_step)
                               : items[last_at_most(p.items, index, [&](int i) { return items[i].first_split_row; })];
-    wait_for_earlier_kernels();
-    if (item.splits > 1)
-      join_row(p, item, p.first_head + blockIdx.y, index - (is_step ? of_step * p.group : item.first_split_row));
+    const int row = index - (is_step ? of_step * p.group : item.first_split_row);
+    if (uniform(item.splits) > 1) join_row(p, item, p.first_head + blockIdx.y, row);
   }
-  if (p.queries_to_fill > 0 && blockIdx.z == 0) end_paged_call(p);
+  filling.run(p);
+  if (blockIdx.x + blockIdx.y + blockIdx.z + threadIdx.x > 0) return;
+  wait_for_earlier_kernels();                                  // The next kernel waits for this one alone.
+  if (p.queries_to_fill > 0) p.device_plan->blocks_taken = 0;  // For the next layer.
 }
 
 }  // namespace

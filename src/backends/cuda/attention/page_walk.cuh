@@ -125,6 +125,7 @@ class PagesAhead {
     };
     return {pointer(own_.keys), pointer(own_.values), of_visit(own_.position), of_visit(own_.count)};
   }
+  __device__ const Page& own() const { return own_; }
 
  private:
   Page own_{};

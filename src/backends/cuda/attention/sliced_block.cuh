@@ -1,4 +1,4 @@
-// What the warps of the sliced kernel do together. For each unit of tokens:
+// What the warps of the sliced kernel share. sliced_int4.cuh has the steps for int4. For any other unit of tokens:
 //
 //   1. Warp w multiplies its slice of the keys with that of all queries, and leaves these partial scores for all.
 //   2. Some lanes for each row add them up and take the softmax, four tokens each.
@@ -11,6 +11,7 @@
 
 namespace longfold::cuda {
 
+constexpr int kUnitTokens = 32;
 constexpr int kSliceDim = 64;
 constexpr int kSliceGroups = kSliceDim / 32;
 constexpr int kMostSlices = core::kMaxDim / kSliceDim;
@@ -18,13 +19,28 @@ constexpr int kMostSlices = core::kMaxDim / kSliceDim;
 __device__ inline int slice_count() { return blockDim.x / kWarp; }
 __device__ inline int first_of_group(int group) { return kSliceDim * warp() + 32 * group; }
 
-/// All of a page of int4 but its codes. From `key_scales` on it lies as in the page, so the gains follow the mean.
-struct Int4Tail {
-  static constexpr int kScaleQuads = 2 * kPageTokens / sizeof(uint4);
+constexpr int kMostBatchPages = 8;  ///< Their means are the columns of one product.
+__device__ inline int batch_pages() { return min(slice_count(), kMostBatchPages); }
 
-  uint4 value_scales[kScaleQuads];
-  uint4 key_scales[kScaleQuads];
-  uint4 mean_and_gains[(2 * core::kMaxDim + core::kFineGains.code_bytes(core::kMaxDim)) / sizeof(uint4)];
+/// A reference lies this far below the largest score, so that f16 keeps a long tail of small weights.
+constexpr float kHeadroom = 8;
+
+/// The scale of a bad latent is NaN, which must not reach the rows that do not see it.
+__device__ inline float scaled_weight(float weight, float scale) { return weight == 0 ? 0 : weight * scale; }
+
+/// Of one row over one page of int4.
+struct alignas(16) PageSummary {
+  Weights weights;
+  float step;  ///< What one of its sums is worth.
+};
+
+/// What the warps know of one page of a batch.
+template <int kRows>
+struct Int4Page {
+  uint4 weights[kRows * 8];  ///< As second operands: [row][high or low bytes][t][half][even or odd tokens].
+  PageSummary summaries[kRows];
+  float offsets[kMostSlices][kRows];  ///< The product of each slice of a query with the page's mean.
+  bool has_same_gains;                ///< As the first page of the run.
 };
 
 /// Its arrays of no fixed size follow it.
@@ -34,8 +50,9 @@ struct alignas(16) SlicedMemory {
 
   static constexpr int bytes(int slices) {
     const int width = kSliceDim * slices;
-    const int floats = kRows * (width + kPadding) + slices * std::max(kRows * kPageTokens, width);
-    return sizeof(SlicedMemory) + floats * sizeof(float);
+    const std::size_t work = std::max(slices * std::max(kRows * kUnitTokens, width) * sizeof(float),
+                                      std::min(slices, +kMostBatchPages) * sizeof(Int4Page<kRows>));
+    return sizeof(SlicedMemory) + kRows * ((width + kPadding) * sizeof(float) + 2 * width) + work;
   }
 
   __device__ static int width() { return kSliceDim * slice_count(); }
@@ -43,10 +60,13 @@ struct alignas(16) SlicedMemory {
   __device__ uint4* queries() { return reinterpret_cast<uint4*>(this + 1); }
   /// Of the run of pages that has just ended, in the place of the queries.
   __device__ float* sums(int row) { return reinterpret_cast<float*>(this + 1) + row * (width() + kPadding); }
-  /// [slice][row][piece of four tokens]
-  __device__ float4* scores() { return reinterpret_cast<float4*>(sums(kRows)); }
-  /// For a rotation, in the place of the scores.
-  __device__ float* buffer() { return sums(kRows) + warp() * width(); }
+  /// The queries in two bytes each, as `place_digits` leaves them.
+  __device__ uint4* digits() { return reinterpret_cast<uint4*>(sums(kRows)); }
+  /// [slice][row][piece of four tokens]. The next two take their place.
+  __device__ float4* scores() { return reinterpret_cast<float4*>(digits() + 8 * kRows * slice_count()); }
+  __device__ Int4Page<kRows>* batch() { return reinterpret_cast<Int4Page<kRows>*>(scores()); }
+  /// For a rotation.
+  __device__ float* buffer() { return reinterpret_cast<float*>(scores()) + warp() * width(); }
 
   __device__ void list_page(const Task& task, int list, Range run, int visit) {
     const int index = run.begin + visit;
@@ -62,15 +82,13 @@ struct alignas(16) SlicedMemory {
 
   Page pages[kWarp];         ///< The next of the run, round and round.
   uint4 weights[kRows * 8];  ///< As second operands: a lane loads one of each 32.
-  Int4Tail tails[3];         ///< Of the page at hand and the next two, round and round.
   Weights totals[kRows];
   Range visible[kRows];
   float scales[kRows];
-  float offsets[kRows][kMostSlices];  ///< For integers: the product of each slice with the page's mean.
-  float factors[kRows];               ///< For the sums before the unit at hand,
-  float shares[kRows];                ///< the sum of that unit's weights,
-  float steps[kRows];                 ///< and for integers what one of its sums is worth.
-  float folded_reference[kRows];      ///< Of the sums of all earlier runs.
+  float query_steps[kRows];       ///< For integers: what one of a score's products is worth.
+  float factors[kRows];           ///< For the sums before the unit at hand,
+  float shares[kRows];            ///< and the sum of that unit's weights.
+  float folded_reference[kRows];  ///< Of the sums of all earlier runs.
   int next_block;
 };
 
@@ -117,8 +135,6 @@ struct RowSoftmax {
   /// Turns products into weights. Token i is at `position(i)`, and exists before `end`.
   template <typename Position>
   __device__ void weigh(Position position, int end) {
-    // The reference lies this far below the largest score, so that f16 keeps a long tail of small weights.
-    constexpr float kHeadroom = 8;
     const Weights before = shared.totals[row];
     const Range visible = shared.visible[row];
     for (float& score : x) score *= shared.scales[row];
@@ -147,8 +163,7 @@ struct RowSoftmax {
     shared.shares[row] = share;
   }
 
-  /// The scale of a bad latent is NaN, which must not reach the rows that do not see it.
-  __device__ void scale_weight(int i, float scale) { x[i] = x[i] == 0 ? 0 : x[i] * scale; }
+  __device__ void scale_weight(int i, float scale) { x[i] = scaled_weight(x[i], scale); }
 
   const Task& task;
   SlicedMemory<kRows>& shared;

@@ -10,8 +10,6 @@
 
 namespace longfold::cuda {
 
-constexpr int kUnitTokens = 32;
-
 /// A group's pairs of 16-bit numbers.
 using GroupPairs = unsigned[4][4];
 

@@ -86,7 +86,8 @@ void step(Call& call, const core::StepCall& step) {
                  .ageings = params.is_replayed && step.cold.is_quantized() ? call.scratch<Job>(params.items) : nullptr,
                  .cold_list = step.cold.is_quantized() ? kQuantizedList : kExactList,
                  .deals_warps = kernel.deals_warps,
-                 .cold_load = costs.page_loads[kQuantizedList]};
+                 .cold_load = costs.page_loads[kQuantizedList],
+                 .detour = kernel.detour};
 
   const std::vector<StepRow> rows = split_rows(step, params, costs);
   set_table(call, params, std::as_bytes(std::span(rows)));

@@ -2,7 +2,7 @@
 // the block that will read the last page first stores its head of the new token there.
 #pragma once
 
-#include "backends/cuda/attention/page_walk.cuh"
+#include "backends/cuda/attention/attend_task.cuh"
 #include "backends/cuda/attention/schedule.h"
 #include "backends/cuda/attention/tokens.cuh"
 
@@ -24,10 +24,18 @@ __device__ inline Item step_item(const AttendRules& p, const StepRow& row, int i
   return item;
 }
 
-/// A block's part in a step. It lies in shared memory.
+/// A block's item, and its part in a step if this is one. It lies in shared memory, where an item's members are a tenth
+/// as far away as in the table.
 struct BlockStep {
   /// The whole block calls this.
   __device__ const Item& begin(const Attend& p, int block) {
+    if (p.step_tiles == 0) {
+      const auto* listed = reinterpret_cast<const uint4*>(&Task::item_of(p, block));
+      if (threadIdx.x < sizeof(Item) / sizeof(uint4))
+        reinterpret_cast<uint4*>(&item)[threadIdx.x] = listed[threadIdx.x];
+      __syncthreads();
+      return item;
+    }
     const auto* rows = reinterpret_cast<const StepRow*>(items_of(p));
     const int found =
         last_at_most(p.items, quotient(block, p.heads * p.step_tiles), [&](int i) { return rows[i].first_split; });
@@ -77,6 +85,7 @@ struct BlockStep {
     if (is_quantized) made.lists[kQuantizedList] = list_of(pages.cold, {});
     made.lists[kExactList] = list_of(is_quantized ? pages.prefix : pages.cold, pages.hot);
     if (p.step.deals_warps) deal_out_warps(made, {p.step.cold_load, 1, 1});
+    set_exact_pages_apart(made, p.step.cold_load, p.step.detour);
     item = made;
     state = row.state;
     index = row_index;

@@ -7,15 +7,24 @@
 
 namespace longfold::cuda {
 
-/// The loads leave together, before any is looked at.
+/// `x` must hold zeros. The loads leave together, before any is looked at.
 template <int kPerLane>
 __device__ void load_vector(const SideLayout& source, const std::byte* row, float (&x)[kPerLane]) {
-  const auto load_as = [&](DType dtype) {
-    for_each_own(x, source.dim, [&](float& own, int j) { own = load_element(row, dtype, j * source.step); });
-  };
-  if (source.dtype == DType::kF16) load_as(DType::kF16);
-  if (source.dtype == DType::kBF16) load_as(DType::kBF16);
-  if (source.dtype == DType::kF32) load_as(DType::kF32);
+  if (source.dtype == DType::kF32) {
+    for_each_own(x, source.dim, [&](float& own, int j) { own = reinterpret_cast<const float*>(row)[j * source.step]; });
+    return;
+  }
+  unsigned short bits[kPerLane] = {};
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    const int j = i * kWarp + lane();
+    if (j < source.dim) bits[i] = reinterpret_cast<const unsigned short*>(row)[j * source.step];
+  }
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) {
+    x[i] = source.dtype == DType::kF16 ? __half2float(__ushort_as_half(bits[i]))
+                                       : __uint_as_float(unsigned{bits[i]} << 16);
+  }
 }
 
 template <int kPerLane>
