@@ -104,7 +104,7 @@ TEST_P(KeyGains, TheScaleOfARopePairDoesNotMatter) {
 }
 
 TEST_P(KeyGains, ManyLargeOrSmallChannelsDoNotMatter) {
-  for (const auto& [count, factor] : {std::pair(20, 64.0F), {20, 1 / 64.0F}, {64, 64.0F}, {100, 64.0F}}) {
+  for (const auto& [count, factor] : {std::pair(20, 64.0F), {20, 1 / 64.0F}, {40, 64.0F}, {64, 64.0F}, {100, 64.0F}}) {
     SCOPED_TRACE(::testing::Message() << count << " times " << factor);
     std::vector<int> channels(count);
     for (int i = 0; i < count; ++i) channels[i] = 5 * i % kDim;

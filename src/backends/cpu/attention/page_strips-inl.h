@@ -202,11 +202,14 @@ class PageStrips {
     }
     const float harmonic = 1 / mean_of([](Floats x) HWY_ATTR { return hn::Div(splat(1), x); });
     const float largest = hn::ReduceMax(kFloats, most);
-    // A median above this would make the least channel stand out, or the spread too wide.
-    const float spread = mean_of([](Floats x) HWY_ATTR { return x; }) / harmonic;
+    const float mean = mean_of([](Floats x) HWY_ATTR { return x; });
+    // A median beyond these would make the least channel stand out, or the spread too wide.
+    const float least_median = mean / core::kWidestSpread;
+    const float spread = mean / harmonic;
     const float most_median =
         std::min(hn::ReduceMin(kFloats, least) / core::kSmallRatio, harmonic * std::sqrt(core::kWidestSpread / spread));
-    return share_above(largest / core::kLargeRatio) > 0.25F && share_above(most_median) < 0.5F;
+    return share_above(largest / core::kLargeRatio) > 0.25F && share_above(least_median) > 0.5F &&
+           share_above(most_median) < 0.5F;
   }
 
   int dim_;
