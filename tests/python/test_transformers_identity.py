@@ -23,7 +23,7 @@ import longfold as lf
 from longfold.transformers import enable
 from longfold.transformers._admission import text_decoder
 from longfold.transformers._checksums import quick_checksums, tensor_digest
-from longfold.transformers._fingerprint import hooks_digest
+from longfold.transformers._hooks import hooks_digest
 from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._marks import embedding_marks
 from longfold.transformers._survey import Survey

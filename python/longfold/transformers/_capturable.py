@@ -9,7 +9,7 @@ import torch
 from torch.nn.modules import module as nn_module
 
 from longfold._options import dtype_name
-from longfold.transformers._fingerprint import home
+from longfold.transformers._hooks import home
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._rope import changes_with_length
 from longfold.transformers._wrappers import MethodWrapper

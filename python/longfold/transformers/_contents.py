@@ -8,7 +8,7 @@ import torch
 import longfold as lf
 from longfold.transformers._columns import Jumps
 from longfold.transformers._damage import Damage
-from longfold.transformers._fingerprint import Hooks
+from longfold.transformers._hooks import Hooks
 from longfold.transformers._marks import UNKNOWN
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._states import States

@@ -21,8 +21,9 @@ from longfold._cache import Path
 from longfold._formats import Formats
 from longfold.transformers._contents import Contents
 from longfold.transformers._damage import Damage
-from longfold.transformers._fingerprint import Hooks, fingerprint
+from longfold.transformers._fingerprint import fingerprint
 from longfold.transformers._geometry import Geometry, State
+from longfold.transformers._hooks import Hooks
 from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._mixed import MixedCache, MixedSequence, PartKey
 from longfold.transformers._recipe import Recipe

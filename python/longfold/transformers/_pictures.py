@@ -11,7 +11,7 @@ from transformers import GenerationMixin
 
 from longfold.transformers._active import parameter_names
 from longfold.transformers._checksums import tensor_digest
-from longfold.transformers._fingerprint import hooks_digest
+from longfold.transformers._hooks import hooks_digest
 from longfold.transformers._identity import Look, model_digest
 from longfold.transformers._marks import UNKNOWN, as_marks
 
