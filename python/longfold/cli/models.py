@@ -142,6 +142,6 @@ def _hub_problem(name: str) -> str | None:
         if error.response.status_code in (401, 403, 404):
             return "there is no such folder, and the model hub has no such model or does not grant access to it"
         return f"it is not on this machine, and the model hub answered with status {error.response.status_code}"
-    except Exception as error:  # The hub client's releases use different HTTP libraries.
+    except Exception as error:  # The hub client passes on its HTTP library's own errors.
         return f"it is not on this machine, and the model hub cannot be reached ({type(error).__name__})"
     return None
