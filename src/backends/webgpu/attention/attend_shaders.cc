@@ -11,7 +11,7 @@ namespace {
 constexpr int kExchangeItems = 512;
 /// The most workgroup memory of ops/attend.wgsl beside its queries, levels and flips: the exchange, reductions and the
 /// rest.
-constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 448;
+constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 576;
 
 int level_pairs(const core::SideFormat& side) { return has_table(side) ? 1 << 2 * side.stages()[0].grid.bits : 0; }
 

@@ -9,7 +9,8 @@ const QUERIES_AT_ONCE = EXCHANGE_ITEMS / KEY_DIM;
 const CHUNK_SLICES = 32u;
 const CHUNKS = (QUERY_SLICES + CHUNK_SLICES - 1u) / CHUNK_SLICES;
 
-alias GainCodes = array<vec4u, GAIN_PIECES>;
+// The first four pieces, with the bits of any others in the last. As with a `Group`, no loop may index them.
+alias GainCodes = array<vec4u, 4>;
 
 var<workgroup> found_gains: atomic<u32>;
 var<workgroup> uniform_word: u32;
@@ -17,21 +18,20 @@ var<workgroup> uniform_word: u32;
 var<workgroup> needs_gains: array<u32, THREADS / 16u>;
 var<workgroup> gained_steps: array<mat2x4f, THREADS / 16u>;
 
+fn gain_piece(page: Page, i: u32) -> vec4u {
+    return key_piece(page.slab, page.at + KEY_GAINS + min(i, GAIN_PIECES - 1u));
+}
+
 fn gain_codes(page: Page) -> GainCodes {
-    var codes = GainCodes();
-    for (var i = 0u; i < GAIN_PIECES; i++) {
-        codes[i] = key_piece(page.slab, page.at + KEY_GAINS + i);
+    var codes = GainCodes(gain_piece(page, 0u), gain_piece(page, 1u), gain_piece(page, 2u), gain_piece(page, 3u));
+    for (var i = 4u; i < GAIN_PIECES; i++) {
+        codes[3] |= gain_piece(page, i);
     }
     return codes;
 }
 
-fn has_gains(all_codes: GainCodes) -> bool {
-    var codes = all_codes;
-    var bits = vec4u();
-    for (var i = 0u; i < GAIN_PIECES; i++) {
-        bits |= codes[i];
-    }
-    return any(bits != vec4u());
+fn has_gains(codes: GainCodes) -> bool {
+    return any((codes[0] | codes[1] | codes[2] | codes[3]) != vec4u());
 }
 
 // Each thread looks at the page of one span, whose codes are on their way while the queries are rotated.
@@ -81,7 +81,7 @@ fn find_queries_with_gains(thread: u32, page: Page, has_tokens: bool) -> u32 {
 // As `core::GainTable::exponent_at`.
 fn gain_at(page: Page, j: u32) -> f32 {
     let bit = j * GAIN_BITS;
-    let code = pick(key_piece(page.slab, page.at + KEY_GAINS + bit / 128u), bit / 32u % 4u) >> (bit % 32u);
+    let code = pick(gain_piece(page, bit / 128u), bit / 32u % 4u) >> (bit % 32u);
     let exponent = GAIN_STEP * ((code + GAINS_BELOW_ONE) % (1u << GAIN_BITS) - GAINS_BELOW_ONE);
     return bitcast<f32>((127u + exponent) << 23u);
 }
@@ -181,6 +181,23 @@ fn own_digits(workgroup: Workgroup, thread: u32, step: Step, page: Page, query: 
     return digits;
 }
 
+// A slice of the group whose first two are `owner`'s.
+fn gained_digits(owner: u32, slice: u32) -> Digits {
+    let at = owner + slice / 2u + slice % 2u * 2u * THREADS;
+    return Digits(exchange[at], exchange[at + THREADS]);
+}
+
+fn add_gained_quarter(products: ptr<function, Products>, group: ptr<function, Group>, owner: u32, stage: u32,
+                      quarter: u32) {
+    let grid = key_grid(stage);
+    let slices = group_slices(grid.bits);
+    let slice = quarter * slices / 4u;
+    add_products(products, gained_digits(owner, slice), slice_levels(grid, group, slice));
+    if slices == 8u {
+        add_products(products, gained_digits(owner, slice + 1u), slice_levels(grid, group, slice + 1u));
+    }
+}
+
 fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, step: Step, page: Page, query: u32, part: Part, stage: u32,
                            mean_share: ptr<function, vec4f>) -> mat4x4f {
     let quad = thread % 16u;
@@ -202,16 +219,20 @@ fn stage_scores_with_gains(workgroup: Workgroup, thread: u32, step: Step, page: 
         workgroupBarrier();
         for (var g = first_group + part.index; g < end; g += part.count) {
             var group = next;
-            if g + part.count < end {
-                next = key_group(column, stage, g + part.count);
+            let has_more = g + part.count < end;
+            let coming = select(g, g + part.count, has_more);
+            if !reloads_by_rows(grid.bits) && has_more {
+                next = key_group(column, stage, coming);
             }
             let owner = thread - quad + (g - first_group) * slices / 2u;
-            if after_loads(g) {
-                for (var slice = 0u; slice < slices; slice++) {
-                    let at = owner + slice / 2u + slice % 2u * 2u * THREADS;
-                    add_products(&products, Digits(exchange[at], exchange[at + THREADS]), slice_levels(grid, &group, slice));
-                }
-            }
+            add_gained_quarter(&products, &group, owner, stage, 0u);
+            reload_key_row(&next, column, stage, coming, 0u);
+            add_gained_quarter(&products, &group, owner, stage, 1u);
+            reload_key_row(&next, column, stage, coming, 1u);
+            add_gained_quarter(&products, &group, owner, stage, 2u);
+            reload_key_row(&next, column, stage, coming, 2u);
+            add_gained_quarter(&products, &group, owner, stage, 3u);
+            reload_key_row(&next, column, stage, coming, 3u);
         }
     }
     return scale_columns(unscaled_scores(products, grid, part, gained_steps[thread / 16u]), unpack_scales(scale_words, quad));

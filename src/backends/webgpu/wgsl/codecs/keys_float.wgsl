@@ -2,7 +2,13 @@
 
 fn load_key_tables(thread: u32) {}
 
-fn key_mean_share(page: Page, quad: u32, query: u32) -> vec4f {
+alias FirstKeys = bool;
+
+fn load_first_keys(page: Page, quad: u32, part: Part) -> FirstKeys {
+    return false;
+}
+
+fn key_mean_share(page: Page, quad: u32, query: u32, unused: FirstKeys) -> vec4f {
     return vec4f();
 }
 
@@ -31,7 +37,7 @@ fn add_dimensions(scores: ptr<function, mat4x4f>, query: u32, j: u32, dimensions
     add_outer_product(scores, query_item(query, j + 3u), dimensions[3]);
 }
 
-fn key_scores(page: Page, quad: u32, query: u32, part: Part) -> mat4x4f {
+fn key_scores(page: Page, quad: u32, query: u32, part: Part, unused: FirstKeys) -> mat4x4f {
     let offset = select(vec4f(), bitcast<vec4f>(query_item(query, QUERY_OFFSET)), part.index == 0u);
     var scores = mat4x4(offset, offset, offset, offset);
     for (var j = KEY_STRETCH * part.index; j < KEY_DIM; j += KEY_STRETCH * part.count) {

@@ -2,7 +2,13 @@
 
 fn load_value_levels(thread: u32) {}
 
-fn value_scales(page: Page, quad: u32) -> mat2x4f {
+alias ScaleWords = bool;
+
+fn load_value_scales(page: Page, quad: u32) -> ScaleWords {
+    return false;
+}
+
+fn value_scales(unused: ScaleWords, quad: u32) -> mat2x4f {
     return mat2x4(vec4(1.0), vec4(1.0));
 }
 

@@ -16,12 +16,16 @@ fn level_size(stage: u32) -> f32 {
     return VALUE_HEADROOM * select(128.0f, 1.0f, VALUE_UNIFORM[stage]);
 }
 
-fn stage_scales(page: Page, quad: u32, stage: u32) -> vec4f {
-    return unpack_scales(value_piece(page.slab, page.at + VALUE_SCALES[stage] + quad / 2u), quad) * level_size(stage);
+// Of the first stage and of the last.
+alias ScaleWords = array<vec4u, 2>;
+
+fn load_value_scales(page: Page, quad: u32) -> ScaleWords {
+    let at = page.at + quad / 2u;
+    return array(value_piece(page.slab, at + VALUE_SCALES[0]), value_piece(page.slab, at + VALUE_SCALES[1]));
 }
 
-fn value_scales(page: Page, quad: u32) -> mat2x4f {
-    return mat2x4(stage_scales(page, quad, 0u), stage_scales(page, quad, VALUE_STAGES - 1u));
+fn value_scales(words: ScaleWords, quad: u32) -> mat2x4f {
+    return mat2x4(unpack_scales(words[0], quad) * level_size(0u), unpack_scales(words[1], quad) * level_size(1u));
 }
 
 // What `sum_values` counts in.
@@ -54,14 +58,27 @@ fn groups_of_half_page(stage: u32) -> u32 {
     return 8u / group_slices(VALUE_BITS[stage]);
 }
 
+struct GroupPlace {
+    column: Page,
+    group: u32,
+}
+
 // `index` counts the groups of the step's pages.
-fn value_group(share: ValueShare, index: u32, column: u32, stage: u32) -> Group {
+fn place_of_values(share: ValueShare, index: u32, column: u32, stage: u32) -> GroupPlace {
     let groups = 2u * groups_of_half_page(stage);
-    var top = value_page(tables[share.spans + index / groups], share.head);
-    top.at += column;
-    let g = index % groups;
-    return Group(value_row(top, stage, g, 0u), value_row(top, stage, g, 1u), value_row(top, stage, g, 2u),
-                 value_row(top, stage, g, 3u));
+    let page = value_page(tables[share.spans + index / groups], share.head);
+    return GroupPlace(Page(page.slab, page.at + column, page.tokens), index % groups);
+}
+
+fn value_group(place: GroupPlace, stage: u32) -> Group {
+    return Group(value_row(place.column, stage, place.group, 0u), value_row(place.column, stage, place.group, 1u),
+                 value_row(place.column, stage, place.group, 2u), value_row(place.column, stage, place.group, 3u));
+}
+
+fn reload_value_row(next: ptr<function, Group>, place: GroupPlace, stage: u32, i: u32) {
+    if reloads_by_rows(VALUE_BITS[stage]) {
+        (*next)[i] = value_row(place.column, stage, place.group, i);
+    }
 }
 
 fn weight_digits(at: u32) -> Digits {
@@ -72,7 +89,19 @@ alias FirstValues = Group;
 
 fn first_values(share: ValueShare, column: u32, stage: u32) -> FirstValues {
     let half_page = min(share.first_half_page, share.end_half_page - 1u);
-    return value_group(share, half_page * groups_of_half_page(stage), column, stage);
+    return value_group(place_of_values(share, half_page * groups_of_half_page(stage), column, stage), stage);
+}
+
+// `at` is the place in `exchange` of the group's first weights.
+fn add_value_quarter(products: ptr<function, Products>, group: ptr<function, Group>, at: u32, stage: u32,
+                     quarter: u32) {
+    let grid = value_grid(stage);
+    let slices = group_slices(grid.bits);
+    let slice = quarter * slices / 4u;
+    add_products(products, weight_digits(at + slice), slice_levels(grid, group, slice));
+    if slices == 8u {
+        add_products(products, weight_digits(at + slice + 1u), slice_levels(grid, group, slice + 1u));
+    }
 }
 
 fn sum_values(share: ValueShare, column: u32, stage: u32, first: FirstValues) -> mat4x4f {
@@ -83,22 +112,20 @@ fn sum_values(share: ValueShare, column: u32, stage: u32, first: FirstValues) ->
     var products = Products();
     for (var g = share.first_half_page * groups_of_half_page(stage); g < end; g++) {
         var group = next;
-        if g + 1u < end {
-            next = value_group(share, g + 1u, column, stage);
+        let has_more = g + 1u < end;
+        let coming = place_of_values(share, select(g, g + 1u, has_more), column, stage);
+        if !reloads_by_rows(grid.bits) && has_more {
+            next = value_group(coming, stage);
         }
         let at = 2u * stage * THREADS + share.first_owner + slices * g;
-        if after_loads(g) {
-            add_products(&products, weight_digits(at), slice_levels(grid, &group, 0u));
-            add_products(&products, weight_digits(at + 1u), slice_levels(grid, &group, 1u));
-            add_products(&products, weight_digits(at + 2u), slice_levels(grid, &group, 2u));
-            add_products(&products, weight_digits(at + 3u), slice_levels(grid, &group, 3u));
-            if slices == 8u {
-                add_products(&products, weight_digits(at + 4u), slice_levels(grid, &group, 4u));
-                add_products(&products, weight_digits(at + 5u), slice_levels(grid, &group, 5u));
-                add_products(&products, weight_digits(at + 6u), slice_levels(grid, &group, 6u));
-                add_products(&products, weight_digits(at + 7u), slice_levels(grid, &group, 7u));
-            }
-        }
+        add_value_quarter(&products, &group, at, stage, 0u);
+        reload_value_row(&next, coming, stage, 0u);
+        add_value_quarter(&products, &group, at, stage, 1u);
+        reload_value_row(&next, coming, stage, 1u);
+        add_value_quarter(&products, &group, at, stage, 2u);
+        reload_value_row(&next, coming, stage, 2u);
+        add_value_quarter(&products, &group, at, stage, 3u);
+        reload_value_row(&next, coming, stage, 3u);
     }
     return to_floats(products, PAGES * PAGE_TOKENS);
 }

@@ -8,10 +8,19 @@ struct Products {
 
 // What a thread loads at once: eight slices of four columns, in as many vec4 as a code has bits, or four slices of
 // bytes. Three bits are two rows of low bits and one of high. Each group is loaded during the products of the last.
+//
+// No loop may index a group. The bound that a browser adds to a loop keeps it from being unrolled, and NVIDIA's
+// compiler then moves every group of the shader from registers to memory.
 alias Group = array<vec4u, 4>;
 
 fn group_slices(bits: u32) -> u32 {
     return select(8u, 4u, bits == 8u);
+}
+
+// Whether each row serves one quarter of a group. The next group's row can then take its registers at once. The last
+// group is loaded twice, since a load under a condition would need registers of its own.
+fn reloads_by_rows(bits: u32) -> bool {
+    return bits >= 4u;
 }
 
 // Of the plane of low bits.
@@ -40,12 +49,6 @@ fn look_up_levels(grid: Grid, codes: u32) -> u32 {
     let pairs = codes + (codes >> (8u - grid.bits));
     let mask = (1u << (2u * grid.bits)) - 1u;
     return level_pairs[grid.table + (pairs & mask)] + (level_pairs[grid.table + ((pairs >> 16u) & mask)] << 16u);
-}
-
-// Always true, but no compiler can tell. Products under this condition stay behind the loads that precede them. NVIDIA's
-// compiler would otherwise put each load off until it is needed, and wait for one after the other.
-fn after_loads(counter: u32) -> bool {
-    return counter != params.none;
 }
 
 // What `slice_levels` gives for the grid's centre.

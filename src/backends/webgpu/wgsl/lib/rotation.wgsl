@@ -17,6 +17,16 @@ fn work(i: u32) -> WorkItem {
     return bitcast<WorkItem>(exchange[work_place(i)]);
 }
 
+// The place of item `at` + `offset`, where the two share no bit. Places are linear in the bits, so that this takes one
+// instruction for each further item.
+fn place_beside(at: u32, offset: u32) -> u32 {
+    return work_place(at) ^ work_place(offset);
+}
+
+fn work_beside(at: u32, offset: u32) -> WorkItem {
+    return bitcast<WorkItem>(exchange[place_beside(at, offset)]);
+}
+
 fn set_work(i: u32, item: WorkItem) {
     exchange[work_place(i)] = bitcast<WorkBits>(item);
 }
@@ -39,15 +49,15 @@ fn flips_from(i: u32, round: u32) -> u32 {
     return select(masks.x, masks.y, round >= 4u) >> (8u * (round % 4u) + i % 8u);
 }
 
-fn flipped(i: u32, flips: u32, gain: f32) -> WorkItem {
-    return work(i) * bitcast<f32>(bitcast<u32>(gain) ^ (flips << 31u));
+fn flipped(at: u32, offset: u32, flips: u32, gain: f32) -> WorkItem {
+    return work_beside(at, offset) * bitcast<f32>(bitcast<u32>(gain) ^ ((flips >> offset) << 31u));
 }
 
 fn set_four(at: u32, gap: u32, a: WorkItem, b: WorkItem, c: WorkItem, d: WorkItem) {
-    set_work(at, (a + b) + (c + d));
-    set_work(at + gap, (a - b) + (c - d));
-    set_work(at + 2u * gap, (a + b) - (c + d));
-    set_work(at + 3u * gap, (a - b) - (c - d));
+    exchange[place_beside(at, 0u)] = bitcast<WorkBits>((a + b) + (c + d));
+    exchange[place_beside(at, gap)] = bitcast<WorkBits>((a - b) + (c - d));
+    exchange[place_beside(at, 2u * gap)] = bitcast<WorkBits>((a + b) - (c + d));
+    exchange[place_beside(at, 3u * gap)] = bitcast<WorkBits>((a - b) - (c - d));
 }
 
 fn flip_and_mix(thread: u32, items: u32, round: u32) {
@@ -55,10 +65,9 @@ fn flip_and_mix(thread: u32, items: u32, round: u32) {
     let gain = select(1.0, inverseSqrt(f32(DIM)), BLOCKS == 1u);
     for (var at = 8u * thread; at < items; at += 8u * THREADS) {
         let flips = flips_from(at, round);
-        let x = array(flipped(at, flips, gain), flipped(at + 1u, flips >> 1u, gain), flipped(at + 2u, flips >> 2u, gain),
-                      flipped(at + 3u, flips >> 3u, gain), flipped(at + 4u, flips >> 4u, gain),
-                      flipped(at + 5u, flips >> 5u, gain), flipped(at + 6u, flips >> 6u, gain),
-                      flipped(at + 7u, flips >> 7u, gain));
+        let x = array(flipped(at, 0u, flips, gain), flipped(at, 1u, flips, gain), flipped(at, 2u, flips, gain),
+                      flipped(at, 3u, flips, gain), flipped(at, 4u, flips, gain), flipped(at, 5u, flips, gain),
+                      flipped(at, 6u, flips, gain), flipped(at, 7u, flips, gain));
         set_four(at, 1u, x[0] + x[4], x[1] + x[5], x[2] + x[6], x[3] + x[7]);
         set_four(at + 4u, 1u, x[0] - x[4], x[1] - x[5], x[2] - x[6], x[3] - x[7]);
     }
@@ -67,7 +76,7 @@ fn flip_and_mix(thread: u32, items: u32, round: u32) {
     for (; 4u * gap <= BLOCK_SIZE; gap *= 4u) {
         for (var i = thread; i < items / 4u; i += THREADS) {
             let at = 4u * i - 3u * (i & (gap - 1u));
-            set_four(at, gap, work(at), work(at + gap), work(at + 2u * gap), work(at + 3u * gap));
+            set_four(at, gap, work(at), work_beside(at, gap), work_beside(at, 2u * gap), work_beside(at, 3u * gap));
         }
         workgroupBarrier();
     }
@@ -114,7 +123,7 @@ fn rotate_back(thread: u32, stage: u32) {
         flip_and_mix(thread, DIM, select(3u * stage + round, NO_FLIPS, round == 3u));
     }
     for (var i = thread; i < DIM; i += THREADS) {
-        set_work(i, flipped(i, flips_from(i, 3u * stage), 1.0));
+        set_work(i, flipped(i, 0u, flips_from(i, 3u * stage), 1.0));
     }
     workgroupBarrier();
 }

@@ -40,7 +40,7 @@ struct Params {
     value_rows: u32,
     // The pages of a step: PAGES, or a half or a quarter of it and so on, if there are too few to fill the device.
     pages: u32,
-    // NONE, for `after_loads`.
+    // NONE, for `load_now`.
     none: u32,
 }
 
@@ -60,7 +60,7 @@ const SUMS_PER_THREAD = COLUMNS_PER_THREAD * VALUE_SUMS;
 // the queries while they are rotated, and after the last the teams' sums. Keys with gains borrow it for their scores.
 var<workgroup> exchange: array<vec4u, EXCHANGE_ITEMS>;
 const_assert EXCHANGE_ITEMS >= 4u * THREADS;
-var<workgroup> page_results: array<vec4f, THREADS / 16u>;
+var<workgroup> page_results: array<array<vec4f, PAGES>, ROW_BLOCKS>;
 
 // For lib/rotation.wgsl.
 const DIM = KEY_DIM;
@@ -121,16 +121,38 @@ fn value_page(span: vec4u, head: u32) -> Page {
     return Page(span.w >> 16u, span.y + head * params.values.x, span.w & 0xffu);
 }
 
+// Always true, but no compiler can tell. Loads under this condition stay where they are. NVIDIA's compiler would
+// otherwise put each off until it is needed, and wait for one after the other.
+fn load_now(counter: u32) -> bool {
+    return counter != params.none;
+}
+
+// The remainder tells a compiler that a lone block is block zero.
+fn block_of(thread: u32) -> u32 {
+    return thread / BLOCK_THREADS % ROW_BLOCKS;
+}
+
+// Of pages `first` and `first` + 1, or of the only one.
+fn reduce_two_pages(block: u32, first: u32, is_max: bool) -> vec4f {
+    let result = page_results[block][first];
+    return select(combine(result, page_results[block][(first + 1u) % PAGES], is_max), result, PAGES == 1u);
+}
+
 // Two calls need a barrier between them.
 fn reduce_block(thread: u32, of_page: vec4f, is_max: bool) -> vec4f {
+    const_assert PAGES <= 8u;
+    let block = block_of(thread);
     if thread % 16u == 0u {
-        page_results[thread / 16u] = of_page;
+        page_results[block][thread / 16u % PAGES] = of_page;
     }
     workgroupBarrier();
-    let first = thread / BLOCK_THREADS * PAGES;
-    var result = page_results[first];
-    for (var i = 1u; i < PAGES; i++) {
-        result = select(result + page_results[first + i], max(result, page_results[first + i]), is_max);
+    var result = reduce_two_pages(block, 0u, is_max);
+    if PAGES > 2u {
+        result = combine(result, reduce_two_pages(block, 2u, is_max), is_max);
+    }
+    if PAGES > 4u {
+        let rest = combine(reduce_two_pages(block, 4u, is_max), reduce_two_pages(block, 6u, is_max), is_max);
+        result = combine(result, rest, is_max);
     }
     return result;
 }
@@ -184,7 +206,7 @@ fn pick_row(rows: vec4f, row: u32) -> f32 {
 
 // Adds up the teams, and hands each row's columns to `write_result`.
 fn finish(workgroup: Workgroup, thread: u32, item: Item, softmax: ptr<function, Softmax>) {
-    let block = thread / BLOCK_THREADS;
+    let block = block_of(thread);
     let earlier = earlier_result(item, 4u * block);
     if item.continues {
         storageBarrier();
@@ -223,7 +245,7 @@ fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
     if span_count == 0u {
         return;
     }
-    let block = thread / BLOCK_THREADS;
+    let block = block_of(thread);
     let pages = select(params.pages, 1u, PAGES == 1u);
     let page_index = (thread % BLOCK_THREADS / 16u) & (pages - 1u);
     let part = Part((thread % BLOCK_THREADS / 16u) >> firstTrailingBit(pages), PAGES >> firstTrailingBit(pages));
@@ -255,10 +277,16 @@ fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
         let span = tables[spans + min(page_index, span_count - first - 1u)];
         let keys = key_page(span, head);
         var tokens = select(0u, keys.tokens, first + page_index < span_count);
-        let scales = value_scales(value_page(span, head), quad);
+        var first_keys = FirstKeys();
+        var scale_words = ScaleWords();
+        if load_now(first) {
+            first_keys = load_first_keys(keys, quad, part);
+            scale_words = load_value_scales(value_page(span, head), quad);
+        }
+        let scales = value_scales(scale_words, quad);
         var mean_share = vec4f();
         if KEY_CENTRED {
-            mean_share = key_mean_share(keys, quad, query);
+            mean_share = key_mean_share(keys, quad, query, first_keys);
         }
         var gained = 0u;
         if (steps_with_gains & 1u) != 0u {
@@ -268,7 +296,7 @@ fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
         if gained != 0u {
             scores = scores_with_gains(workgroup, thread, Step(spans, head, gained), keys, query, part, &mean_share);
         } else if 4u * quad < tokens {
-            scores = key_scores(keys, quad, query, part);
+            scores = key_scores(keys, quad, query, part, first_keys);
         }
         steps_with_gains = (steps_with_gains >> 1u) | (steps_with_gains << 31u);
         if KEY_BASIS && 4u * quad < tokens {

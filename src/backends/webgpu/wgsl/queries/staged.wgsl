@@ -13,16 +13,23 @@ fn set_query_item(query: u32, index: u32, item: vec4u) {
     staged_queries[query + index - STAGED_FIRST] = item;
 }
 
-fn source_element(index: u32) -> f32 {
-    let word = index / elements_per_word(params.source_dtype);
-    return unpack_element(params.source_dtype, queries[word / 4u][word % 4u], index);
+fn source_word(word: u32) -> u32 {
+    return queries[word / 4u][word % 4u];
+}
+
+// All four loads come before any branch on the type, so that they are in flight together.
+fn source_elements(at: vec4u) -> vec4f {
+    let places = select(at / 2u, at, params.source_dtype == F32);
+    let words = vec4(source_word(places.x), source_word(places.y), source_word(places.z), source_word(places.w));
+    let halves = words >> (16u * (at % 2u));
+    let pairs = (halves.xz & vec2(0xffffu)) | (halves.yw << vec2(16u));
+    return select(unpack_four(params.source_dtype, pairs), bitcast<vec4f>(words), params.source_dtype == F32);
 }
 
 // `rows` are the rows' places in the source.
 fn source_item(rows: vec4u, j: u32) -> vec4f {
     let at = rows + min(j, params.source_dim - 1u) * params.source_strides.z;
-    let elements = vec4(source_element(at.x), source_element(at.y), source_element(at.z), source_element(at.w));
-    return select(vec4f(), elements * params.scale, j < params.source_dim);
+    return select(vec4f(), source_elements(at) * params.scale, j < params.source_dim);
 }
 
 // Before any rotation.
@@ -35,7 +42,7 @@ fn query_channel(query: u32, j: u32) -> vec4f {
 
 // Returns what `query_item` takes.
 fn load_query(thread: u32, item: Item, source_rows: vec4u) -> u32 {
-    let block = thread / BLOCK_THREADS;
+    let block = block_of(thread);
     let query = block * STAGED_ITEMS;
     for (var j = thread % BLOCK_THREADS; j < DIM; j += BLOCK_THREADS) {
         let elements = source_item(source_rows, j);
