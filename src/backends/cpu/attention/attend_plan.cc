@@ -27,7 +27,7 @@ int count_splits(std::int64_t tiles, std::int64_t longest_splits, std::int64_t t
 /// Where a token's heads lie side by side, a task of one head would read a little of every row, and waste most of each
 /// cache line and of each page of memory. So if memory sets the pace and splits alone can feed the threads, a task
 /// takes all the heads.
-int heads_of_a_task(const core::AttendCall& call, const core::AttendItem& item, int threads) {
+int heads_of_a_dense_task(const core::AttendCall& call, const core::AttendItem& item, int threads) {
   constexpr int kMostRows = 8 * kBlockRows;
   constexpr int kMostHeads = 64;
   constexpr int kLeastPages = 4;
@@ -35,6 +35,37 @@ int heads_of_a_task(const core::AttendCall& call, const core::AttendItem& item, 
   const std::optional<core::Strides>& strides = item.runs[0].format->keys.dense;
   const bool feeds_all = std::ssize(item.runs[0].spans) * std::ssize(call.items) >= std::int64_t{kLeastPages} * threads;
   return strides && strides->head < strides->token && feeds_all ? call.kv_heads : 1;
+}
+
+/// One head of a quantized page is only a few kilobytes, and a core reads such pieces more slowly than longer ones. So
+/// a decoding task takes two heads, if the threads still get equal shares.
+int heads_of_a_paged_task(const core::AttendCall& call, std::int64_t threads) {
+  constexpr int kHeads = 2;  // The queries and sums of more would leave the L1 cache between two pages.
+  constexpr std::int64_t kLeastSplitPages = 32;     // Every split pays for the rotations of each head.
+  constexpr std::int64_t kLeastPagesPerExact = 64;  // Exact pages take longer, and the last split has them all.
+  constexpr std::int64_t kUnevenTasksPerThread = 16;
+  std::int64_t all = 0;
+  std::int64_t exact = 0;
+  std::int64_t longest = 0;
+  for (const core::AttendItem& item : call.items) {
+    if (item.count() * call.group() > kBlockRows) return 1;
+    std::int64_t pages = 0;
+    for (const core::Run& run : item.runs) {
+      if (run.format->keys.basis || run.format->values.basis) return 1;
+      if (!run.format->is_quantized()) exact += std::ssize(run.spans);
+      pages += std::ssize(run.spans);
+    }
+    all += pages;
+    longest = std::max(longest, pages);
+  }
+  if (call.kv_heads % kHeads != 0 || 2 * exact >= all) return 1;
+  const std::int64_t tiles = std::ssize(call.items) * call.kv_heads / kHeads;
+  const int splits = count_splits(tiles, longest * core::kPageTokens / kMinSplitTokens, threads);
+  if (splits > 1 && (longest < kLeastSplitPages * splits || all < kLeastPagesPerExact * exact)) return 1;
+  const std::int64_t tasks = tiles * splits;
+  const bool are_even = all == longest * std::ssize(call.items) && tasks % threads == 0 && tasks > 2 * threads;
+  const bool are_small = longest * kHeads * kUnevenTasksPerThread * threads <= all * call.kv_heads * splits;
+  return threads == 1 || are_even || are_small ? kHeads : 1;
 }
 
 /// The pages that the rows [first, end) see.
@@ -71,9 +102,11 @@ void AttendPlan::make(const core::AttendCall& call, Kernel kernel, int threads, 
   call_ = &call;
   kernel_ = kernel;
   tiles_.clear();
+  const int paged_heads = heads_of_a_paged_task(call, threads);
   for (std::size_t i = 0; i < call.items.size(); ++i) {
     const core::AttendItem& item = call.items[i];
-    list_tiles(call, item, foreign.empty() ? ForeignRows{} : foreign[i], heads_of_a_task(call, item, threads), tiles_);
+    const int heads = std::max(paged_heads, heads_of_a_dense_task(call, item, threads));
+    list_tiles(call, item, foreign.empty() ? ForeignRows{} : foreign[i], heads, tiles_);
   }
 
   work_ = 0;

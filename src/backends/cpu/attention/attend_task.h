@@ -32,7 +32,7 @@ struct AttendTask {
   std::int64_t first_row;
   int rows;
   core::KeyRange pages;
-  int heads = 1;  ///< A dense task may take all the KV heads in turn, a page at a time.
+  int heads = 1;  ///< It may take several KV heads in turn, a page at a time.
   ForeignRows foreign{};
 
   AttendTask head(int index) const { return {item, kv_head + index, first_row, rows, pages, heads, foreign}; }

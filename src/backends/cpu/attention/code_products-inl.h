@@ -8,6 +8,7 @@
 
 #include <limits>
 
+#include "backends/cpu/attention/block_lanes-inl.h"
 #include "backends/cpu/attention/levels-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -31,46 +32,92 @@ HWY_ALIGN constexpr float kDither[16] = {-15 / 32.0F, 1 / 32.0F,  -7 / 32.0F,  9
                                          -3 / 32.0F,  13 / 32.0F, -13 / 32.0F, 3 / 32.0F, -5 / 32.0F,  11 / 32.0F,
                                          -9 / 32.0F,  7 / 32.0F,  -1 / 32.0F,  15 / 32.0F};
 
-/// Rounds a row that holds zeros from `count` up to a whole vector; no magnitude is above the lanes of `largest`.
-/// Four integers (a, b, c, d) become the words (a, c), (b, d) and two that are not used, to match the even and the odd
-/// bytes of a quad.
-HWY_INLINE Rounding round_to_pairs(const float* row, int count, Floats largest, std::int32_t* pairs) {
-  const Floats step =
-      hn::Mul(hn::MaxOfLanes(kFloats, hn::Max(largest, splat(kLeastRounded))), splat(1.0F / kLargestInteger));
-  const Floats gain = hn::Div(splat(1), step);
-  const Floats shift = splat(0x1.8p23F);  // Adding it leaves the nearest integer in the low bits.
-  Ints sum = hn::Zero(kInts);
-  for (int j = 0; j < count; j += kLanes) {
-    const Shorts whole = hn::BitCast(kShorts, hn::Add(hn::MulAdd(load(row + j), gain, load(kDither + j % 16)), shift));
-    hn::StoreU(hn::BitCast(kInts, hn::OddEven(hn::ShiftRightBytes<6>(kShorts, whole), whole)), kInts, pairs + j);
-    sum = hn::Add(sum, hn::Sub(hn::BitCast(kInts, whole), hn::BitCast(kInts, shift)));
+/// Adding it leaves the nearest integer in the low bits. A low byte that counts as signed lacks 256 from 128 up, so the
+/// offset carries that into the high byte.
+constexpr float kRounder = 0x1.8p23F + (kMultipliesBytes ? 128 : 0);
+
+/// Four integers (a, b, c, d), each plus `kRounder`, become a pair of words and two that are not used. The pair is
+/// (a, c) and (b, d), to match the parts of a quad; or for products of bytes, the four low ones and the four high ones.
+HWY_INLINE Ints to_pairs(Floats rounded) {
+  if constexpr (kMultipliesBytes) {
+    const Bytes order = hn::Dup128VecFromValues(kBytes, 0, 4, 8, 12, 1, 5, 9, 13, 0, 0, 0, 0, 0, 0, 0, 0);
+    const Ints digits = hn::Xor(hn::BitCast(kInts, rounded), hn::Set(kInts, 128));
+    return hn::BitCast(kInts, hn::TableLookupBytes(hn::BitCast(kBytes, digits), order));
   }
-  return {hn::GetLane(step), static_cast<float>(hn::ReduceSum(kInts, sum))};
+  const Shorts whole = hn::BitCast(kShorts, rounded);
+  return hn::BitCast(kInts, hn::OddEven(hn::ShiftRightBytes<6>(kShorts, whole), whole));
+}
+
+/// Rounds rows that hold zeros from `count` up to a whole vector; no magnitude is above the lanes of a row's `largest`.
+/// Their pairs lie as far apart as they do.
+template <int kRows>
+HWY_INLINE void round_to_pairs(Rows<float> rows, int count, const Floats* largest, std::int32_t* pairs,
+                               Rounding* roundings) {
+  const Floats peaks = join_lanes<kRows>(largest, [](Floats a, Floats b) HWY_ATTR { return hn::Max(a, b); });
+  const Floats step = hn::Mul(hn::Max(peaks, splat(kLeastRounded)), splat(1.0F / kLargestInteger));
+  const BlockFloats steps(step);
+  const BlockFloats gains(hn::Div(splat(1), step));
+  const Floats rounder = splat(kRounder);
+  Floats sums[kRows];
+#pragma GCC unroll 4
+  for (int r = 0; r < kRows; ++r) {
+    const Floats gain = splat(gains[r]);
+    Ints sum = hn::Zero(kInts);
+    for (int j = 0; j < count; j += kLanes) {
+      const Floats whole =
+          hn::Add(hn::MulAdd(load(rows.data + r * rows.stride + j), gain, load(kDither + j % 16)), rounder);
+      hn::StoreU(to_pairs(whole), kInts, pairs + r * rows.stride + j);
+      sum = hn::Add(sum, hn::BitCast(kInts, whole));  // It may wrap around.
+    }
+    const Ints excess = hn::Mul(hn::BitCast(kInts, rounder), hn::Set(kInts, core::ceil_div(count, kLanes)));
+    sums[r] = hn::ConvertTo(kFloats, hn::Sub(sum, excess));
+  }
+  const BlockFloats totals(add_lanes<kRows>(sums));  // They are below 2^24, and so exact.
+  for (int r = 0; r < kRows; ++r) roundings[r] = {steps[r], totals[r]};
 }
 
 /// The distance between two rows of products, which has room for a last strip that overhangs.
 constexpr int kProductStride = core::kMaxDim;
 static_assert(kProductStride % kStripColumns == 0);
 
-/// Arm sums the halves of a product apart.
+/// Products of bytes are summed apart for the low and the high ones, and Arm sums the halves of a vector apart.
 struct ProductSum {
   Ints first;
   Ints second;
+
+  HWY_INLINE Ints total() const {
+    return kMultipliesBytes ? hn::Add(first, hn::ShiftLeft<8>(second)) : hn::RearrangeToOddPlusEven(first, second);
+  }
 };
 
-/// Adds the products of one pair of integers to the sums of a strip.
-HWY_INLINE void add_products(const std::int32_t& pair, const LevelPairs& levels, ProductSum* sums) {
+/// Adds the products of a quad's low bytes and of its high ones to the sums of a strip.
+HWY_INLINE void add_byte_products(const std::int32_t* pair, const StripLevels& levels, ProductSum* sums) {
+  const hn::ScalableTag<std::int8_t> digits;
+  const auto low = hn::BitCast(digits, hn::Set(kInts, pair[0]));
+  const auto high = hn::BitCast(digits, hn::Set(kInts, pair[1]));
+  for (int v = 0; v < kStripVectors; ++v) {
+    const Bytes right = hn::BitCast(kBytes, levels.vectors[v]);
+    sums[v].first = hn::SumOfMulQuadAccumulate(kInts, right, low, sums[v].first);
+    sums[v].second = hn::SumOfMulQuadAccumulate(kInts, right, high, sums[v].second);
+    keep_in_register(sums[v].first);
+    keep_in_register(sums[v].second);
+  }
+}
+
+/// Adds the products of two 16-bit integers to the sums of a strip.
+HWY_INLINE void add_short_products(const std::int32_t& word, const StripLevels& levels, ProductSum* sums) {
 #if HWY_TARGET == HWY_AVX2 && HWY_COMPILER_GCC
   // Sixteen registers are just enough, but left to itself the compiler keeps some of the sums in memory.
   Ints a;
   Ints b;
   asm volatile("vbroadcastss %6, %2\n vpmaddwd %4, %2, %3\n vpmaddwd %5, %2, %2\n vpaddd %3, %0, %0\n vpaddd %2, %1, %1"
                : "+x"(sums[0].first.raw), "+x"(sums[1].first.raw), "=&x"(a.raw), "=&x"(b.raw)
-               : "x"(levels.vectors[0].raw), "x"(levels.vectors[1].raw), "m"(pair));
+               : "x"(levels.vectors[0].raw), "x"(levels.vectors[1].raw), "m"(word));
 #else
-  const Shorts left = hn::BitCast(kShorts, hn::Set(kInts, pair));
+  const Shorts left = hn::BitCast(kShorts, hn::Set(kInts, word));
   for (int v = 0; v < kStripVectors; ++v) {
-    sums[v].first = hn::ReorderWidenMulAccumulate(kInts, left, levels.vectors[v], sums[v].first, sums[v].second);
+    const Shorts right = hn::BitCast(kShorts, levels.vectors[v]);
+    sums[v].first = hn::ReorderWidenMulAccumulate(kInts, left, right, sums[v].first, sums[v].second);
     keep_in_register(sums[v].first);  // Or else the sums are regrouped, and no longer fit.
   }
 #endif
@@ -84,14 +131,20 @@ HWY_NOINLINE void multiply_levels(Rows<std::int32_t> pairs, Levels levels, Looka
   for (int column = 0; column < levels.shape.columns; column += kStripColumns) {
     ProductSum sums[kRows][kStripVectors];
     for (auto& row : sums) std::fill_n(row, kStripVectors, ProductSum{hn::Zero(kInts), hn::Zero(kInts)});
-    levels.walk(column, ahead, [&](std::ptrdiff_t index, LevelPairs right) HWY_ATTR __attribute__((always_inline)) {
+    levels.walk(column, ahead, [&](std::ptrdiff_t index, StripLevels right) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) add_products((pairs.data + r * pairs.stride)[index], right, sums[r]);
+      for (int r = 0; r < kRows; ++r) {
+        const std::int32_t* left = pairs.data + r * pairs.stride + index;
+        if constexpr (kMultipliesBytes) {
+          add_byte_products(left, right, sums[r]);
+        } else {
+          add_short_products(*left, right, sums[r]);
+        }
+      }
     });
 #pragma GCC unroll 8
     for (int i = 0; i < kRows * kStripVectors; ++i) {
-      const ProductSum& sum = sums[i / kStripVectors][i % kStripVectors];
-      hn::Store(hn::RearrangeToOddPlusEven(sum.first, sum.second), kInts,
+      hn::Store(sums[i / kStripVectors][i % kStripVectors].total(), kInts,
                 products + i / kStripVectors * kProductStride + column + i % kStripVectors * kLanes);
     }
   }

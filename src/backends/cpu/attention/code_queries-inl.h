@@ -147,12 +147,12 @@ class CodeQueries {
         nan_if_any[r] = hn::MulAdd(part, hn::Zero(kFloats), nan_if_any[r]);
       }
     }
+    round_to_pairs<kRows>({queries.rotated, stride}, dim, largest, queries.pairs, queries.roundings);
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) {
-      const float* row = queries.rotated + r * stride;
-      std::int32_t* pairs = queries.pairs + r * stride;
-      const bool is_tiny = hn::AllTrue(kFloats, hn::Lt(largest[r], splat(kLeastRounded)));
-      queries.roundings[r] = is_tiny ? round_tiny(row, largest[r], pairs) : round_to_pairs(row, dim, largest[r], pairs);
+      if (hn::AllTrue(kFloats, hn::Lt(largest[r], splat(kLeastRounded)))) {
+        queries.roundings[r] = round_tiny(queries.rotated + r * stride, largest[r], queries.pairs + r * stride);
+      }
       if (!hn::AllFalse(kFloats, hn::IsNaN(nan_if_any[r]))) queries.roundings[r].step = NAN;
     }
   }
@@ -163,7 +163,10 @@ class CodeQueries {
     const float step = peak / kLargestInteger + std::numeric_limits<float>::denorm_min();
     HWY_ALIGN float steps[core::kMaxDim];
     for (int j = 0; j < format_.dim; j += kLanes) store(hn::Div(load(row + j), splat(step)), steps + j);
-    return {peak == 0 ? 0 : step, round_to_pairs(steps, format_.dim, splat(kLargestInteger), pairs).sum};
+    const Floats most_steps = splat(kLargestInteger);
+    Rounding of_steps{};
+    round_to_pairs<1>({steps, 0}, format_.dim, &most_steps, pairs, &of_steps);
+    return {peak == 0 ? 0 : step, of_steps.sum};
   }
 
   const core::SideFormat& format_;

@@ -6,6 +6,8 @@
 #define LONGFOLD_CPU_DENSE_SIDE_INL_H
 #endif
 
+#include <hwy/cache_control.h>
+
 #include <algorithm>
 #include <utility>
 

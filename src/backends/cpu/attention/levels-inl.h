@@ -1,4 +1,4 @@
-// Reads the codes of a page as 16-bit levels, the operands of the products over codes.
+// Reads the codes of a page as levels of one or two bytes, the operands of the products over codes.
 #if defined(LONGFOLD_CPU_LEVELS_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LONGFOLD_CPU_LEVELS_INL_H
 #undef LONGFOLD_CPU_LEVELS_INL_H
@@ -24,9 +24,14 @@ using Fields = hn::Vec<decltype(kFields)>;
 constexpr int kStripVectors = 2;
 constexpr int kStripColumns = kStripVectors * kLanes;
 
-/// For each column of a strip, the levels of bytes 0 and 2 of one quad, or those of bytes 1 and 3.
-struct LevelPairs {
-  Shorts vectors[kStripVectors];
+/// VNNI multiplies a quad of bytes as it lies. Elsewhere a quad is read in two parts, as 16-bit levels: those of bytes
+/// 0 and 2, and then those of bytes 1 and 3.
+constexpr bool kMultipliesBytes = HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3_DL;
+constexpr int kQuadParts = kMultipliesBytes ? 1 : 2;
+
+/// One part of a quad for each column of a strip.
+struct StripLevels {
+  Fields vectors[kStripVectors];
 };
 
 /// One stage of one side of the pages of a format, in `core::QuadLayout`.
@@ -58,7 +63,7 @@ struct PackedLevels {
   const CodeShape& shape;
   const std::uint8_t* head;
 
-  /// Calls visit(index, pairs) down the strip at `column`. The index is that of the pair's first code in its column.
+  /// Calls visit(index, levels) down the strip at `column`. The index is that of the part's first code in its column.
   template <typename Visit>
   HWY_INLINE void walk(int column, Lookahead& ahead, const Visit& visit) const {
     constexpr int kLowBits = kBits == 3 ? 2 : kBits;
@@ -72,11 +77,11 @@ struct PackedLevels {
 #pragma GCC unroll 8
       for (int slice = 0; slice < kPeriod; ++slice, index += 4) {
         if (slice % 2 == 0 && slice > 0 && index == depth) return;
-        if (slice % 2 == 0) ahead.fetch<kStripColumns * kBits>(distance);
+        if (slice % 2 == 0) ahead.fetch<kStripColumns * kBits, Into::kL2>(distance);
 #pragma GCC unroll 2
-        for (int byte = 0; byte < 2; ++byte) {
-          visit(index + byte,
-                LevelPairs{{levels(low, high, slice, byte), levels(low + 4 * kLanes, high + 4 * kLanes, slice, byte)}});
+        for (int part = 0; part < kQuadParts; ++part) {
+          visit(index + part, StripLevels{{levels(low, high, slice, part),
+                                           levels(low + 4 * kLanes, high + 4 * kLanes, slice, part)}});
         }
         if ((slice + 1) * kLowBits % 8 == 0) low += row_bytes;
       }
@@ -84,20 +89,27 @@ struct PackedLevels {
   }
 
   static HWY_INLINE Fields field(const std::uint8_t* at, int shift, int mask) {
-    const Fields words = hn::BitCast(kFields, hn::LoadU(kBytes, at));
+    const Bytes bytes = hn::LoadU(kBytes, at);
+    if (kMultipliesBytes && shift == 4 && mask == 0x0F0F) {
+      return hn::BitCast(kFields, hn::ShiftRight<4>(bytes));  // These CPUs do it in one instruction.
+    }
+    const Fields words = hn::BitCast(kFields, bytes);
     const Fields moved = shift < 0 ? hn::ShiftLeftSame(words, -shift) : hn::ShiftRightSame(words, shift);
     return mask == 0xFFFF >> std::max(shift, 0) ? moved : hn::And(moved, hn::Set(kFields, mask));
   }
 
   /// Once the loops are unrolled, all but the addresses is constant.
-  HWY_INLINE Shorts levels(const std::uint8_t* low, const std::uint8_t* high, int slice, int byte) const {
-    if constexpr (!kHasTable) return hn::BitCast(kShorts, field(low, slice * kBits % 8 + 8 * byte, (1 << kBits) - 1));
+  HWY_INLINE Fields levels(const std::uint8_t* low, const std::uint8_t* high, int slice, int part) const {
+    if constexpr (!kHasTable) {
+      return field(low, slice * kBits % 8 + 8 * part, ((1 << kBits) - 1) * (kMultipliesBytes ? 0x0101 : 1));
+    }
     const int place = kBits == 4 ? 0 : slice % 2;
     Fields codes = kBits == 4 ? field(low, slice % 2 * 4, 0x0F0F) : field(low, slice / 2 % 2 * 4, 0x0303 << 2 * place);
     if constexpr (kBits == 3) codes = hn::Or(codes, field(high, slice - 2 + place, 0x0404 >> place));
     const Bytes table = hn::LoadDup128(kBytes, shape.tables[place]);
     const Fields both = hn::BitCast(kFields, hn::TableLookupBytes(table, hn::BitCast(kBytes, codes)));
-    return hn::BitCast(kShorts, byte == 0 ? hn::And(both, hn::Set(kFields, 0xFF)) : hn::ShiftRight<8>(both));
+    if constexpr (kMultipliesBytes) return both;
+    return part == 0 ? hn::And(both, hn::Set(kFields, 0xFF)) : hn::ShiftRight<8>(both);
   }
 };
 
@@ -115,15 +127,15 @@ HWY_INLINE void with_packed_levels(const CodeShape& shape, const std::uint8_t* h
 /// Levels that were stored as they came, for a page that is read more than once.
 struct UnpackedLevels {
   const CodeShape& shape;
-  std::int16_t* tile;  ///< [strip][depth][column of the strip]
+  std::uint16_t* tile;  ///< [strip][quad][part][column of the strip][2]
 
   template <typename Packed>
   HWY_NOINLINE void fill(Packed packed, Lookahead& lookahead) const {
     Lookahead ahead = lookahead;
-    std::int16_t* to = tile;
+    std::uint16_t* to = tile;
     for (int column = 0; column < shape.columns; column += kStripColumns) {
-      packed.walk(column, ahead, [&](std::ptrdiff_t, LevelPairs pairs) HWY_ATTR {
-        for (const Shorts vector : pairs.vectors) hn::Store(vector, kShorts, std::exchange(to, to + 2 * kLanes));
+      packed.walk(column, ahead, [&](std::ptrdiff_t, StripLevels levels) HWY_ATTR {
+        for (const Fields vector : levels.vectors) hn::Store(vector, kFields, std::exchange(to, to + 2 * kLanes));
       });
     }
     lookahead = ahead;
@@ -133,12 +145,13 @@ struct UnpackedLevels {
   HWY_INLINE void walk(int column, Lookahead& ahead, const Visit& visit) const {
     const int distance = core::ceil_div(ahead.pace<kStripColumns * 8>() * shape.bits, 8);
     const std::ptrdiff_t depth = shape.depth;
-    const std::int16_t* from = tile + column * depth;
+    const std::uint16_t* from = tile + column * depth * kQuadParts / 2;
     for (std::ptrdiff_t index = 0; index != depth; index += 8) {
-      ahead.fetch<kStripColumns * 8>(distance);
+      ahead.fetch<kStripColumns * 8, Into::kL2>(distance);
 #pragma GCC unroll 4
-      for (int i = 0; i < 4; ++i, from += 2 * kStripColumns) {
-        visit(index + i / 2 * 4 + i % 2, LevelPairs{{hn::Load(kShorts, from), hn::Load(kShorts, from + 2 * kLanes)}});
+      for (int i = 0; i < 2 * kQuadParts; ++i, from += 2 * kStripColumns) {
+        visit(index + i / kQuadParts * 4 + i % kQuadParts,
+              StripLevels{{hn::Load(kFields, from), hn::Load(kFields, from + 2 * kLanes)}});
       }
     }
   }

@@ -7,8 +7,6 @@
 #define LONGFOLD_CPU_PRODUCTS_INL_H
 #endif
 
-#include <hwy/cache_control.h>
-
 #include <algorithm>
 
 #include "backends/cpu/runtime/vectors-inl.h"
@@ -21,23 +19,39 @@ constexpr int kSumRegisters = HWY_REGISTERS / 2;
 constexpr int kLineBytes = 64;
 constexpr int kPanelColumns = 16;
 
+/// The cache that a prefetch fills. A core can have more lines on their way to its L2 than to its L1.
+enum class Into : std::uint8_t { kL2 = 2, kL1 = 3 };
+
+/// The address may lie outside any buffer.
+template <Into kCache>
+HWY_INLINE void prefetch(std::uintptr_t address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, static_cast<int>(kCache));
+}
+
 /// The page that is needed next. A product fetches it at the pace at which it reads its own, so that memory is never
 /// idle and never asked for a burst.
 struct Lookahead {
   std::uintptr_t next = 0;
-  int passes = 1;  ///< Over the open page, which share the fetching.
+  int passes = 1;          ///< Over the open page, which share the fetching.
+  int share = kLineBytes;  ///< For each line that they read, they fetch this many bytes.
 
   /// The distance between two fetches, in a loop that reads kBytes at each turn.
   template <int kBytes>
   int pace() const {
-    return core::ceil_div(kBytes, core::ceil_div(kBytes, kLineBytes) * passes);
+    return core::ceil_div(kBytes * share, core::round_up(kBytes, kLineBytes) * passes);
   }
 
-  template <int kBytes>
+  template <int kBytes, Into kCache = Into::kL1>
   HWY_INLINE void fetch(int distance) {
-    for (int i = 0; i < kBytes; i += kLineBytes, next += distance) {
-      hwy::Prefetch(reinterpret_cast<const std::byte*>(next));  // NOLINT(performance-no-int-to-ptr): may lie outside.
-    }
+    for (int i = 0; i < kBytes; i += kLineBytes, next += distance) prefetch<kCache>(next);
+  }
+
+  /// For the work between two products.
+  HWY_INLINE void fetch_at_once(int bytes) {
+    const std::uintptr_t end = next + bytes;
+    for (std::uintptr_t at = next; at < end; at += kLineBytes) prefetch<Into::kL2>(at);
+    next = end;
   }
 };
 

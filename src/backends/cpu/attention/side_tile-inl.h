@@ -15,6 +15,12 @@
 HWY_BEFORE_NAMESPACE();
 namespace longfold::cpu::HWY_NAMESPACE {
 
+/// One head of a page.
+struct PageHead {
+  const core::Span* span;
+  int kv_head;
+};
+
 /// A page that few blocks of rows read is used where it lies. Otherwise it is first copied, in the order in which a
 /// product reads it: exact elements as panels of f32, and codes as their levels.
 class SideTile {
@@ -29,7 +35,6 @@ class SideTile {
         layout(side, kPacking),
         is_keys_(side.side == core::Side::kKeys),
         is_copied_(blocks >= blocks_worth_a_copy()),
-        bytes_(head_bytes(side)),
         gains_offset_(layout.tail_offset + side.gains_offset()),
         head_stride_(head_stride(side)),
         padded_dim_(core::round_up(side.dim, kPanelColumns)),
@@ -37,23 +42,29 @@ class SideTile {
     ahead.passes = is_copied_ && !stages.empty() ? blocks + 1 : blocks;
     if (layout.stages[1].low.first_bit != 0) ahead.passes *= 2;  // The stages read the same bytes.
     for (int stage = 0; stage < std::ssize(stages); ++stage) shapes_[stage] = {layout, stage, stages[stage].grid};
+    if (stages.empty()) return;
+    ahead.share = kProductsShare;
+    const auto by_products = static_cast<int>(layout.stages[0].scales_offset) / kLineBytes * ahead.share;
+    const int rest = static_cast<int>(layout.head_bytes) + kLineBytes - 1 - by_products;
+    pause_bytes_ = core::ceil_div(rest, kPauses * blocks * static_cast<int>(stages.size()));
   }
 
-  void open(const core::Span& span, const core::Span& next, int kv_head) {
-    head_ = span.side(format.side).host() + kv_head * head_stride_;
-    const std::byte* next_head = next.side(format.side).host() + kv_head * head_stride_;
-    ahead.next = reinterpret_cast<std::uintptr_t>(next_head);
+  /// The work on `head` fetches `later`.
+  void open(PageHead head, PageHead later) {
+    head_ = address_of(head);
+    ahead.next = reinterpret_cast<std::uintptr_t>(address_of(later));
     if (stages.empty()) {
-      if (is_copied_) copy_page(span.count);
+      if (is_copied_) copy_page(head.span->count);
       return;
     }
     for (int stage = 0; is_copied_ && stage < std::ssize(stages); ++stage) {
       with_packed_levels(shapes_[stage], part<std::uint8_t>(0),
                          [&](auto packed) HWY_ATTR { unpacked(stage).fill(packed, ahead); });
     }
-    for (std::size_t at = layout.stages[0].scales_offset; at < bytes_; at += kLineBytes) hwy::Prefetch(next_head + at);
-    hwy::Prefetch(next_head + bytes_ - 1);
   }
+
+  /// Keeps memory busy outside the products over codes. A block calls it `kPauses` times for each stage.
+  HWY_INLINE void fetch_in_pause() { ahead.fetch_at_once(pause_bytes_); }
 
   /// Calls body(panels) with an exact side: [dim][token] for keys, and [token][dim] for values.
   template <typename Body>
@@ -87,6 +98,14 @@ class SideTile {
   /// Without them, looking levels up takes many instructions, and gains nothing from sharing a loop with the products.
   static constexpr bool kHasShuffles = HWY_TARGET != HWY_SSE2;
 
+  /// Of each line of codes. The products take about this share of the time.
+  static constexpr int kProductsShare = 44;
+  static constexpr int kPauses = 3;
+
+  std::byte* address_of(PageHead head) const {
+    return head.span->side(format.side).host() + head.kv_head * head_stride_;
+  }
+
   int blocks_worth_a_copy() const {
     if (stages.empty()) return 8;
     if (!kHasShuffles) return 1;
@@ -104,7 +123,7 @@ class SideTile {
 
   UnpackedLevels unpacked(int stage) const {
     const int levels = core::kPageTokens * core::round_up(format.dim, kStripColumns);
-    return {shapes_[stage], reinterpret_cast<std::int16_t*>(copy_.data) + stage * levels};
+    return {shapes_[stage], reinterpret_cast<std::uint16_t*>(copy_.data) + stage * levels};
   }
 
   HWY_NOINLINE void copy_page(int tokens) const {
@@ -123,7 +142,7 @@ class SideTile {
 
   bool is_keys_;
   bool is_copied_;
-  std::size_t bytes_;
+  int pause_bytes_ = 0;
   std::size_t gains_offset_;
   std::int64_t head_stride_;
   int padded_dim_;
