@@ -1,6 +1,5 @@
 """llama.cpp's `ggml_flash_attn_ext` as a peer on the CPU, with the tokens of each head side by side."""
 
-import math
 from functools import partial
 
 import numpy as np
@@ -14,7 +13,6 @@ from longfold._bench.workload import copies_to_rotate
 
 _TYPES = ("f16", "q8_0", "q4_0")
 _ERROR_BOUND = 2e-2  # It rounds the queries to 8 bits for a quantized cache.
-_MASK_ROWS = 64  # Some releases want a multiple of this.
 
 
 def entries(case: Case, device: Device) -> list[Entry]:
@@ -51,6 +49,6 @@ def _job(case: Case, type_name: str) -> Job:
 def _mask(context: ggml.Context, case: Case) -> int | None:
     if case.queries == 1:
         return None
-    shape = 1, 1, math.ceil(case.queries / _MASK_ROWS) * _MASK_ROWS, case.tokens
+    shape = 1, 1, case.queries, case.tokens
     hidden = np.triu(np.full(shape, -np.inf, np.float16), case.tokens - case.queries + 1)
     return context.tensor("f16", hidden, case.tokens)
