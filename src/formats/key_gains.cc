@@ -84,7 +84,7 @@ void choose_gains(const GainTable& table, const KeySpread& spread, std::span<std
   const Vector excesses = excesses_of(table, std::move(ratios), level);
 
   // The nearest gain, or else the least that takes the ratio of all keys below `kOutlierRatio` levels.
-  const double most_ratio = kOutlierRatio * std::max(level, 1.0);
+  const double most_ratio = kOutlierRatio * level;
   std::vector<int> indices(excesses.size());
   std::ranges::transform(excesses, of_all, indices.begin(), [&, step = table.step](double excess, double ratio) {
     const int octaves = std::max(std::ilogb(excess) + step, std::ilogb(ratio / most_ratio) + 2 * step);

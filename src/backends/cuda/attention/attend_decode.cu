@@ -20,6 +20,7 @@ namespace {
 
 constexpr int kWidestWithRegistersToSpare = 128;  ///< For integers, codes of eight bits, or a basis.
 constexpr int kFewRows = 4;
+constexpr int kReservedSharedBytes = 1 << 10;  ///< By the driver, for each block.
 constexpr int blocks_per_multiprocessor(int rows) { return rows == kFewRows ? 3 : 1; }
 
 using integers::kOddDim;
@@ -38,16 +39,11 @@ struct BlockMemory {
   static constexpr int kSpacesOfWeights = kWay == Way::kIntegers ? 2 : 1;
 
   __device__ static int code_dim(const Attend& p) { return kCodeDim == kOddDim ? p.key_dim : kDim; }
-  /// A warp's `KeptColumns`. In a large block they fit where the sums of its exact pages go later.
-  __device__ auto columns() {
-    return reinterpret_cast<float (*)[kDim]>(kRows == kFewRows ? small_blocks_columns[warp()] : sums[1][warp()][0]);
-  }
 
   union {
     std::conditional_t<kWay == Way::kIntegers, std::byte, PairTable> table;
     float sums[kSpaces][kRows][kRows][kDim + 4];  ///< [space][warp][row]
   };
-  float small_blocks_columns[kRows == kFewRows ? kRows : 1][kRows == kFewRows ? integers::kKeptColumns * kDim : 4];
   union {
     uint4 queries[kLists + (kHasBasis ? 1 : 0)][kDim / 16][4 * kRows];  ///< As `place_query` leaves them.
     float rotated[kRows][kDim];  ///< For integers, in the place of the quantized list's.
@@ -171,8 +167,10 @@ struct Spaces {
 template <int kColumnTiles, typename Shared>
 __device__ void begin_and_read_int4(const Task& task, Shared& shared, Walk& walk) {
   auto& own_sums = shared.sums[0][warp()];
-  integers::Int4Attention<Shared::kDim, Shared::kCodeDim, kColumnTiles> codes(
-      task, {shared.unrotated, shared.rotated, shared.scales, shared.first_gains}, own_sums[0], shared.columns(),
+  // Its columns lie where the sums of its exact pages go later.
+  auto* columns = reinterpret_cast<float (*)[Shared::kDim]>(shared.sums[1][warp()]);
+  integers::Int4Attention<Shared::kDim, Shared::kCodeDim, kColumnTiles, Shared::kRows> codes(
+      task, {shared.unrotated, shared.rotated, shared.scales, shared.first_gains}, own_sums[0], columns,
       shared.notes[warp()]);
   codes.list_first_pages(walk);
   constexpr bool kHasRegistersToSpare = Shared::kRows > kFewRows;
@@ -192,7 +190,9 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, 
   Walk exact = walk_of<Shared>(task, kExactList);
   if (!codes.is_empty()) codes.prefetch_first_page();
   // Exact pages that wait behind more codes would leave L2 before their turn, and be read twice.
-  if (!exact.is_empty() && codes.pages.end - codes.pages.begin <= kRows) exact.prefetch_first_page();
+  const bool is_exact_next = !exact.is_empty() && codes.pages.end - codes.pages.begin <= kRows;
+  // For the same reason a small block fetches one of them, and not one for each warp.
+  if (is_exact_next && (kRows > kFewRows || exact.rank == 0)) exact.prefetch_first_page();
   if (kRows == kFewRows || uniform(task.end_row - task.first_row) <= kFewRows) {
     begin_and_read_int4<1>(task, shared, codes);
   } else if constexpr (kRows > kFewRows) {
@@ -312,14 +312,17 @@ __global__ void __launch_bounds__(Shared::kRows* kWarp, blocks_per_multiprocesso
 template <int kDim, Way kWay, int kRows = kDecodeWarps>
 AttendKernel kernel_for() {
   using Shared = BlockMemory<kDim, kWay, kRows>;
-  static_assert(sizeof(Shared) <= kLeastSharedBytes);
+  // Ada's shared memory holds all the blocks, and on other GPUs they leave L1 room for their loads.
+  static_assert(blocks_per_multiprocessor(kRows) * (sizeof(Shared) + kReservedSharedBytes) <=
+                kLeastSharedBytes + kReservedSharedBytes);
+  constexpr int kFixedCost = kRows == kFewRows ? 2 : 3;  // Blocks that share a multiprocessor take longer for a page.
   return {.function = attend_decode<Shared>,
           .threads = kRows * kWarp,
           .shared_bytes = sizeof(Shared),
           .tile_rows = kRows,
           .blocks_per_multiprocessor = blocks_per_multiprocessor(kRows),
-          .fixed_cost = kRows == kFewRows ? 2 : 3,  // Blocks that share a multiprocessor take longer for a page.
-          .detour = kWay == Way::kIntegers ? (kRows == kFewRows ? 2.0F : 3.0F) : 0,
+          .fixed_cost = kFixedCost,
+          .detour = kWay == Way::kIntegers ? kFixedCost : 0,
           .deals_warps = kWay == Way::kTable};
 }
 

@@ -16,6 +16,12 @@ constexpr std::size_t kAlignment = 256;
 
 std::size_t partial_bytes(const Attend& params) { return sizeof(float2) + params.value_dim * sizeof(float); }
 
+/// On one multiprocessor. Ada has less shared memory than Ampere and Hopper, and may hold fewer.
+int blocks_at_once(const cudaDeviceProp& gpu, const AttendKernel& kernel) {
+  const std::size_t fitting = gpu.sharedMemPerMultiprocessor / (kernel.shared_bytes + gpu.reservedSharedMemPerBlock);
+  return std::clamp(static_cast<int>(fitting), 1, kernel.blocks_per_multiprocessor);
+}
+
 /// Schedules the works, and puts them and their entries where kernels find them. Returns the partial results.
 int send_schedule(Call& call, Attend& params, std::span<const Work> works, const Costs& costs) {
   std::vector<Item> items;
@@ -59,7 +65,7 @@ Costs costs_of(const cudaDeviceProp& gpu, const Attend& params, const AttendKern
   Costs costs{.page_loads = {1, 1, 1},
               .heads = params.heads,
               .tile_rows = kernel.tile_rows,
-              .slots = gpu.multiProcessorCount * kernel.blocks_per_multiprocessor,
+              .slots = gpu.multiProcessorCount * blocks_at_once(gpu, kernel),
               .fixed_cost = kernel.fixed_cost,
               .least_load = kernel.least_load,
               .detour = kernel.detour,

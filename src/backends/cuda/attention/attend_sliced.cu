@@ -19,6 +19,7 @@ namespace {
 
 constexpr int kFewRows = 8;
 constexpr int kManyRows = 16;
+constexpr float kDetour = 0.5F;  ///< Placing the queries once more, and folding the sums.
 
 /// Each quarter of a multiprocessor has registers for three warps, or for two that take many rows and both sides.
 constexpr int warps_per_multiprocessor(int rows, bool is_latent) { return rows == kManyRows && !is_latent ? 8 : 12; }
@@ -100,10 +101,10 @@ __device__ int read_run(const Task& task, SlicedMemory<kRows>& shared, int list,
   const ListLayout& layout = task.p.layouts[list];
   if (list == kQuantizedList && task.p.has_int4()) {
     if constexpr (kRows == kFewRows) {
-      if (uniform(task.end_row - task.first_row) <= 4)
+      if (uniform(task.end_row - task.first_row) <= integers::kTileRows)
         return integers::SlicedInt4<kRows, 1, false>(task, shared).run(pages);
     }
-    return integers::SlicedInt4<kRows, kRows / 4, kIsLatent>(task, shared).run(pages);
+    return integers::SlicedInt4<kRows, kRows / integers::kTileRows, kIsLatent>(task, shared).run(pages);
   }
   if (list == kQuantizedList) return read(CodeSlice<kIsLatent>(task.p));
   if (layout.keys.dtype == DType::kF16) return read(ExactSlice<__half, kIsLatent>(layout));
@@ -183,7 +184,7 @@ AttendKernel kernel_for(int warps) {
           .blocks_per_multiprocessor = warps_per_multiprocessor(kRows, kIsLatent) / warps,
           .fixed_cost = 2,
           .least_load = 1,
-          .detour = 0.5F};
+          .detour = kDetour};
 }
 
 }  // namespace

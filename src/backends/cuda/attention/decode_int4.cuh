@@ -7,7 +7,7 @@ namespace longfold::cuda::integers {
 
 /// What a warp keeps in shared memory, since its registers are full.
 struct Int4Notes {
-  Page pages[2 * kWarp];  ///< By visit, round and round.
+  Page pages[kWarp];      ///< By visit, round and round.
   unsigned gains[kWarp];  ///< The codes of those that its queries have now.
   KeptColumns kept;
 };
@@ -28,20 +28,18 @@ struct OddCodes {
         load_once(words[half][group], first + 16 * (32 * group + lane()), is_wanted);
       load_once(words[half][2], first + 16 * (64 + last), is_wanted && has_last);
     }
-    for (int i = 0; i < 2; ++i) load_once(&scales[4 * i], head + 32 * dim + quad() / 2 * 32 + 16 * i, is_wanted);
   }
   __device__ unsigned word(int half, int group, int index) const { return words[half][group][index]; }
 
   static constexpr int kGroups = kOddDim / 32;
   unsigned words[2][kGroups][4] = {};
-  unsigned scales[kPageTokens / 8] = {};
 };
 
 /// Vectors in shared memory have kDim elements, and the codes at most kCodeDim.
-template <int kDim, int kCodeDim, int kColumnTiles>
+template <int kDim, int kCodeDim, int kColumnTiles, int kColumns>
 class Int4Attention {
  public:
-  /// The last three are the warp's own shared memory. `own` has 4 kColumnTiles kDim floats, and `columns` kKeptColumns.
+  /// The last three are the warp's own shared memory. `own` has 4 kColumnTiles kDim floats, and `columns` kColumns.
   __device__ Int4Attention(const Task& task, Int4Queries<kDim> queries, float* own, float (*columns)[kDim],
                            Int4Notes& notes)
       : task_(task), queries_(queries), own_(own), columns_(columns), notes_(notes) {
@@ -70,8 +68,8 @@ class Int4Attention {
     }
     const int visits = uniform(quotient(walk.pages.end - walk.pages.begin - walk.rank + walk.warps - 1, walk.warps));
     for (int visit = 0; visit < visits; ++visit) {
-      if ((visit + 1) % kWarp == 0) {
-        page(visit + 1 + lane()) = walk.find(visit + 1 + lane());
+      if (constexpr int kHalf = kWarp / 2; visit % kHalf == 0 && visit > 0) {  // Those before it make room.
+        if (lane() < kHalf) page(visit + kHalf + lane()) = walk.find(visit + kHalf + lane());
         __syncwarp();
       }
       if (__any_sync(kAllLanes, gains_ != notes_.gains[lane()])) prepare_queries(notes_.gains[lane()] = gains_);
@@ -83,6 +81,11 @@ class Int4Attention {
       unsigned weights[kColumnTiles][2][2];
       float steps[kColumnTiles];
       weigh(visible, {page(visit).position, page(visit).position + page(visit).count}, scores);
+#pragma unroll
+      for (int i = 0; i < kOwnTokens; ++i) {
+        const float scale = own_scale(value_scales_, i);
+        for (float* own : scores) own[i] *= scale;
+      }
 #pragma unroll
       for (int tile = 0; tile < kColumnTiles; ++tile) steps[tile] = digitise_weights(scores[tile], weights[tile]);
       add_values(weights, steps);
@@ -113,7 +116,7 @@ class Int4Attention {
   static constexpr int kGroups = kCodeDim / 32;
   static constexpr bool kIsOdd = kCodeDim == kOddDim;
 
-  __device__ Page& page(unsigned visit) const { return notes_.pages[visit % (2 * kWarp)]; }
+  __device__ Page& page(unsigned visit) const { return notes_.pages[visit % kWarp]; }
   __device__ int dim() const { return kIsOdd ? task_.p.key_dim : kDim; }
   __device__ float4 own_query(int tile, int group) const {
     return *reinterpret_cast<const float4*>(rotated_ + operand_row(tile) * kDim + own_dimension(group));
@@ -126,14 +129,17 @@ class Int4Attention {
     return x;
   }
 
-  __device__ static float own_scale(unsigned pair) { return scale_of(pair, quad() % 2); }
+  /// Lane l has word l of a side's scales. Returns that of token 8 i + g.
+  __device__ static float own_scale(unsigned word, int i) {
+    return scale_of(__shfl_sync(kAllLanes, word, quad() / 2 * kOwnTokens + i), quad() % 2);
+  }
 
   template <typename Side>
   __device__ void load_codes(Side& codes, const std::byte* head, bool is_wanted) const {
     if constexpr (kIsOdd) {
       codes.load(head, dim(), is_wanted);
     } else {
-      codes.load(head, 0, 4, is_wanted, quad() / 2);
+      codes.load_words(head, 0, 4, is_wanted);
     }
   }
 
@@ -142,22 +148,22 @@ class Int4Attention {
     const bool is_wanted = head != nullptr;
     const std::byte* mean = head + 32 * dim() + 2 * kPageTokens;
     load_gains(gains_, mean + 2 * dim(), dim() / 8, is_wanted);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const bool exists = !kIsOdd || group < kGroups - 1 || own_dimension(group) < dim();
-      load_once<2>(mean_[group], mean + 2 * own_dimension(group), is_wanted && exists);
-    }
+    load_once<2>(mean_, mean + 8 * lane(), is_wanted && 4 * lane() < dim());
+    load_once<1>(&key_scales_, head + 32 * dim() + 4 * lane(), is_wanted);
     load_codes(keys_, head, is_wanted);
   }
 
-  __device__ void load_values(const std::byte* head) { load_codes(values_, head, head != nullptr); }
+  __device__ void load_values(const std::byte* head) {
+    load_once<1>(&value_scales_, head + 32 * dim() + 4 * lane(), head != nullptr);
+    load_codes(values_, head, head != nullptr);
+  }
 
   /// Lane l has word l of the codes of the page's gains.
   __device__ void prepare_queries(unsigned gains) {
     rotated_ = queries_.rotated[0];
     if (__any_sync(kAllLanes, gains != queries_.first_gains[lane()])) {
-      Regaining<kDim, kColumnTiles>{task_.p.codecs[0].stages[0], dim(), queries_, notes_.kept, columns_, own_}.run(
-          gains);
+      Regaining<kDim, kColumnTiles>{task_.p.codecs[0].stages[0], dim(), queries_, notes_.kept, columns_, kColumns, own_}
+          .run(gains);
       rotated_ = own_;
     }
 #pragma unroll
@@ -186,17 +192,19 @@ class Int4Attention {
     }
   }
 
+  /// Lane l has four dimensions of the mean, from 4 l on. It takes the rows in an order that leaves it with its own.
   __device__ float product_with_mean(int tile) const {
-    float sums[2] = {};
+    const float2 first = unpack_pair<__nv_bfloat16>(mean_[0]);
+    const float2 second = unpack_pair<__nv_bfloat16>(mean_[1]);
+    float sums[kTileRows];
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const float4 q = own_query(tile, group);
-      const float2 first = unpack_pair<__nv_bfloat16>(mean_[group][0]);
-      const float2 second = unpack_pair<__nv_bfloat16>(mean_[group][1]);
-      sums[0] = fmaf(q.y, first.y, fmaf(q.x, first.x, sums[0]));
-      sums[1] = fmaf(q.w, second.y, fmaf(q.z, second.x, sums[1]));
+    for (int i = 0; i < kTileRows; ++i) {
+      const float4 q = *reinterpret_cast<const float4*>(rotated_ + (result_row(tile) ^ i) * kDim + 4 * lane() % kDim);
+      sums[i] = fmaf(q.w, second.y, fmaf(q.z, second.x, fmaf(q.y, first.y, q.x * first.x)));
     }
-    return to_results(over_operand_row(sums[0] + sums[1], Sum()));
+    const float own = sums[0] + __shfl_xor_sync(kAllLanes, sums[1], 1);
+    const float other = sums[2] + __shfl_xor_sync(kAllLanes, sums[3], 1);
+    return over_quads(own + __shfl_xor_sync(kAllLanes, other, 2), Sum());
   }
 
   __device__ void multiply_keys(float (&scores)[kColumnTiles][kOwnTokens]) const {
@@ -212,6 +220,9 @@ class Int4Attention {
         multiply_add_bytes<std::int8_t>(products[tile][i % kTiles], levels, digits_[tile][group]);
       }
     }
+    float scales[kOwnTokens];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) scales[i] = own_scale(key_scales_, i);
 #pragma unroll
     for (int tile = 0; tile < kColumnTiles; ++tile) {
       const float scale = queries_.scales[result_row(tile)];
@@ -219,8 +230,7 @@ class Int4Attention {
 #pragma unroll
       for (int i = 0; i < kOwnTokens; ++i) {
         const int* pair = products[tile][i / 2] + i % 2 * 2;
-        scores[tile][i] =
-            fmaf(joined(pair[0], pair[1]), own_scale(keys_.scales[i]) * (query_steps_[tile] * scale), offset);
+        scores[tile][i] = fmaf(joined(pair[0], pair[1]), scales[i] * (query_steps_[tile] * scale), offset);
       }
     }
   }
@@ -258,11 +268,12 @@ class Int4Attention {
     });
   }
 
-  /// Makes the second operand for each half of the page, and returns what one of its sums is worth.
-  __device__ float digitise_weights(float (&weights)[kOwnTokens], unsigned (&operands)[2][2]) const {
+  /// The weights have their tokens' scales. Makes the second operand for each half of the page, and returns what one of
+  /// its sums is worth.
+  __device__ float digitise_weights(const float (&weights)[kOwnTokens], unsigned (&operands)[2][2]) const {
     float largest = kLeastWeight;
 #pragma unroll
-    for (int i = 0; i < kOwnTokens; ++i) largest = fmaxf(largest, weights[i] *= own_scale(values_.scales[i]));
+    for (int i = 0; i < kOwnTokens; ++i) largest = fmaxf(largest, weights[i]);
     largest = over_quads(largest, Larger());
     const float per_step = __fdividef(kLargestWeight, largest);
     // Column g wants the bytes of its row from quads 2 t and 2 t + 1. Each shuffle serves high bytes from one of them,
@@ -309,7 +320,9 @@ class Int4Attention {
   const float* rotated_ = nullptr;  ///< The queries, with the gains of the page at hand.
   std::conditional_t<kIsOdd, OddCodes<true>, Codes<kDim, kTiles, 4>> keys_;
   std::conditional_t<kIsOdd, OddCodes<false>, Codes<kDim, kTiles, 4>> values_;
-  unsigned mean_[kGroups][2] = {};
+  unsigned key_scales_ = 0;
+  unsigned value_scales_ = 0;
+  unsigned mean_[2] = {};
   unsigned gains_ = 0;
   unsigned digits_[kColumnTiles][kGroups][2] = {};
   float query_steps_[kColumnTiles] = {};

@@ -10,7 +10,7 @@
 
 namespace longfold::cuda::integers {
 
-constexpr int kKeptColumns = 8;
+constexpr int kMostColumns = 8;
 
 /// What the warps of a block share.
 template <int kDim>
@@ -32,7 +32,7 @@ struct KeptColumns {
   }
 
   unsigned known[kWarp];  ///< The lowest bit of the code of each channel that has a column.
-  int channels[kKeptColumns];
+  int channels[kMostColumns];
   int count;
 };
 
@@ -54,6 +54,7 @@ struct Regaining {
   Int4Queries<kDim> queries;
   KeptColumns& kept;
   float (*columns)[kDim];
+  int room;  ///< For so many columns.
   float* result;
 
  private:
@@ -71,7 +72,7 @@ struct Regaining {
     missing = (missing | missing >> 1 | missing >> 2 | missing >> 3) & 0x11111111U & ~kept.known[lane()];
     const int first = uniform(kept.count);
     const int end = first + __reduce_add_sync(kAllLanes, __popc(missing));
-    if (end > kKeptColumns) return false;
+    if (end > room) return false;
     if (end == first) return true;
     kept.known[lane()] |= missing;
 #pragma unroll 1

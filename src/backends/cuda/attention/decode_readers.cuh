@@ -236,19 +236,21 @@ struct Codes {
   static constexpr int kGroups = kTiles * kDim / 256;  ///< Of 128 bundles.
   static constexpr int kPlanes = kHasBytes ? 8 : 4;
 
-  /// The scales are those of tokens 2 `pair` and 2 `pair` + 1 of each eight.
-  __device__ void load(const std::byte* head, int first_token, int bits, bool is_wanted = true,
-                       int pair = place_in_quad()) {
+  __device__ void load(const std::byte* head, int first_token, int bits, bool is_wanted = true) {
+    load_words(head, first_token, bits, is_wanted);
+#pragma unroll
+    for (int i = 0; i < kTiles / 2; ++i) {
+      load_once(&scales[4 * i], head + 8 * kDim * bits + 32 * place_in_quad() + first_token / 2 + 16 * i, is_wanted);
+    }
+  }
+
+  __device__ void load_words(const std::byte* head, int first_token, int bits, bool is_wanted) {
     const std::byte* own = head + first_token * kDim / 8 + 16 * lane();
 #pragma unroll
     for (int i = 0; i < kGroups * kPlanes; ++i) {
       const int plane = i % kPlanes;
       load_once(words[i / kPlanes][plane], own + 8 * kDim * plane + i / kPlanes * 512,
                 is_wanted && (plane < kFewestBits || plane < bits));
-    }
-#pragma unroll
-    for (int i = 0; i < kTiles / 2; ++i) {
-      load_once(&scales[4 * i], head + 8 * kDim * bits + 32 * pair + first_token / 2 + 16 * i, is_wanted);
     }
   }
 

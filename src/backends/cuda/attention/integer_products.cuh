@@ -16,6 +16,7 @@
 
 namespace longfold::cuda::integers {
 
+constexpr int kTileRows = 4;
 constexpr float kLevelsPerCode = 16;
 constexpr float kLargestQuery = 127 * 256 + 127;
 constexpr float kLargestWeight = 65535;

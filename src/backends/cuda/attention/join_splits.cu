@@ -1,4 +1,8 @@
 // Joins the partial results of a launch that split its keys.
+//
+// A block takes 128 dimensions of one row. Split s has left a reference score m_s, the total l_s of its weights
+// relative to that, and its sums a_s. With m the largest m_s and w_s = 2^(m_s - m), the row's output is (sum of w_s
+// a_s) / (sum of w_s l_s).
 #include "backends/cuda/attention/softmax.cuh"
 #include "backends/cuda/attention/step_item.cuh"
 

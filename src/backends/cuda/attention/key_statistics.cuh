@@ -70,7 +70,7 @@ __device__ void choose_gains(const core::GainTable& table, float (&of_all)[kPerL
   const float inverse = fmaxf(mean_over_channels(ratios, dim, [&](float x) { return __fdividef(1, counted(x)); }), 1);
   const bool serves_all = mean_over_channels(ratios, dim, counted) * inverse * inverse * inverse > core::kWidestSpread;
   const float least_ratio = core::least_excess(table.step) * level;
-  const float most_ratio = core::kOutlierRatio * fmaxf(level, 1);
+  const float most_ratio = core::kOutlierRatio * level;
 
   // Channels beyond the last have ratios of one, as the median has, and so change neither extreme.
   int least = 0;

@@ -94,8 +94,8 @@ struct alignas(16) SlicedMemory {
 
 /// The codes of a page's gains, of which lane l has words 4 l to 4 l + 3.
 struct GainCodes {
-  __device__ void load(const SideCodec& codec, const std::byte* head, bool is_wanted = true) {
-    load_once(words, head + codec.gains_offset + 16 * lane(), is_wanted && 4 * lane() < codec.gain_words);
+  __device__ void load(const SideCodec& codec, const std::byte* head) {
+    load_once(words, head + codec.gains_offset + 16 * lane(), 4 * lane() < codec.gain_words);
   }
   __device__ bool equals(const GainCodes& other) const {
     unsigned difference = 0;
@@ -107,17 +107,15 @@ struct GainCodes {
 };
 
 /// Step 2, in one of the kPieces lanes of a row.
-template <int kRows, int kPieces>
+template <int kRows>
 struct RowSoftmax {
+  static constexpr int kPieces = kUnitTokens / 4;
+
   template <typename Join>
   __device__ static float over_row(float x, Join join) {
 #pragma unroll
     for (int gap = 1; gap < kPieces; gap *= 2) x = join(x, __shfl_xor_sync(kAllLanes, x, gap));
     return x;
-  }
-  __device__ static float largest_of(const float (&x)[4], float least) {
-    return over_row(fmaxf(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])), least),
-                    [](float a, float b) { return fmaxf(a, b); });
   }
 
   /// `place` is that of the lane's piece among the row's.
@@ -152,7 +150,9 @@ struct RowSoftmax {
         if (x[i] != -INFINITY) x[i] = task.masked(x[i], offset, position(i));
       }
     }
-    const float reference = fmaxf(before.reference, largest_of(x, -INFINITY) - kHeadroom);
+    const float top =
+        over_row(fmaxf(fmaxf(x[0], x[1]), fmaxf(x[2], x[3])), [](float a, float b) { return fmaxf(a, b); });
+    const float reference = fmaxf(before.reference, top - kHeadroom);
     for (float& score : x) score = fast_exp2(score - reference);
     const float share = over_row(x[0] + x[1] + (x[2] + x[3]), std::plus());
     const float factor = fast_exp2(before.reference - reference);

@@ -54,7 +54,7 @@ class SlicedFloats {
  private:
   using T = typename Reader::Element;
   static constexpr int kTiles = kRows / 8;
-  static constexpr int kPieces = kUnitTokens / 4;
+  static constexpr int kPieces = RowSoftmax<kRows>::kPieces;
 
   /// Neighbouring rows keep a piece in different banks.
   __device__ static int place_of(int row, int piece) { return piece ^ row % 2; }
@@ -97,7 +97,7 @@ class SlicedFloats {
   /// `tokens` are the positions from the unit's first to the end of its page.
   __device__ void weigh(int row, Range tokens, const typename Reader::Later& later) const {
     const int piece = lane() % kPieces;
-    RowSoftmax<kRows, kPieces> softmax{task_, shared_, row};
+    RowSoftmax<kRows> softmax{task_, shared_, row};
     softmax.add_slices(place_of(row, piece));
     softmax.weigh([&](int i) { return tokens.begin + piece % 2 * 16 + piece / 2 * 2 + i / 2 * 8 + i % 2; }, tokens.end);
     uint2 parts[2];

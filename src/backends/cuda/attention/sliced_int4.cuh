@@ -13,31 +13,19 @@
 #include "backends/cuda/attention/integer_products.cuh"
 #include "backends/cuda/attention/sliced_block.cuh"
 
-#ifndef PF
-#define PF 1
-#endif
-#ifndef AHEAD
-#define AHEAD 4
-#endif
-
 namespace longfold::cuda::integers {
 
 using Words = unsigned[2][kSliceGroups][4];  ///< By half of the page.
 
+constexpr int kMostTurnsAhead = 4;
+
 struct Piece {
+  /// A lane takes 32 bytes of each half of the page.
   __device__ void prefetch() const {
-    constexpr int kHalfBytes = 16 * kSliceDim;
-    const int bytes = min(kHalfBytes, 16 * dim - kHalfBytes * slice);
-#if PF == 0
     const unsigned in_half = 16 * kSliceDim * slice + 32 * lane();
-    if (head != nullptr && in_half < 16 * dim) {
-      prefetch_line(head + in_half);
-      prefetch_line(head + 16 * dim + in_half);
-    }
-#elif PF == 1
-    if (head == nullptr || bytes <= 0) return;
-    for (int half = 0; half < 2; ++half) cuda::prefetch(head + half * 16 * dim + kHalfBytes * slice, bytes);
-#endif
+    if (head == nullptr || in_half >= 16 * dim) return;
+    prefetch_line(head + in_half);
+    prefetch_line(head + 16 * dim + in_half);
   }
 
   const std::byte* head;  ///< Null if there is no such page.
@@ -165,11 +153,13 @@ class SlicedInt4 {
  private:
   using T = __nv_bfloat16;
   static constexpr int kOwnTokens = kPageTokens / 8;
+  static constexpr int kQuads = kWarp / 4;
+  static constexpr int kWordsToLowBytes = kPageTokens / 4;  ///< From the high bytes of a row's weights.
   using Scores = float[kTiles][kOwnTokens];
   using Scales = unsigned[kOwnTokens];  ///< Each with that of the lane's neighbour.
 
   __device__ int key_slices() const { return (task_.p.key_dim + kSliceDim - 1) / kSliceDim; }
-  __device__ int turns_ahead() const { return min(AHEAD, key_slices()); }
+  __device__ int turns_ahead() const { return min(kMostTurnsAhead, key_slices()); }
   /// Counted from the batch's first.
   __device__ const Page& page(int index) const { return shared_.pages[(visit_ + index) & (kWarp - 1)]; }
 
@@ -185,9 +175,6 @@ class SlicedInt4 {
     const Page& own = page(own_warp_);
     prefetch(own.keys + 32 * p.key_dim, p.layouts[kQuantizedList].keys.head_bytes - 32 * p.key_dim);
     if (!kIsLatent) prefetch(own.values + 32 * p.value_dim, 2 * kPageTokens);
-#if PF == 2
-    if (!kIsLatent) prefetch(own.values, 32 * p.value_dim);
-#endif
     int products[kTiles][kPageTokens / 16][4] = {};
 #pragma unroll 1
     for (int slice = 0; slice < key_slices(); ++slice) {
@@ -292,8 +279,11 @@ class SlicedInt4 {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int row = result_row(tile);
-      float offset = quad() < slice_count() ? result.offsets[quad()][row] : 0;
-      if (8 + quad() < slice_count()) offset += result.offsets[8][row];
+      float offset = 0;
+#pragma unroll
+      for (int first = 0; first < kMostSlices; first += kQuads) {
+        if (first + quad() < slice_count()) offset += result.offsets[first + quad()][row];
+      }
       offsets[tile] = over_quads(offset, Sum()) * shared_.scales[row];
       steps[tile] = shared_.query_steps[row] * shared_.scales[row];
       const Range visible = shared_.visible[row];
@@ -340,16 +330,13 @@ class SlicedInt4 {
       for (int half = 0; half < 2; ++half, x += 4) {
         const uint2 bytes = unsigned_bytes_of({x[0], x[1], x[2], x[3]}, per_step);
         words[2 * half] = bytes.y;
-        words[2 * half + 16] = bytes.x;
+        words[2 * half + kWordsToLowBytes] = bytes.x;
       }
     }
   }
 
   /// `references` are the rows' before the batch.
   __device__ void add_batch(int count, const float (&references)[kTiles]) {
-#if PF == 2
-    if (const std::byte* next = keys_of(1, 0).head) prefetch(next, 32 * task_.p.key_dim);
-#endif
     // For page g and row t, what one of its sums is worth, and the sum of its weights.
     float steps[kTiles];
     float shares[kTiles];

@@ -31,7 +31,7 @@ std::vector<StepRow> split_rows(const core::StepCall& step, const Attend& params
     total += load;
     most = std::max(most, load);
   }
-  // A large batch of similar rows has no splits, which is known without the scheduler.
+  // A large batch of similar rows does without the scheduler, whose time would outweigh a better last wave.
   const int blocks_of_a_split = params.heads * params.step_tiles;
   if (costs.splits(most, total * static_cast<float>(blocks_of_a_split), kMostWaves) == 1) return rows;
 

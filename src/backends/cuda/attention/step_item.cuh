@@ -1,5 +1,5 @@
-// What an attention kernel does besides in a cache's step. Each block makes its row's item from the row's state, and
-// the block that will read the last page first stores its head of the new token there.
+// How a block of an attention kernel gets its item. In a cache's step it makes that from its row's state, and the block
+// that will read the last page first stores its head of the new token there.
 #pragma once
 
 #include "backends/cuda/attention/attend_task.cuh"

@@ -105,7 +105,7 @@ fn find_indices(thread: u32, is_uneven: bool) {
         if !serves_all && excess >= SMALL_RATIO {
             excess = select(1.0, excess / level, excess > LEAST_EXCESS * level);
         }
-        let wanted = vec2(excess, ratios.y / (OUTLIER_RATIO * max(level, 1.0)));
+        let wanted = vec2(excess, ratios.y / (OUTLIER_RATIO * level));
         let octaves = (bitcast<vec2u>(wanted) >> vec2(23u)) + vec2(1u, 2u) * GAIN_STEP;
         let index = (max(octaves.x, octaves.y) + 2u * GAIN_STEP * INDEX_BIAS - 127u) / (2u * GAIN_STEP);
         channels[j] = index;
