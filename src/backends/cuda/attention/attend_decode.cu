@@ -158,7 +158,8 @@ __device__ void read_exact_lists(const Task& task, FloatAttention<Shared>& atten
   }
 }
 
-/// Each `run_warps` leaves the sums of every warp in shared memory, and says which kinds there are.
+/// Each `run_warps` leaves the sums of every warp in shared memory, and says which kinds there are. It must be
+/// inlined, or it would reach the parameters and shared memory through generic addresses.
 struct Spaces {
   bool has_codes;
   bool has_rest;
@@ -184,7 +185,7 @@ __device__ void begin_and_read_int4(const Task& task, Shared& shared, Walk& walk
 }
 
 template <int kDim, int kRows>
-__device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, kRows>& shared) {
+__device__ __forceinline__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, kRows>& shared) {
   using Shared = BlockMemory<kDim, Way::kIntegers, kRows>;
   Walk codes = walk_of<Shared>(task, kQuantizedList);
   Walk exact = walk_of<Shared>(task, kExactList);
@@ -208,7 +209,7 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kIntegers, 
 }
 
 template <int kDim>
-__device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& shared) {
+__device__ __forceinline__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& shared) {
   const Attend& p = task.p;
   const std::uint8_t* first_warps = task.item.first_warps;
   int list = 0;
@@ -236,7 +237,7 @@ __device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTable>& sh
 }
 
 template <int kDim>
-__device__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTableAndBasis>& shared) {
+__device__ __forceinline__ Spaces run_warps(const Task& task, BlockMemory<kDim, Way::kTableAndBasis>& shared) {
   Walk walk = walk_of<BlockMemory<kDim, Way::kTableAndBasis>>(task, kQuantizedList);
   walk.prefetch_first_page();
   begin_block(task, shared, walk.pages);
