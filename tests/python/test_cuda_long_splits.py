@@ -1,4 +1,4 @@
-"""Batches so large that each block of a kernel walks many pages, and the last rows are split. These tests need an NVIDIA GPU."""
+"""Batches so large that each block walks many pages, and the last rows are split. These tests need an NVIDIA GPU."""
 
 import float64_attention
 import numpy as np
