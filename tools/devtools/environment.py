@@ -109,7 +109,8 @@ def _quicken_lavapipe() -> None:
     source = Path(__file__).with_name("quick_lavapipe.cc")
     plain, quick = _LAVAPIPE / "lib" / "libvulkan_lvp.so", _LAVAPIPE / "lib" / "libquick_lavapipe.so"
     options = [f"-DSTOPS_AT_AVX2={stops_at_avx2():d}", "-std=c++20", "-shared", "-fPIC"]
-    options.append("-Wl,--no-as-needed,-rpath,$ORIGIN")
+    # Linked to lavapipe's LLVM, its calls name that release. Mesa's OpenGL may bring another into the process.
+    options += ["-Wl,--no-as-needed,-rpath,$ORIGIN", str(max(plain.parent.glob("libLLVM.so.*")))]
     receipt = Receipt(_LAVAPIPE / "driver.receipt", [*options, str(source.stat().st_mtime_ns)])
     if receipt.is_current():
         return
