@@ -13,6 +13,7 @@ _WORDS_A_ROW = 1024
 # How many numbers are widened to 64 bits at a time: few enough for a CPU's cache, and enough to fill a GPU.
 _CHUNK_ON_CPU, _CHUNK_ON_GPU = 1 << 18, 1 << 23
 _PERIOD = 4093  # In words of 64 bits. It is a prime, so it falls in step with no matrix's rows or columns.
+_TENSORS_AT_ONCE = 8  # So the working memory does not grow with the number of weights.
 _ROWS_AT_ONCE = 16  # A CPU's prefetcher follows no more streams.
 
 
@@ -43,9 +44,14 @@ def quick_checksums(tensors: list[torch.Tensor]) -> list[int]:
     by_device = defaultdict(list)
     for tensor in tensors:
         by_device[tensor.device].append(tensor.detach())
-    launched = {device: row_checksums(_folded(own).view(torch.int32)) for device, own in by_device.items()}
+    launched = {device: _checksums_on_one_device(own) for device, own in by_device.items()}
     found = {device: iter(checksums.tolist()) for device, checksums in launched.items()}
     return [next(found[tensor.device]) for tensor in tensors]
+
+
+def _checksums_on_one_device(tensors: list[torch.Tensor]) -> torch.Tensor:
+    groups = (tensors[first : first + _TENSORS_AT_ONCE] for first in range(0, len(tensors), _TENSORS_AT_ONCE))
+    return torch.cat([row_checksums(_folded(group).view(torch.int32)) for group in groups])
 
 
 def _folded(tensors: list[torch.Tensor]) -> torch.Tensor:
