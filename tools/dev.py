@@ -87,6 +87,7 @@ def cuda(arguments: list[str]) -> None:
         "cli_ask.py",
         "cuda.py",
         "cuda_graphs.py",
+        "cuda_long_splits.py",
         "cuda_memory.py",
         "delta_rule_options.py",
         "distributed.py::test_process_groups",
