@@ -97,6 +97,7 @@ def cuda(arguments: list[str]) -> None:
         "manual.py::test_python[cuda]",
         "transformers_architectures.py::TestLatent",
         "transformers_errors.py",
+        "transformers_hooks.py",
         "transformers_identity.py",
         "transformers_packing.py",
     )
