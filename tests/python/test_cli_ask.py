@@ -12,6 +12,7 @@ from cli_support import TEXT, assert_refused, result_of
 from tiny_models import save_checkpoint, tiny_model
 
 from longfold.cli.conversation import Conversation
+from longfold.cli.documents import read_document
 from longfold.cli.models import Checkpoint
 from longfold.cli.output import CommandError
 from longfold.transformers import enable
@@ -27,6 +28,20 @@ def test_several_files_and_a_pipe_are_read_under_their_names(longfold, model_fol
         longfold("ask", "both", "Who?", *options)
     )
     assert result_of(longfold("ask", "both", "--question", "a", *options))["answer_tokens"] == 6
+
+
+def test_a_closed_standard_input_is_an_empty_one(longfold, document, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert_refused(longfold("ask", "-", "Who?"), "the standard input is empty")
+    assert_refused(longfold("ask", document), "no terminal")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "utf-16-be"])
+def test_utf_16_without_a_mark_is_a_guess_and_gets_a_remark(tmp_path, capsys, encoding):
+    """A small binary file can pass for it."""
+    (tmp_path / "text").write_text("Zoë likes tea and cake.", encoding=encoding)
+    assert read_document(tmp_path / "text") == "Zoë likes tea and cake."
+    assert ("--encoding" in capsys.readouterr().err) == encoding.endswith(("le", "be"))
 
 
 def test_a_named_pipe_after_the_files_is_a_document_and_no_question(longfold, model_folder, document):

@@ -94,7 +94,8 @@ def test_a_ruinous_format_gets_one_line_of_warning(ask, tmp_path):
     sharp = save_checkpoint(tiny_model(initializer_range=0.3), tmp_path / "sharp")
     result, remarks = ask("--format", "basis-tq1", model=sharp)
     assert max(result["layer_errors"]) > 0.4
-    assert [line for line in remarks.splitlines() if line.startswith("longfold: warning: basis-tq1 changes")]
+    (line,) = (line for line in remarks.splitlines() if line.startswith("longfold: warning: basis-tq1 changes"))
+    assert line.endswith("suffer; use a format with more bits, or a larger --memory-budget.")
 
 
 def test_the_advice_for_values_beyond_f16_can_be_followed(ask, longfold, document, tmp_path):

@@ -10,6 +10,9 @@ from longfold.cli.output import CommandError, note
 
 STANDARD_INPUT = Path("-")
 
+# These show themselves by a byte order mark or by their structure. Any other is a guess.
+_SURE_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32")
+
 # A Word file may pass for a plain archive, depending on the order of its parts.
 _WORD_TYPES = ("application/vnd.openxmlformats-officedocument.wordprocessingml.document", "application/zip")
 _WORD_PICTURE = re.compile(r"----(media/\S+?|Image alt text---->.*?<)(----)?(?=\s|$|----)")  # As docx2python marks one.
@@ -41,7 +44,7 @@ def read_document(path: Path, encoding: str | None = None) -> str:
         text = _read_word(name, data)
     elif chosen := encoding or found["encoding"]:
         text = _decode(name, data, chosen)
-        if not (encoding or data.isascii() or chosen.lower().startswith("utf")):
+        if not (encoding or data.isascii() or chosen.lower() in _SURE_ENCODINGS):
             note(f"Reading {name} as {chosen}. If that is wrong, name its encoding with --encoding.")
     else:
         raise CommandError(

@@ -41,11 +41,12 @@ def add_command(parser: argparse.ArgumentParser, command: ModuleType) -> None:
 
 def run_command(args: argparse.Namespace) -> int:
     """Run the command that `args` were parsed for, and return the exit status."""
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # It is None if the caller has closed it.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A model may answer in a script that the locale lacks.
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: print_error(f"warning: {message}")
+            warnings.showwarning = _show_warning
             status: int = args.run(args)
         sys.stdout.flush()
         return status
@@ -65,6 +66,12 @@ def run_command(args: argparse.Namespace) -> int:
     except (CommandError, ValueError, lf.DeviceError) as error:
         print_error(str(error))
     return _EXIT_FAILURE
+
+
+def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
+    if category.__name__ == "QualityWarning":  # It ends with a remedy in Python's terms. Its module imports PyTorch.
+        message = f"{str(message).rpartition('; ')[0]}; use a format with more bits, or a larger --memory-budget."
+    print_error(f"warning: {message}")
 
 
 def _memory_errors() -> tuple[type[Exception], ...]:
