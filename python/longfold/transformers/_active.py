@@ -17,7 +17,7 @@ from transformers import PreTrainedConfig
 
 _T = TypeVar("_T")
 
-_CACHE_PARAMETERS = ("cache", "past_key_values", "past_key_value", "layer_past", "cache_params")
+_CACHE_PARAMETERS = ("cache", "past_key_values", "layer_past", "cache_params")
 
 # The batch that this thread's forward pass is extending, or an observer. Each has the name of an `implementation`.
 active_batch: contextvars.ContextVar[Any] = contextvars.ContextVar("active_batch", default=None)
