@@ -54,7 +54,8 @@ target_link_libraries(embedded_decode PRIVATE longfold longfold::wgpu)
 add_test(NAME c_api COMMAND from_c cpu saved.safetensors)
 
 # `./dev` builds this itself. clang-tidy needs a command for it.
-add_library(quick_lavapipe OBJECT EXCLUDE_FROM_ALL ../../tools/devtools/quick_lavapipe.cc)
+file(GLOB driver_sources ../../tools/devtools/quick_lavapipe/*.cc)
+add_library(quick_lavapipe OBJECT EXCLUDE_FROM_ALL ${driver_sources})
 target_compile_definitions(quick_lavapipe PRIVATE STOPS_AT_AVX2=1)
 
 # What LONGFOLD_WEBGPU=OFF links. The stand-in comes first, so the linker takes none of that back end from the library.
