@@ -8,6 +8,9 @@
 //   exact pages        q        s
 //   codes              R G q    R' s, after the last such run, since values have no gains
 //   codes of latents   R G q    G R' s, where s includes the pages' means
+
+#define LONGFOLD_REREADS_THREAD_INDEX  // runtime/warps.cuh says why.
+
 #include <algorithm>
 
 #include "backends/cuda/attention/sliced_floats.cuh"
@@ -19,6 +22,8 @@ namespace {
 
 constexpr int kFewRows = 8;
 constexpr int kManyRows = 16;
+/// A batch of int4 takes much the same time however few its pages. A shorter run is read as other codes are.
+constexpr int kLeastBatch = 3;
 constexpr float kDetour = 0.5F;  ///< Placing the queries once more, and folding the sums.
 
 /// Each quarter of a multiprocessor has registers for three warps, or for two that take many rows and both sides.
@@ -43,25 +48,45 @@ __device__ void for_own_rows(Visit visit) {
   with(std::integral_constant<int, kMostPerLane>());
 }
 
-template <int kPerLane>
-__device__ void multiply_by_gains(const Attend& p, const Page& page, float (&x)[kPerLane]) {
+/// The whole block calls this for a run of codes, with the keys of page l in lane l. Leaves the first page's gains in
+/// shared memory, and returns whether the first `kLeastBatch` pages share them.
+template <int kRows>
+__device__ bool list_gains(const Attend& p, SlicedMemory<kRows>& shared, const std::byte* own_keys) {
   const SideCodec& codec = p.codecs[0];
-  if (has_gains(codec, page.keys))
-    for_each_own(x, p.key_dim, [&](float& own, int j) { own *= gain_of(codec, page.keys, j); });
+  const std::byte* codes[kLeastBatch];
+#pragma unroll
+  for (int i = 0; i < kLeastBatch; ++i) codes[i] = of_lane(own_keys, i) + codec.gains_offset;
+  bool are_same = true;
+#pragma unroll
+  for (int group = 0; group < kSliceGroups; ++group) {
+    const int j = first_of_group(group) + lane();
+    int exponents[kLeastBatch];
+#pragma unroll
+    for (int i = 0; i < kLeastBatch; ++i) exponents[i] = codec.gain_table.exponent_at(codes[i], min(j, p.key_dim - 1));
+    for (const int exponent : exponents) are_same &= exponent == exponents[0];
+    shared.gains[j] = power_of_two(exponents[0]);
+  }
+  return __syncthreads_and(are_same);
+}
+
+template <int kRows, int kPerLane>
+__device__ void multiply_by_gains(const SlicedMemory<kRows>& shared, float (&x)[kPerLane]) {
+  for_each_own(x, shared.width(), [&](float& own, int j) { own *= shared.gains[j]; });
 }
 
 template <int kRows>
-__device__ void place_queries(const Task& task, SlicedMemory<kRows>& shared, int list, const Page& first) {
+__device__ __forceinline__ void place_queries(const Task& task, SlicedMemory<kRows>& shared, int list,
+                                              bool takes_integers) {
   const Attend& p = task.p;
   for_own_rows<kRows>([&](int row, auto& q, int) {
     QuerySource(task, task.first_row + row).load(q);
     const float factor = normalise(q);
     if (lane() == 0) shared.scales[row] = p.scale * inverse_power_of_two(factor);
     if (list == kQuantizedList && uniform(task.first_row + row < task.end_row)) {
-      multiply_by_gains(p, first, q);
+      multiply_by_gains(shared, q);
       rotate(p.codecs[0].stages[0], q, p.key_dim, shared.buffer());
     }
-    if (list == kQuantizedList && p.has_int4()) integers::place_digits(q, row, shared);
+    if (takes_integers) integers::place_digits(q, row, shared);
     const bool is_f16 = list != kQuantizedList && p.layouts[list].keys.dtype == DType::kF16;
     place_query(q, is_f16, row, kRows, shared.queries(), shared.width() / 16);
   });
@@ -69,8 +94,8 @@ __device__ void place_queries(const Task& task, SlicedMemory<kRows>& shared, int
 
 /// Codes are the first list, so the sums of those that are no latents can stay rotated until `ends_list`.
 template <int kRows, bool kIsLatent>
-__device__ void fold_sums(const Task& task, SlicedMemory<kRows>& shared, int list, const Page& first, bool ends_list,
-                          OwnSums& sums) {
+__device__ __forceinline__ void fold_sums(const Task& task, SlicedMemory<kRows>& shared, int list, bool ends_list,
+                                          OwnSums& sums) {
   const Attend& p = task.p;
   for_own_rows<kRows>([&](int row, auto& x, int at) {
     if (uniform(task.first_row + row >= task.end_row)) return;
@@ -84,7 +109,7 @@ __device__ void fold_sums(const Task& task, SlicedMemory<kRows>& shared, int lis
     if (!kIsLatent) add_earlier();
     if (list == kQuantizedList && (kIsLatent || ends_list)) {
       rotate_back(p.codecs[1].stages[0], x, p.value_dim, shared.buffer());
-      if (kIsLatent) multiply_by_gains(p, first, x);
+      if (kIsLatent) multiply_by_gains(shared, x);
     }
     if (kIsLatent) add_earlier();
     for_each_own(x, p.value_dim, [&](float own, int j) { sums[at + j / kWarp] = own; });
@@ -93,18 +118,25 @@ __device__ void fold_sums(const Task& task, SlicedMemory<kRows>& shared, int lis
   });
 }
 
+template <int kRows, bool kIsLatent, bool kIsRegular>
+__device__ __forceinline__ int read_int4(const Task& task, SlicedMemory<kRows>& shared, Range pages) {
+  if constexpr (kRows == kFewRows) {
+    if (uniform(task.end_row - task.first_row) <= integers::kTileRows)
+      return integers::SlicedInt4<kRows, 1, false, kIsRegular>(task, shared).run(pages);
+  }
+  return integers::SlicedInt4<kRows, kRows / integers::kTileRows, kIsLatent, kIsRegular>(task, shared).run(pages);
+}
+
 template <int kRows, bool kIsLatent>
-__device__ int read_run(const Task& task, SlicedMemory<kRows>& shared, int list, Range pages) {
+__device__ __forceinline__ int read_run(const Task& task, SlicedMemory<kRows>& shared, int list, Range pages,
+                                        bool takes_integers) {
   const auto read = [&](auto reader) {
     return SlicedFloats<kRows, kIsLatent, decltype(reader)>(task, shared, reader).run(list, pages);
   };
   const ListLayout& layout = task.p.layouts[list];
-  if (list == kQuantizedList && task.p.has_int4()) {
-    if constexpr (kRows == kFewRows) {
-      if (uniform(task.end_row - task.first_row) <= integers::kTileRows)
-        return integers::SlicedInt4<kRows, 1, false>(task, shared).run(pages);
-    }
-    return integers::SlicedInt4<kRows, kRows / integers::kTileRows, kIsLatent>(task, shared).run(pages);
+  if (takes_integers) {
+    return integers::is_regular(task.p) ? read_int4<kRows, kIsLatent, true>(task, shared, pages)
+                                        : read_int4<kRows, kIsLatent, false>(task, shared, pages);
   }
   if (list == kQuantizedList) return read(CodeSlice<kIsLatent>(task.p));
   if (layout.keys.dtype == DType::kF16) return read(ExactSlice<__half, kIsLatent>(layout));
@@ -124,20 +156,21 @@ __device__ __forceinline__ void run_task(const Task& task, SlicedMemory<kRows>& 
 #pragma unroll 1
   for (int list = 0; list < kLists; ++list) {
     for (Range pages = task.share(list); pages.begin < pages.end;) {
-      const Page first = page_of(p, task.item, list, task.kv_head, pages.begin);
-      if (uniform(warp()) == 0) shared.list_page(task, list, pages, lane());
-      if (const int own = pages.begin + uniform(warp()); list == kQuantizedList && p.has_int4()) {
-        if (own < pages.end)
-          prefetch(page_of(p, task.item, list, task.kv_head, own).keys, p.layouts[list].keys.head_bytes);
-      } else if (own == pages.begin) {
-        prefetch_page(p.layouts[list], first);
+      const Page own = page_of(p, task.item, list, task.kv_head, min(pages.begin + lane(), pages.end - 1));
+      if (uniform(warp()) == 0) shared.pages[lane()] = pages.begin + lane() < pages.end ? own : Page{};
+      const bool is_int4 = list == kQuantizedList && p.has_int4();
+      if (is_int4) {
+        prefetch(of_lane(own.keys, warp()), p.layouts[list].keys.head_bytes);
+      } else if (uniform(warp()) == 0) {
+        prefetch_page(p.layouts[list], of_lane(own, 0));
       }
       wait_for_earlier_kernels();
-      place_queries(task, shared, list, first);
+      const bool takes_integers = list == kQuantizedList && list_gains(p, shared, own.keys) && is_int4;
+      place_queries(task, shared, list, takes_integers);
       __syncthreads();
-      pages.begin = read_run<kRows, kIsLatent>(task, shared, list, pages);
+      pages.begin = read_run<kRows, kIsLatent>(task, shared, list, pages, takes_integers);
       __syncthreads();
-      fold_sums<kRows, kIsLatent>(task, shared, list, first, pages.begin == pages.end, sums);
+      fold_sums<kRows, kIsLatent>(task, shared, list, pages.begin == pages.end, sums);
       __syncthreads();
     }
   }

@@ -112,7 +112,6 @@ class Int4Attention {
  private:
   static constexpr int kSteps = kCodeDim / 16;
   static constexpr int kTiles = kPageTokens / 16;
-  static constexpr int kOwnTokens = kPageTokens / 8;
   static constexpr int kGroups = kCodeDim / 32;
   static constexpr bool kIsOdd = kCodeDim == kOddDim;
 
@@ -127,11 +126,6 @@ class Int4Attention {
 #pragma unroll
     for (int gap = 1; gap < 8; gap *= 2) x = join(x, __shfl_xor_sync(kAllLanes, x, gap));
     return x;
-  }
-
-  /// Lane l has word l of a side's scales. Returns that of token 8 i + g.
-  __device__ static float own_scale(unsigned word, int i) {
-    return scale_of(__shfl_sync(kAllLanes, word, quad() / 2 * kOwnTokens + i), quad() % 2);
   }
 
   template <typename Side>
@@ -237,22 +231,18 @@ class Int4Attention {
 
   /// Turns scores into weights. The tiles take each branch together, so that their work overlaps between branches.
   __device__ void weigh(const Range (&visible)[kColumnTiles], Range tokens, float (&scores)[kColumnTiles][kOwnTokens]) {
-    const auto for_each_score = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < kColumnTiles * kOwnTokens; ++i)
-        visit(scores[i / kOwnTokens][i % kOwnTokens], i / kOwnTokens, i % kOwnTokens);
-    };
-    if (task_.p.softcap > 0) for_each_score([&](float& score, int, int) { score = task_.capped(score); });
+    if (task_.p.softcap > 0) for_each_score(scores, [&](float& score, int, int) { score = task_.capped(score); });
     bool misses_some = tokens.end - tokens.begin < kPageTokens;
     for (const Range& own : visible) misses_some |= own.begin > tokens.begin || own.end < tokens.end;
     if (__any_sync(kAllLanes, misses_some)) {
-      for_each_score([&](float& score, int tile, int i) {
+      for_each_score(scores, [&](float& score, int tile, int i) {
         const int position = tokens.begin + 8 * i + quad();
         if (position < visible[tile].begin || position >= min(visible[tile].end, tokens.end)) score = -INFINITY;
       });
     }
     float tops[kColumnTiles] = {};
-    for_each_score([&](float score, int tile, int i) { tops[tile] = i == 0 ? score : fmaxf(tops[tile], score); });
+    for_each_score(scores,
+                   [&](float score, int tile, int i) { tops[tile] = i == 0 ? score : fmaxf(tops[tile], score); });
     bool is_any_outgrown = false;
     for (int tile = 0; tile < kColumnTiles; ++tile) is_any_outgrown |= is_outgrown(weights_[tile], tops[tile]);
     if (__any_sync(kAllLanes, is_any_outgrown)) {
@@ -263,7 +253,7 @@ class Int4Attention {
         for (int i = 0; i < 2 * kSteps; ++i) sums_[tile][i / 2][i % 2] *= factor;
       }
     }
-    for_each_score([&](float& score, int tile, int) {
+    for_each_score(scores, [&](float& score, int tile, int) {
       weights_[tile].total += score = fast_exp2(score - weights_[tile].reference);
     });
   }

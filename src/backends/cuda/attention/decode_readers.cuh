@@ -43,8 +43,9 @@ __device__ inline void load_or_zero(unsigned* words, const std::byte* address, b
   load_once(words, address, exists);
 }
 
-__device__ inline void prefetch_line(const std::byte* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+__device__ inline void prefetch_line(const std::byte* address, bool is_wanted = true) {
+  asm volatile("{ .reg .pred wanted; setp.ne.b32 wanted, %1, 0; @wanted prefetch.global.L2 [%0]; }" ::"l"(address),
+               "r"(static_cast<int>(is_wanted)));
 }
 
 /// Starts to bring bytes into L2, for a whole warp. Their address and number are multiples of 16.

@@ -12,11 +12,13 @@
 // Even columns have the high bytes. More rows are more such tiles of columns, which share the first operand.
 #pragma once
 
+#include "backends/cuda/attention/page_layout.h"
 #include "backends/cuda/runtime/instructions.cuh"
 
 namespace longfold::cuda::integers {
 
 constexpr int kTileRows = 4;
+constexpr int kOwnTokens = kPageTokens / 8;  ///< Of which a lane has the scores.
 constexpr float kLevelsPerCode = 16;
 constexpr float kLargestQuery = 127 * 256 + 127;
 constexpr float kLargestWeight = 65535;
@@ -80,6 +82,19 @@ __device__ inline float step_of_sums(float largest_weight, float per_step) {
 /// One of a pair of scales in bf16.
 __device__ inline float scale_of(unsigned pair, int which) {
   return __uint_as_float(__byte_perm(pair, 0, which == 0 ? 0x1044 : 0x3244));
+}
+
+/// Lane l has word l of a side's scales. Returns that of token 8 i + g.
+__device__ inline float own_scale(unsigned word, int i) {
+  return scale_of(__shfl_sync(kAllLanes, word, quad() / 2 * kOwnTokens + i), quad() % 2);
+}
+
+/// Calls `visit(score, tile, i)` for token 8 i + g of each tile.
+template <int kTiles, typename Visit>
+__device__ void for_each_score(float (&scores)[kTiles][kOwnTokens], Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kTiles * kOwnTokens; ++i)
+    visit(scores[i / kOwnTokens][i % kOwnTokens], i / kOwnTokens, i % kOwnTokens);
 }
 
 }  // namespace longfold::cuda::integers

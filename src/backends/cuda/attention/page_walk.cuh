@@ -57,6 +57,15 @@ struct Page {
   int count;
 };
 
+__device__ inline const std::byte* of_lane(const std::byte* own, int source) {
+  return reinterpret_cast<const std::byte*>(__shfl_sync(kAllLanes, reinterpret_cast<unsigned long long>(own), source));
+}
+
+__device__ inline Page of_lane(const Page& own, int source) {
+  return {of_lane(own.keys, source), of_lane(own.values, source), __shfl_sync(kAllLanes, own.position, source),
+          __shfl_sync(kAllLanes, own.count, source)};
+}
+
 __device__ inline bool has_gains(const SideCodec& codec, const std::byte* keys) {
   unsigned codes = 0;
   for (int i = lane(); i < codec.gain_words; i += kWarp)
@@ -118,13 +127,7 @@ class PagesAhead {
   }
 
   /// One of the 32 visits that the lanes hold now.
-  __device__ Page held(int visit) const {
-    const auto of_visit = [&](auto x) { return __shfl_sync(kAllLanes, x, visit); };
-    const auto pointer = [&](const std::byte* x) {
-      return reinterpret_cast<const std::byte*>(of_visit(reinterpret_cast<unsigned long long>(x)));
-    };
-    return {pointer(own_.keys), pointer(own_.values), of_visit(own_.position), of_visit(own_.count)};
-  }
+  __device__ Page held(int visit) const { return of_lane(own_, visit); }
   __device__ const Page& own() const { return own_; }
 
  private:

@@ -38,19 +38,36 @@ constexpr std::array<float, kBlocks> hartley_weights() {
   return weights;
 }
 
-/// The product with the Hartley matrix, where a lane has kEach coordinates of every block.
+/// The product with the Hartley matrix, where a lane has kEach coordinates of every block. Blocks b and kBlocks - b
+/// have the same cosines and opposite sines, which halves the work.
 template <int kBlocks, int kEach>
 __device__ void mix_blocks_in_lanes(float* x) {
   constexpr std::array kWeights = hartley_weights<kBlocks>();
+  constexpr int kPairs = kBlocks / 2;
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {
-    float sums[kBlocks] = {};
+    float own[kBlocks];
 #pragma unroll
-    for (int k = 0; k < kBlocks * kBlocks; ++k) {
-      sums[k / kBlocks] += kWeights[k / kBlocks * (k % kBlocks) % kBlocks] * x[k % kBlocks * kEach + i];
+    for (int b = 0; b < kBlocks; ++b) own[b] = x[b * kEach + i];
+#pragma unroll
+    for (int b = 1; b <= kPairs; ++b) {
+      butterfly(own[b], own[kBlocks - b]);
+      x[i] += own[b];
     }
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) x[block * kEach + i] = sums[block];
+    for (int a = 1; a <= kPairs; ++a) {
+      float of_cosines = own[0];
+      float of_sines = 0;
+#pragma unroll
+      for (int b = 1; b <= kPairs; ++b) {
+        const float forward = kWeights[a * b % kBlocks];
+        const float backward = kWeights[a * (kBlocks - b) % kBlocks];
+        of_cosines += (forward + backward) / 2 * own[b];
+        of_sines += (forward - backward) / 2 * own[kBlocks - b];
+      }
+      x[a * kEach + i] = of_cosines + of_sines;
+      x[(kBlocks - a) * kEach + i] = of_cosines - of_sines;
+    }
   }
 }
 

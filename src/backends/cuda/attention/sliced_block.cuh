@@ -89,6 +89,7 @@ struct alignas(16) SlicedMemory {
   float factors[kRows];           ///< For the sums before the unit at hand,
   float shares[kRows];            ///< and the sum of that unit's weights.
   float folded_reference[kRows];  ///< Of the sums of all earlier runs.
+  float gains[core::kMaxDim];     ///< Of the run of codes at hand.
   int next_block;
 };
 

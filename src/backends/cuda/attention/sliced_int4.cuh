@@ -7,83 +7,17 @@
 //   3. Warp w multiplies slice w of the values of every page with that page's weights.
 //
 // So a warp's way through memory is a row of pieces, each one slice of one side of a page. A piece is brought into L2
-// a few turns ahead, and into registers one turn ahead. A latent is read twice, the second time from L2.
+// a few turns ahead. Two sets of registers then take the even and the odd pieces of each step. A latent is read twice,
+// the second time from L2.
 #pragma once
 
+#include "backends/cuda/attention/decode_queries.cuh"
 #include "backends/cuda/attention/integer_products.cuh"
-#include "backends/cuda/attention/sliced_block.cuh"
+#include "backends/cuda/attention/sliced_pieces.cuh"
 
 namespace longfold::cuda::integers {
 
-using Words = unsigned[2][kSliceGroups][4];  ///< By half of the page.
-
 constexpr int kMostTurnsAhead = 4;
-
-struct Piece {
-  /// A lane takes 32 bytes of each half of the page.
-  __device__ void prefetch() const {
-    const unsigned in_half = 16 * kSliceDim * slice + 32 * lane();
-    if (head == nullptr || in_half >= 16 * dim) return;
-    prefetch_line(head + in_half);
-    prefetch_line(head + 16 * dim + in_half);
-  }
-
-  const std::byte* head;  ///< Null if there is no such page.
-  int dim;
-  int slice;
-  bool is_keys;
-};
-
-/// A lane's bundles of a piece. They stay in the order of their loads until they are needed, since moving a word would
-/// wait for it. Those beyond the last dimension are stale, and meet zeros or make sums that nothing reads.
-class Bundles {
- public:
-  __device__ void load(const Piece& piece, bool is_last_use = true) {
-    const int dim = piece.dim;
-    const int first_group = kSliceGroups * piece.slice;
-    const bool exists = piece.head != nullptr && kSliceDim * piece.slice < dim;
-    const auto load_group = [&](int group, unsigned offset, bool is_wanted) {
-      for (int half = 0; half < 2; ++half) {
-        load_once(loaded_[half] + 4 * group, piece.head + offset + half * 16 * dim, is_wanted, is_last_use);
-      }
-    };
-    if (has_planes(dim)) {
-      // From 128 dimensions on, the halves of a page lie in different sets of four bundles.
-      const int half_bytes = dim == kSliceDim ? 8 : 4 * dim;
-      const std::byte* first = piece.head + 4U * Bundle{0, first_group, lane(), kSliceDim, 4, false}.first_word();
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        load_once<2>(loaded_[i / 4] + i % 4 * 2, first + (i / 4 * half_bytes + i % 4 * 8 * dim), exists, is_last_use);
-      }
-    } else if (dim % kSliceDim == 0) {
-      for (int group = 0; group < kSliceGroups; ++group)
-        load_group(group, 16 * (32 * (first_group + group) + lane()), exists);
-    } else {
-      for (int group = 0; group < kSliceGroups; ++group) {
-        const Bundle bundle{0, first_group + group, lane(), dim, 4, piece.is_keys};
-        load_group(group, 4 * bundle.first_word(), exists && bundle.exists());
-      }
-    }
-  }
-
-  __device__ void take(int dim, Words& words) const {
-    const auto take_from = [&](int group_step, int word_step) {
-#pragma unroll
-      for (int i = 0; i < 8 * kSliceGroups; ++i) {
-        const int group = i / 4 % kSliceGroups;
-        words[i / 8][group][i % 4] = loaded_[i / 8][group * group_step + i % 4 * word_step];
-      }
-    };
-    if (has_planes(dim)) {
-      take_from(1, kSliceGroups);
-    } else {
-      take_from(4, 1);
-    }
-  }
-
- private:
-  unsigned loaded_[2][4 * kSliceGroups] = {};
-};
 
 /// A rotated query, which a warp holds, as second operands: [slice][row][high or low bytes][t][group][even or odd].
 template <int kRows, int kPerLane>
@@ -104,26 +38,23 @@ __device__ void place_digits(const float (&q)[kPerLane], int row, SlicedMemory<k
   }
 }
 
-/// It serves the first 4 kTiles of the block's rows.
-template <int kRows, int kTiles, bool kIsLatent>
+/// It serves the first 4 kTiles of the block's rows. kIsRegular is what `is_regular` says of the heads.
+template <int kRows, int kTiles, bool kIsLatent, bool kIsRegular>
 class SlicedInt4 {
  public:
   __device__ SlicedInt4(const Task& task, SlicedMemory<kRows>& shared) : task_(task), shared_(shared) {}
 
   /// Like `SlicedFloats::run`.
-  __device__ int run(Range pages) {
+  __device__ __forceinline__ int run(Range pages) {
     const std::byte* const first_keys = page(0).keys;
-    bundles_.load(keys_of(0, 0), !kIsLatent);
+    KeptSums kept = {};
+    for (int slice = 0; slice < 2; ++slice) keys_of(own_keys(0), slice).load(words_[slice], true, !kIsLatent);
     for (;;) {
       const int listed = min(batch_pages(), pages.end - pages.begin - visit_);
       Scores scores = {};
-      if (own_warp_ < listed) {
-        multiply_keys(scores);
-      } else {
-        bundles_.load(values_of(0));
-      }
-      Scales scales[2];
-      if (own_warp_ < listed) load_scales(scales);
+      unsigned scales[2] = {};
+      if (own_warp_ < listed) multiply_keys(scores, scales);
+      for (int index = 0; index < 2; ++index) values_of(index).load(words_[index], true, true);
       if (own_warp_ == slice_count() - 1 && lane() < batch_pages()) {
         shared_.list_page(task_, kQuantizedList, pages, visit_ + 2 * batch_pages() + lane());
       }
@@ -131,19 +62,19 @@ class SlicedInt4 {
       __syncthreads();
 
       const bool ends_run = lane() >= listed || !shared_.batch()[lane()].has_same_gains;
-      const int count = __ffs(__ballot_sync(kAllLanes, ends_run)) - 1;
+      const int count = uniform(__ffs(__ballot_sync(kAllLanes, ends_run)) - 1);
       float references[kTiles];
       for (int tile = 0; tile < kTiles; ++tile) references[tile] = shared_.totals[result_row(tile)].reference;
       if (own_warp_ < count) weigh(scores, scales);
       __syncthreads();
 
-      add_batch(count, references);
+      add_batch(count, references, kept);
       visit_ += count;
       if (count < batch_pages() || pages.begin + visit_ == pages.end) break;
     }
 #pragma unroll
     for (int i = 0; i < kTiles * kSliceGroups; ++i) {
-      const float* own = sums_[i / 2][i % 2];
+      const auto* own = kept[i / 2][i % 2];
       *reinterpret_cast<float4*>(shared_.sums(result_row(i / 2)) + first_of_group(i % 2) + 4 * quad()) = {
           own[0], own[1], own[2], own[3]};
     }
@@ -152,44 +83,52 @@ class SlicedInt4 {
 
  private:
   using T = __nv_bfloat16;
-  static constexpr int kOwnTokens = kPageTokens / 8;
+  using Piece = integers::Piece<kIsRegular>;
   static constexpr int kQuads = kWarp / 4;
   static constexpr int kWordsToLowBytes = kPageTokens / 4;  ///< From the high bytes of a row's weights.
   using Scores = float[kTiles][kOwnTokens];
-  using Scales = unsigned[kOwnTokens];  ///< Each with that of the lane's neighbour.
+  using Sums = float[kTiles][kSliceGroups][4];
+  /// The sums between batches. With a latent's rows, step 1 needs all the registers, and `volatile` keeps these out.
+  using KeptSums = std::conditional_t<kIsLatent, volatile Sums, Sums>;
+  using Means = uint2[kSliceGroups][2];  ///< The lane's dimensions of the sums, of pages 2 t and 2 t + 1.
 
   __device__ int key_slices() const { return (task_.p.key_dim + kSliceDim - 1) / kSliceDim; }
   __device__ int turns_ahead() const { return min(kMostTurnsAhead, key_slices()); }
   /// Counted from the batch's first.
   __device__ const Page& page(int index) const { return shared_.pages[(visit_ + index) & (kWarp - 1)]; }
 
-  /// Of the warp's page in this batch or the next.
-  __device__ Piece keys_of(int batch, int slice) const {
-    const std::byte* head = own_warp_ < batch_pages() ? page(batch * batch_pages() + own_warp_).keys : nullptr;
-    return {head, task_.p.key_dim, slice, true};
+  /// Of the warp's page in this batch or the next, or else null.
+  __device__ const std::byte* own_keys(int batch) const {
+    return own_warp_ < batch_pages() ? page(batch * batch_pages() + own_warp_).keys : nullptr;
   }
+  __device__ Piece keys_of(const std::byte* head, int slice) const { return {head, task_.p.key_dim, slice, true}; }
   __device__ Piece values_of(int index) const { return {page(index).values, task_.p.value_dim, own_warp_, kIsLatent}; }
 
-  __device__ void multiply_keys(Scores& scores) {
+  /// Calls `turn(index, words, other_words)` for so many pieces.
+  template <typename Turn>
+  __device__ void take_turns(int count, Turn turn) {
+#pragma unroll 1
+    for (int index = 0; index < count; index += 2) {
+      turn(index, words_[0], words_[1]);
+      if (index + 1 < count) turn(index + 1, words_[1], words_[0]);
+    }
+  }
+
+  /// Lane l also gets word l of the `scales` of each side.
+  __device__ void multiply_keys(Scores& scores, unsigned (&scales)[2]) {
     const Attend& p = task_.p;
     const Page& own = page(own_warp_);
-    prefetch(own.keys + 32 * p.key_dim, p.layouts[kQuantizedList].keys.head_bytes - 32 * p.key_dim);
+    const std::byte* const keys = own.keys;
+    prefetch(keys + 32 * p.key_dim, p.layouts[kQuantizedList].keys.head_bytes - 32 * p.key_dim);
     if (!kIsLatent) prefetch(own.values + 32 * p.value_dim, 2 * kPageTokens);
     int products[kTiles][kPageTokens / 16][4] = {};
-#pragma unroll 1
-    for (int slice = 0; slice < key_slices(); ++slice) {
+    take_turns(key_slices(), [&](int slice, const Words& loaded, Words& next) {
       Words words;
-      bundles_.take(p.key_dim, words);
-      if (slice + 1 < key_slices()) {
-        bundles_.load(keys_of(0, slice + 1), !kIsLatent);
-      } else {
-        bundles_.load(values_of(0));
-      }
-      if (const int later = slice + turns_ahead(); later < key_slices()) {
-        keys_of(0, later).prefetch();
-      } else if (!kIsLatent) {
-        values_of(later - key_slices()).prefetch();
-      }
+      keys_of(keys, slice).take(loaded, words);
+      keys_of(keys, slice + 1).after(words).load(next, slice > 0 && slice + 1 < key_slices(), !kIsLatent);
+      const int later = slice + turns_ahead();
+      keys_of(keys, later).prefetch(later < key_slices());
+      if (!kIsLatent) values_of(later - key_slices()).prefetch(later >= key_slices());
 #pragma unroll
       for (int group = 0; group < kSliceGroups; ++group) {
         uint2 digits[kTiles];
@@ -208,20 +147,13 @@ class SlicedInt4 {
           }
         }
       }
-    }
+    });
+    load_once<1>(&scales[0], own.keys + 32 * p.key_dim + 4 * lane());
+    if (!kIsLatent) load_once<1>(&scales[1], own.values + 32 * p.value_dim + 4 * lane());
 #pragma unroll
     for (int i = 0; i < kTiles * kOwnTokens; ++i) {  // Over 512 dimensions, `joined` could overflow.
       const int* pair = products[i / kOwnTokens][i % kOwnTokens / 2] + i % 2 * 2;
       scores[i / kOwnTokens][i % kOwnTokens] = fmaf(pair[0], 256, pair[1]);
-    }
-  }
-
-  __device__ void load_scales(Scales (&scales)[2]) const {
-    const Page& own = page(own_warp_);
-    const std::byte* const firsts[2] = {own.keys + 32 * task_.p.key_dim, own.values + 32 * task_.p.value_dim};
-#pragma unroll
-    for (int i = 0; i < (kIsLatent ? 2 : 4); ++i) {
-      load_or_zero(scales[i / 2] + i % 2 * 4, firsts[i / 2] + quad() / 2 * 32 + i % 2 * 16, true);
     }
   }
 
@@ -264,14 +196,15 @@ class SlicedInt4 {
     }
   }
 
-  __device__ void weigh(Scores& scores, const Scales (&scales)[2]) const {
+  __device__ void weigh(Scores& scores, const unsigned (&scale_words)[2]) const {
     Int4Page<kRows>& result = shared_.batch()[own_warp_];
-    const auto for_each_score = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < kTiles * kOwnTokens; ++i)
-        visit(scores[i / kOwnTokens][i % kOwnTokens], i / kOwnTokens, i % kOwnTokens);
-    };
     const Page& own = page(own_warp_);
+    float scales[2][kOwnTokens];
+#pragma unroll
+    for (int i = 0; i < kOwnTokens; ++i) {
+      scales[0][i] = own_scale(scale_words[0], i);
+      scales[1][i] = kIsLatent ? scales[0][i] : own_scale(scale_words[1], i);
+    }
     float steps[kTiles];
     float offsets[kTiles];
     Range seen[kTiles];  // Counted from the page's first token.
@@ -290,21 +223,15 @@ class SlicedInt4 {
       seen[tile] = {visible.begin - own.position, min(visible.end - own.position, own.count)};
       sees_all = sees_all && seen[tile].begin <= 0 && seen[tile].end == kPageTokens;
     }
-    for_each_score([&](float& score, int tile, int i) {
-      score = fmaf(score, scale_of(scales[0][i], quad() % 2) * steps[tile], offsets[tile]);
-    });
-    if (task_.p.softcap > 0) for_each_score([&](float& score, int, int) { score = task_.capped(score); });
+    for_each_score(
+        scores, [&](float& score, int tile, int i) { score = fmaf(score, scales[0][i] * steps[tile], offsets[tile]); });
+    if (task_.p.softcap > 0) for_each_score(scores, [&](float& score, int, int) { score = task_.capped(score); });
     if (!__all_sync(kAllLanes, sees_all)) {
-      for_each_score([&](float& score, int tile, int i) {
+      for_each_score(scores, [&](float& score, int tile, int i) {
         if (8 * i + quad() < seen[tile].begin || 8 * i + quad() >= seen[tile].end) score = -INFINITY;
       });
     }
-    if (task_.p.mask.data != nullptr) {
-      for_each_score([&](float& score, int tile, int i) {
-        const std::int64_t row = task_.offset(task_.p.mask, min(task_.first_row + result_row(tile), task_.end_row - 1));
-        if (score != -INFINITY) score = task_.masked(score, row, own.position + 8 * i + quad());
-      });
-    }
+    if (task_.p.mask.data != nullptr) apply_mask(own.position, scores);
 
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -317,7 +244,7 @@ class SlicedInt4 {
 #pragma unroll
       for (int i = 0; i < kOwnTokens; ++i) {
         total += x[i] = fast_exp2(x[i] - reference);
-        x[i] = scaled_weight(x[i], scale_of(scales[kIsLatent ? 0 : 1][i], quad() % 2));
+        x[i] = scaled_weight(x[i], scales[1][i]);
         largest = fmaxf(largest, x[i]);
       }
       total = over_quads(total, Sum());
@@ -335,8 +262,28 @@ class SlicedInt4 {
     }
   }
 
+  /// Masks are rare, so a copy of the scores leaves the registers, where a short loop can index it.
+  __device__ void apply_mask(int first_position, Scores& scores) const {
+    Scores copied;
+    for_each_score(scores, [&](float score, int tile, int i) { copied[tile][i] = score; });
+#pragma unroll 1
+    for (int tile = 0; tile < kTiles; ++tile) {
+      const std::int64_t row = task_.offset(task_.p.mask, min(task_.first_row + result_row(tile), task_.end_row - 1));
+#pragma unroll
+      for (int i = 0; i < kOwnTokens; ++i) {
+        float& score = copied[tile][i];
+        if (score != -INFINITY) score = task_.masked(score, row, first_position + 8 * i + quad());
+      }
+    }
+    for_each_score(scores, [&](float& score, int tile, int i) { score = copied[tile][i]; });
+  }
+
   /// `references` are the rows' before the batch.
-  __device__ void add_batch(int count, const float (&references)[kTiles]) {
+  __device__ void add_batch(int count, const float (&references)[kTiles], KeptSums& kept) {
+    Sums sums;
+    copy(kept, sums);
+    Means means = {};
+    if constexpr (kIsLatent) load_means(count, means);
     // For page g and row t, what one of its sums is worth, and the sum of its weights.
     float steps[kTiles];
     float shares[kTiles];
@@ -350,46 +297,63 @@ class SlicedInt4 {
       steps[tile] = own.step * own_factor;
       shares[tile] = own.weights.total * own_factor;
 #pragma unroll
-      for (int i = 0; i < 4 * kSliceGroups; ++i) sums_[tile][i / 4][i % 4] *= factor;
+      for (int i = 0; i < 4 * kSliceGroups; ++i) sums[tile][i / 4][i % 4] *= factor;
       const float share = over_quads(shares[tile], Sum());
       if (threadIdx.x < 4) shared_.totals[row] = {reference, fmaf(shared_.totals[row].total, factor, share)};
     }
-#pragma unroll 1
-    for (int index = 0; index < count; ++index) {
-      if constexpr (kIsLatent) add_mean(index, shares);  // Its loads would wait behind those of the next piece.
+    if constexpr (kIsLatent) add_means(means, shares, sums);
+    const std::byte* const next_keys = own_keys(1);
+    take_turns(count, [&](int index, Words& loaded, Words&) {
+      const int later = index + turns_ahead();
+      keys_of(next_keys, later - count).prefetch(later >= count);
+      if (!kIsLatent) values_of(later).prefetch(later < count);
+      const Piece next = index + 2 < count ? values_of(index + 2) : keys_of(next_keys, index % 2);
       Words words;
-      bundles_.take(task_.p.value_dim, words);
-      if (index + 1 < count) {
-        bundles_.load(values_of(index + 1));
-      } else {
-        bundles_.load(keys_of(1, 0), !kIsLatent);
+      values_of(index).take(loaded, words);
+      if constexpr (kIsLatent) {  // Its transposition frees the registers early.
+        transpose_keys(words);
+        next.load(loaded, true, true);
       }
-      if (const int later = index + turns_ahead(); later >= count) {
-        keys_of(1, later - count).prefetch();
-      } else if (!kIsLatent) {
-        values_of(later).prefetch();
-      }
-      if constexpr (kIsLatent) transpose_keys(words);
-      add_values(index, words, steps);
-    }
+      add_values(index, words, steps, sums);
+      if constexpr (!kIsLatent) next.load(loaded, true, true);
+    });
+    copy(sums, kept);
+  }
+
+  template <typename From, typename To>
+  __device__ static void copy(const From& from, To& to) {
+#pragma unroll
+    for (int i = 0; i < 4 * kSliceGroups * kTiles; ++i) to[i / 8][i / 4 % 2][i % 4] = from[i / 8][i / 4 % 2][i % 4];
   }
 
   __device__ static float of_page(int index, float x) { return __shfl_sync(kAllLanes, x, 4 * index + place_in_quad()); }
 
-  __device__ void add_mean(int index, const float (&shares)[kTiles]) {
-    const std::byte* mean = page(index).keys + task_.p.codecs[0].tail_offset;
-    uint2 own[kSliceGroups] = {};
+  __device__ void load_means(int count, Means& means) const {
 #pragma unroll
-    for (int group = 0; group < kSliceGroups; ++group) {
-      const int first = first_of_group(group) + 4 * quad();
-      if (first < task_.p.key_dim) own[group] = __ldca(reinterpret_cast<const uint2*>(mean + 2 * first));
+    for (int i = 0; i < 2 * kSliceGroups; ++i) {
+      const int index = 2 * place_in_quad() + i % 2;
+      const int first = first_of_group(i / 2) + 4 * quad();
+      const std::byte* own = page(index).keys + task_.p.codecs[0].tail_offset + 2 * first;
+      if (index < count && first < task_.p.key_dim) means[i / 2][i % 2] = __ldca(reinterpret_cast<const uint2*>(own));
     }
+  }
+
+  /// Adds each page's mean times its share, on 16-bit tensor cores. A product runs over the pages twice: for the even
+  /// dimensions, whose shares are in the even columns, and then for the odd ones.
+  __device__ void add_means(const Means& means, const float (&shares)[kTiles], Sums& sums) const {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      const float share = of_page(index, shares[tile]);
+      const auto share = [&](int index) { return __shfl_sync(kAllLanes, shares[tile], 4 * index + operand_row(0)); };
+      const uint2 parts = in_two_parts<T>(share(2 * place_in_quad()), share(2 * place_in_quad() + 1));
+      const uint2 even = quad() % 2 == 0 ? parts : uint2{};
+      const uint2 odd = quad() % 2 == 0 ? uint2{} : parts;
 #pragma unroll
-      for (int i = 0; i < 4 * kSliceGroups; ++i) {
-        sums_[tile][i / 4][i % 4] += share * scale_of(i % 4 < 2 ? own[i / 4].x : own[i / 4].y, i % 2);
+      for (int group = 0; group < kSliceGroups; ++group) {
+        const auto& [a, b] = means[group];
+        const unsigned operand[4] = {__byte_perm(a.x, b.x, 0x5410), __byte_perm(a.y, b.y, 0x5410),
+                                     __byte_perm(a.x, b.x, 0x7632), __byte_perm(a.y, b.y, 0x7632)};
+        multiply_add<T>(sums[tile][group], operand, even.x, odd.x);
+        multiply_add<T>(sums[tile][group], operand, even.y, odd.y);
       }
     }
   }
@@ -410,7 +374,7 @@ class SlicedInt4 {
     }
   }
 
-  __device__ void add_values(int index, const Words& values, const float (&steps)[kTiles]) {
+  __device__ void add_values(int index, const Words& values, const float (&steps)[kTiles], Sums& sums) const {
     uint4 weights[kTiles];
     float own_steps[kTiles];
 #pragma unroll
@@ -439,7 +403,7 @@ class SlicedInt4 {
         multiply_add_bytes<std::uint8_t>(products, levels[0], {weights[tile].x, weights[tile].y});
         multiply_add_bytes<std::uint8_t>(products, levels[1], {weights[tile].z, weights[tile].w});
         for (int k = 0; k < 2; ++k) {
-          sums_[tile][group][2 * pair + k] += joined(products[2 * k], products[2 * k + 1]) * own_steps[tile];
+          sums[tile][group][2 * pair + k] += joined(products[2 * k], products[2 * k + 1]) * own_steps[tile];
         }
       }
     }
@@ -449,8 +413,7 @@ class SlicedInt4 {
   SlicedMemory<kRows>& shared_;
   const int own_warp_ = uniform(warp());
   int visit_ = 0;  ///< Of the batch's first page, counted from the run's.
-  Bundles bundles_;
-  float sums_[kTiles][kSliceGroups][4] = {};
+  Words words_[2] = {};
 };
 
 }  // namespace longfold::cuda::integers

@@ -7,10 +7,24 @@
 
 namespace longfold::cuda {
 
-__device__ inline int lane() { return static_cast<int>(threadIdx.x % kWarp); }
+/// The compiler moves all that follows from a thread's index to the start of a kernel. A kernel of many stages has no
+/// registers for that, and defines this macro, so that each stage works out its own.
+__device__ inline unsigned thread_index() {
+#ifdef LONGFOLD_REREADS_THREAD_INDEX
+  constexpr unsigned kMostThreads = 1024;
+  unsigned index = 0;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < kMostThreads);
+  return index;
+#else
+  return threadIdx.x;
+#endif
+}
+
+__device__ inline int lane() { return static_cast<int>(thread_index() % kWarp); }
 /// Tells the compiler that all lanes have the same value, so that branches on it keep the warp together.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
-__device__ inline int warp() { return static_cast<int>(threadIdx.x / kWarp); }
+__device__ inline int warp() { return static_cast<int>(thread_index() / kWarp); }
 __device__ inline float square(float x) { return x * x; }
 
 /// n / d, for n >= 0 and d > 0. A short kernel has no time for the long chain of an integer division, and f32 is exact
