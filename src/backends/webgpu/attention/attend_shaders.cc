@@ -4,13 +4,14 @@
 #include <utility>
 
 #include "backends/webgpu/runtime/runtime.h"
+#include "common/numbers.h"
 
 namespace longfold::webgpu {
 namespace {
 
 constexpr int kExchangeItems = 512;
-/// The most workgroup memory of ops/attend.wgsl beside its queries, levels and flips: the exchange, reductions and the
-/// rest.
+/// The most workgroup memory of ops/attend.wgsl beside its queries, levels, flips and gains: the exchange, reductions
+/// and the rest.
 constexpr int kFixedBytes = 16 * kExchangeItems + 2048 + 576;
 
 int level_pairs(const core::SideFormat& side) { return has_table(side) ? 1 << 2 * side.stages()[0].grid.bits : 0; }
@@ -116,8 +117,9 @@ const Pipeline& prepare_pipeline(Context& context, int dim, std::size_t stages, 
 
 bool can_stage(const Capabilities& device, int key_dim, const core::PageFormat& cold, int query_stride, Tiling tiling) {
   const int items = query_stride - first_staged_item(cold.keys);
-  const int bytes =
-      kFixedBytes + key_dim + 4 * (level_pairs(cold.keys) + level_pairs(cold.values)) + 16 * items * tiling.row_blocks;
+  const int flips_and_gains = key_dim + core::round_up(key_dim, 32) / 2;
+  const int bytes = kFixedBytes + flips_and_gains + 4 * (level_pairs(cold.keys) + level_pairs(cold.values)) +
+                    16 * items * tiling.row_blocks;
   return padded(key_dim) * tiling.row_blocks <= kExchangeItems && std::cmp_less_equal(bytes, device.workgroup_bytes);
 }
 

@@ -2,6 +2,9 @@
 // blocks at a time as fit there. The 16 threads of each then keep its digits until all are done.
 //
 // That takes barriers, so a whole step goes this way or not. A workgroup finds out which steps may before its first.
+//
+// A model with large channels has the same gains on most pages. A workgroup that makes its own query records then makes
+// them again with these usual gains, and only the pages that differ from those count as having any.
 
 const GAIN_PIECES = (KEY_DIM * GAIN_BITS + 127u) / 128u;
 const QUERIES_AT_ONCE = EXCHANGE_ITEMS / KEY_DIM;
@@ -12,6 +15,7 @@ const CHUNKS = (QUERY_SLICES + CHUNK_SLICES - 1u) / CHUNK_SLICES;
 // The first four pieces, with the bits of any others in the last. As with a `Group`, no loop may index them.
 alias GainCodes = array<vec4u, 4>;
 
+var<workgroup> usual_gains: array<vec4u, GAIN_PIECES>;
 var<workgroup> found_gains: atomic<u32>;
 var<workgroup> uniform_word: u32;
 // For each 16 threads: whether they need a query with gains, and the step and the sum of its digits.
@@ -22,10 +26,19 @@ fn gain_piece(page: Page, i: u32) -> vec4u {
     return key_piece(page.slab, page.at + KEY_GAINS + min(i, GAIN_PIECES - 1u));
 }
 
-fn gain_codes(page: Page) -> GainCodes {
-    var codes = GainCodes(gain_piece(page, 0u), gain_piece(page, 1u), gain_piece(page, 2u), gain_piece(page, 3u));
+fn gain_bits(page: Page, i: u32, beyond_usual: bool) -> vec4u {
+    if MAKES_QUERIES && beyond_usual {
+        return gain_piece(page, i) ^ usual_gains[min(i, GAIN_PIECES - 1u)];
+    }
+    return gain_piece(page, i);
+}
+
+// With `beyond_usual`, only the bits that differ from `usual_gains`.
+fn gain_codes(page: Page, beyond_usual: bool) -> GainCodes {
+    var codes = GainCodes(gain_bits(page, 0u, beyond_usual), gain_bits(page, 1u, beyond_usual),
+                          gain_bits(page, 2u, beyond_usual), gain_bits(page, 3u, beyond_usual));
     for (var i = 4u; i < GAIN_PIECES; i++) {
-        codes[3] |= gain_piece(page, i);
+        codes[3] |= gain_bits(page, i, beyond_usual);
     }
     return codes;
 }
@@ -42,16 +55,24 @@ fn begin_search_for_gains(thread: u32, span: vec4u, count: u32, head: u32) -> Ga
     if thread >= count {
         return GainCodes();
     }
-    return gain_codes(key_page(span, head));
+    return gain_codes(key_page(span, head), false);
 }
 
-// After a barrier, and with one. Bit i is set if any page has gains in the steps i, i + 32 and so on.
-fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: u32, own: GainCodes) -> u32 {
-    let shift = firstTrailingBit(pages);
-    var steps = u32(has_gains(own)) << ((thread >> shift) % 32u);
-    for (var i = thread + THREADS; i < count; i += THREADS) {
-        steps |= u32(has_gains(gain_codes(key_page(tables[spans + i], head)))) << ((i >> shift) % 32u);
+fn step_bit(span_index: u32, pages: u32) -> u32 {
+    return 1u << ((span_index >> firstTrailingBit(pages)) % 32u);
+}
+
+// Of the spans `first`, `first` + THREADS and so on.
+fn own_steps_with_gains(first: u32, spans: u32, count: u32, head: u32, pages: u32, beyond_usual: bool) -> u32 {
+    var steps = 0u;
+    for (var i = first; i < count; i += THREADS) {
+        steps |= select(0u, step_bit(i, pages), has_gains(gain_codes(key_page(tables[spans + i], head), beyond_usual)));
     }
+    return steps;
+}
+
+// Adds every thread's bits to `found_gains`, and returns that.
+fn join_steps(thread: u32, steps: u32) -> u32 {
     if steps != 0u {
         atomicOr(&found_gains, steps);
     }
@@ -62,10 +83,51 @@ fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: 
     return workgroupUniformLoad(&uniform_word);
 }
 
+// Each bit is the majority's among three pages, so that one odd page does not decide. Returns whether any is set.
+fn choose_usual_gains(thread: u32, spans: u32, count: u32, head: u32) -> bool {
+    if thread < GAIN_PIECES {
+        let first = gain_piece(key_page(tables[spans], head), thread);
+        let middle = gain_piece(key_page(tables[spans + count / 2u], head), thread);
+        let last = gain_piece(key_page(tables[spans + count - 1u], head), thread);
+        usual_gains[thread] = (first & middle) | (last & (first | middle));
+    }
+    workgroupBarrier();
+    if thread == 0u {
+        var bits = vec4u();
+        for (var i = 0u; i < GAIN_PIECES; i++) {
+            bits |= usual_gains[i];
+        }
+        uniform_word = u32(any(bits != vec4u()));
+        atomicStore(&found_gains, 0u);
+    }
+    return workgroupUniformLoad(&uniform_word) != 0u;
+}
+
+// After a barrier, and with one. Bit i is set if any page has other gains than the query record in the steps i, i + 32
+// and so on.
+fn find_steps_with_gains(workgroup: Workgroup, thread: u32, query: u32, spans: u32, count: u32, head: u32, pages: u32,
+                         own: GainCodes) -> u32 {
+    let later = own_steps_with_gains(thread + THREADS, spans, count, head, pages, false);
+    let steps = join_steps(thread, select(0u, step_bit(thread, pages), has_gains(own)) | later);
+    if !MAKES_QUERIES || steps == 0u {
+        return steps;
+    }
+    if !choose_usual_gains(thread, spans, count, head) {
+        return steps;
+    }
+    let unusual = own_steps_with_gains(thread, spans, count, head, pages, true);
+    for (var j = thread % BLOCK_THREADS; j < KEY_DIM; j += BLOCK_THREADS) {
+        let gain = gain_in(usual_gains[j * GAIN_BITS / 128u], j);
+        set_work(block_of(thread) * KEY_DIM + j, query_channel(query, j) * gain);
+    }
+    rotate_query(workgroup, thread, query);
+    return join_steps(thread, unusual);
+}
+
 // Returns `Step.gained`. Only the first part of a page `has_tokens`.
 fn find_queries_with_gains(thread: u32, page: Page, has_tokens: bool) -> u32 {
     if thread % 16u == 0u {
-        needs_gains[thread / 16u] = u32(has_tokens && has_gains(gain_codes(page)));
+        needs_gains[thread / 16u] = u32(has_tokens && has_gains(gain_codes(page, true)));
     }
     workgroupBarrier();
     if thread == 0u {
@@ -78,12 +140,16 @@ fn find_queries_with_gains(thread: u32, page: Page, has_tokens: bool) -> u32 {
     return workgroupUniformLoad(&uniform_word);
 }
 
-// As `core::GainTable::exponent_at`.
-fn gain_at(page: Page, j: u32) -> f32 {
+// As `core::GainTable::exponent_at`, from the piece that holds channel j's code.
+fn gain_in(piece: vec4u, j: u32) -> f32 {
     let bit = j * GAIN_BITS;
-    let code = pick(gain_piece(page, bit / 128u), bit / 32u % 4u) >> (bit % 32u);
+    let code = pick(piece, bit / 32u % 4u) >> (bit % 32u);
     let exponent = GAIN_STEP * ((code + GAINS_BELOW_ONE) % (1u << GAIN_BITS) - GAINS_BELOW_ONE);
     return bitcast<f32>((127u + exponent) << 23u);
+}
+
+fn gain_at(page: Page, j: u32) -> f32 {
+    return gain_in(gain_piece(page, j * GAIN_BITS / 128u), j);
 }
 
 // The place in `work` of the query for the threads from 16 * i, where the first `done` with gains are over. It is NONE
@@ -154,7 +220,7 @@ fn take_gained_query(workgroup: Workgroup, thread: u32, page: Page, stage: u32, 
     }
 }
 
-// The digits of R G q for the pages with gains, and those of R q for the others.
+// The digits of R G q for the pages with gains, and those of the query record for the others.
 fn own_digits(workgroup: Workgroup, thread: u32, step: Step, page: Page, query: u32, part: Part, stage: u32,
               mean_share: ptr<function, vec4f>) -> OwnDigits {
     let quad = thread % 16u;

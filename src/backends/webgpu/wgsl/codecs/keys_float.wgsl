@@ -16,7 +16,8 @@ fn begin_search_for_gains(thread: u32, span: vec4u, count: u32, head: u32) -> u3
     return 0u;
 }
 
-fn find_steps_with_gains(thread: u32, spans: u32, count: u32, head: u32, pages: u32, own: u32) -> u32 {
+fn find_steps_with_gains(workgroup: Workgroup, thread: u32, query: u32, spans: u32, count: u32, head: u32, pages: u32,
+                         own: u32) -> u32 {
     workgroupBarrier();
     return 0u;
 }

@@ -267,7 +267,8 @@ fn main(builtins: Builtins, @builtin(local_invocation_index) thread: u32) {
     let query = load_query(thread, item, source_rows);
     let own_gains = begin_search_for_gains(thread, own_span, span_count, head);
     rotate_query(workgroup, thread, query);
-    var steps_with_gains = find_steps_with_gains(thread, params.spans + assigned.x, span_count, head, pages, own_gains);
+    var steps_with_gains = find_steps_with_gains(workgroup, thread, query, params.spans + assigned.x, span_count, head,
+                                                 pages, own_gains);
 
     var softmax = Softmax();
     softmax.top = vec4(LOWEST);

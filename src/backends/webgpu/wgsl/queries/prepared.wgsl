@@ -1,5 +1,7 @@
 // `attend` reads the records that `prepare` has written.
 
+const MAKES_QUERIES = false;
+
 fn query_item(query: u32, index: u32) -> vec4u {
     return queries[query + index];
 }

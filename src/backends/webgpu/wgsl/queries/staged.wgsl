@@ -1,6 +1,8 @@
 // `attend` reads the caller's queries, and makes the records itself, in workgroup memory. For a few rows, repeating that
 // in every workgroup takes less time than a dispatch would.
 
+const MAKES_QUERIES = true;
+
 // Items STAGED_FIRST and up of each block's record: what these keys need of it. Where that leaves out the queries
 // themselves, item QUERY_OFFSET has their places in the source.
 var<workgroup> staged_queries: array<vec4u, ROW_BLOCKS * STAGED_ITEMS>;
