@@ -42,10 +42,11 @@ def test(arguments: list[str]) -> None:
     """Run the C++ tests and the Python tests, side by side."""
     _refuse(arguments)
     builds.build_release()
-    pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=10", "tests/python"]
+    # Each process imports PyTorch anew, so there are only two. In the order of their names, the last files are short.
+    sharing = ["--numprocesses=2", "--dist=loadfile", "--no-loadscope-reorder"]
+    pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=10", *sharing, "tests/python"]
     with ThreadPoolExecutor(1) as pool:
-        # The Python tests are one process, and the longest. At equal priority they would end on one core.
-        native = pool.submit(builds.run_ctest, builds.RELEASE_TREE, niceness=10)
+        native = pool.submit(builds.run_ctest, builds.RELEASE_TREE)
         run("the Python tests", pytest, env=environment.test_variables())
         native.result()
 

@@ -18,6 +18,8 @@ _RELEASE_OPTIONS = {
     "LONGFOLD_BUILD_TESTS": "ON",
     "LONGFOLD_INSTALL": "ON",
     "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
+    # Always given, so that a tree which CI has built does not keep its slow kernels.
+    "LONGFOLD_QUICK": os.environ.get("LONGFOLD_QUICK", "OFF"),
 }
 
 
@@ -67,14 +69,12 @@ def run_ctest(
     arguments: Sequence[str] = (),
     wide_subgroups: bool = False,
     variables: Mapping[str, str] | None = None,
-    niceness: int = 0,
 ) -> None:
     """The run with wider subgroups stands apart: it repeats the host code, and its shaders are compiled anew."""
     arguments = ["--label-regex" if wide_subgroups else "--label-exclude", "wide_subgroups", *arguments]
     options = ["--output-on-failure", "--no-tests=error", "--parallel", str(os.cpu_count() or 1), *arguments]
     variables = {**(variables or {}), **environment.test_variables()}
-    command: list[str | Path] = ["nice", "-n", str(niceness), environment.BIN / "ctest", "--test-dir", tree, *options]
-    run("the C++ tests", command, env=variables)
+    run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
 
 
 def _require_compiler() -> None:

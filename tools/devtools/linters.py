@@ -82,14 +82,25 @@ def _select(files: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
     return [path for path in files if path.suffix in suffixes]
 
 
+def _for_each_file(entries: Sequence[dict[str, str]]) -> list[dict[str, str]]:
+    """A file that is compiled only within a larger unit gets that unit's command."""
+    found = {entry["file"]: entry for entry in entries}
+    for entry in entries:
+        if "/Unity/" in entry["file"]:
+            for file in re.findall(r'#include "(.+)"', Path(entry["file"]).read_text()):
+                found.setdefault(file, entry | {"file": file, "command": entry["command"].replace(entry["file"], file)})
+    return list(found.values())
+
+
 def _prepare_clang_tidy() -> tuple[Path, str]:
     """Returns a folder with the commands of the release tree and the compiler's omp.h, and the text of the commands.
 
     PyPI's clang-tidy lacks that header, and must not see the compiler's others. It gets no precompiled header: it
     cannot read GCC's, and without one it finds a missing #include.
     """
-    commands = (RELEASE_TREE / "compile_commands.json").read_text()
-    compiler = json.loads(commands)[0]["command"].split()[0]
+    entries = json.loads((RELEASE_TREE / "compile_commands.json").read_text())
+    compiler = entries[0]["command"].split()[0]
+    commands = json.dumps(_for_each_file(entries), indent=0)
     header = subprocess.check_output([compiler, "-print-file-name=include/omp.h"], text=True).strip()
     folder = BUILD / "lint"
     folder.mkdir(exist_ok=True)
@@ -106,8 +117,10 @@ def _clang_tidy(units: Sequence[Path]) -> None:
     command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", folder]
     command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{folder}")]
 
+    variables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | os.environ  # Its syntax trees gain from huge pages.
+
     def is_clean(unit: Path) -> bool:
-        result = subprocess.run([*command, unit], cwd=ROOT, capture_output=True, text=True, check=False)
+        result = subprocess.run([*command, unit], cwd=ROOT, env=variables, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             sys.stderr.write(result.stdout + result.stderr)
         return result.returncode == 0

@@ -1,0 +1,28 @@
+# For a tree that serves only the tests on this machine, which has no NVIDIA GPU. Code that cannot run there is still
+# compiled, but is not optimised.
+set_target_properties(longfold PROPERTIES UNITY_BUILD ON)
+if(TARGET _core)
+  get_target_property(nanobind_library _core LINK_LIBRARIES)
+  list(FILTER nanobind_library INCLUDE REGEX "^nanobind")
+  set_target_properties(_core ${nanobind_library} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+endif()
+
+if(LONGFOLD_CUDA)
+  get_directory_property(nvcc_version DIRECTORY src/backends/cuda DEFINITION CMAKE_CUDA_COMPILER_VERSION)
+  if(nvcc_version VERSION_GREATER_EQUAL 13)
+    target_compile_options(longfold_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--Ofast-compile=max>)
+  endif()
+endif()
+
+file(STRINGS /proc/cpuinfo features REGEX "^flags" LIMIT_COUNT 1)
+if(features MATCHES " avx2" AND NOT features MATCHES " avx512f")
+  target_compile_definitions(longfold PRIVATE "HWY_BROKEN_TARGETS=(HWY_AVX3|HWY_AVX3_DL)")
+  get_target_property(sources longfold SOURCES)
+  list(FILTER sources INCLUDE REGEX "/src/backends/cpu/.+/")
+  add_library(longfold_avx512 OBJECT ${sources})
+  target_include_directories(longfold_avx512 PRIVATE "$<TARGET_PROPERTY:longfold,INCLUDE_DIRECTORIES>")
+  target_link_libraries(longfold_avx512 PRIVATE hwy::hwy $<$<BOOL:${LONGFOLD_OPENMP}>:OpenMP::OpenMP_CXX>)
+  target_compile_definitions(longfold_avx512 PRIVATE "HWY_DISABLED_TARGETS=(${unused_simd}|HWY_AVX2)")
+  target_compile_options(longfold_avx512 PRIVATE -O0)
+  set_target_properties(longfold_avx512 PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
