@@ -22,7 +22,8 @@ namespace {
 
 constexpr int kFewRows = 8;
 constexpr int kManyRows = 16;
-/// A batch of int4 takes much the same time however few its pages. A shorter run is read as other codes are.
+/// A batch of int4 takes much the same time however few its pages. If the gains change within so many pages,
+/// the run is read as other codes are.
 constexpr int kLeastBatch = 3;
 constexpr float kDetour = 0.5F;  ///< Placing the queries once more, and folding the sums.
 

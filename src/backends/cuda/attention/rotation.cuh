@@ -43,6 +43,7 @@ constexpr std::array<float, kBlocks> hartley_weights() {
 template <int kBlocks, int kEach>
 __device__ void mix_blocks_in_lanes(float* x) {
   constexpr std::array kWeights = hartley_weights<kBlocks>();
+  static_assert(kBlocks % 2 == 1);
   constexpr int kPairs = kBlocks / 2;
 #pragma unroll
   for (int i = 0; i < kEach; ++i) {

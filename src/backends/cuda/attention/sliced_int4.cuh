@@ -307,6 +307,7 @@ class SlicedInt4 {
       const int later = index + turns_ahead();
       keys_of(next_keys, later - count).prefetch(later >= count);
       if (!kIsLatent) values_of(later).prefetch(later < count);
+      // Even a latent's first keys are loaded as for their last use: a choice of policy would cost 30 instructions.
       const Piece next = index + 2 < count ? values_of(index + 2) : keys_of(next_keys, index % 2);
       Words words;
       values_of(index).take(loaded, words);
