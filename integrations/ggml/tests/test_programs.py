@@ -1,6 +1,5 @@
 """llama.cpp's own programs, as they come, with the library loaded."""
 
-import hashlib
 import json
 import os
 import re
@@ -87,11 +86,6 @@ def test_q8_0_keeps_its_perplexity(model):
     assert ours == pytest.approx(stock, rel=0.005)
 
 
-# What llama.cpp gives without the library, by a digest of its release, the model and the text. It takes minutes, and
-# no change of ours can move it. Any other digest is measured, and printed.
-STOCK_Q4_0 = {"0895a31d54a0894b": 11.5899}
-
-
 def test_q4_0_keeps_its_perplexity(model, tmp_path):
     """Any small difference flips some codes of the next layer, so that two runs soon draw independent rounding errors.
 
@@ -101,14 +95,7 @@ def test_q4_0_keeps_its_perplexity(model, tmp_path):
     text.write_bytes(b"".join(path.read_bytes() for path in sorted((CHECKOUT / "docs").glob("*.md"))))
     # With a stride, it scores 496 tokens of each 512, and not only the second half.
     options = ["-f", text, "-c", 256, "-b", 256, "--ppl-stride", 496, "--chunks", 48]
-
-    def measure(variables):
-        return float(re.search(r"\[48\]([\d.]+)", perplexity(model, "q4_0", *options, variables=variables))[1])
-
-    inputs = b"".join(path.read_bytes() for path in (CHECKOUT / "fetched.txt", model, text))
-    digest = hashlib.sha256(inputs).hexdigest()[:16]
-    stock, ours = STOCK_Q4_0.get(digest) or measure({}), measure(LOADED)
-    print("q4_0", digest, [stock, ours])
+    stock, ours = stock_and_ours(r"\[48\]([\d.]+)", model, "q4_0", *options)
     assert ours == pytest.approx(stock, rel=0.005)
 
 
