@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import NoReturn
 
 import longfold as lf
+from longfold._errors import QualityWarning
 from longfold.cli.output import CommandError, note, print_error
 
 _EXIT_FAILURE = 1
@@ -68,9 +69,9 @@ def run_command(args: argparse.Namespace) -> int:
     return _EXIT_FAILURE
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *_: object, **__: object) -> None:
-    if category.__name__ == "QualityWarning":  # It ends with a remedy in Python's terms. Its module imports PyTorch.
-        message = f"{str(message).rpartition('; ')[0]}; use a format with more bits, or a larger --memory-budget."
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if isinstance(message, QualityWarning):  # Its own remedy is in Python's terms.
+        message = QualityWarning(message.harm, "use a format with more bits, or a larger --memory-budget")
     print_error(f"warning: {message}")
 
 

@@ -21,6 +21,7 @@ except ModuleNotFoundError as error:
 import longfold as lf
 from longfold import _options
 from longfold._device import device_id
+from longfold._errors import QualityWarning
 from longfold._formats import Formats, Tiers
 from longfold._sizes import parse_bytes
 from longfold.transformers import _adapters, _attention, _capturable, _generate, _linear, _routing  # noqa: F401
@@ -29,7 +30,6 @@ from longfold.transformers._batch import Batch
 from longfold.transformers._budget import Budget, Planner
 from longfold.transformers._cache import CompressedCache
 from longfold.transformers._contents import Contents
-from longfold.transformers._damage import QualityWarning
 from longfold.transformers._observation import Observation, UnservedError
 from longfold.transformers._recipe import Recipe
 from longfold.transformers._rope import rope_of

@@ -9,6 +9,7 @@ from typing import TypeAlias
 import torch
 
 import longfold as lf
+from longfold._errors import QualityWarning
 from longfold.transformers._backlog import Backlog
 from longfold.transformers._marks import UNKNOWN
 from longfold.transformers._recipe import Recipe
@@ -17,12 +18,6 @@ from longfold.transformers._recipe import Recipe
 _RUINOUS_ERROR = 0.5
 
 Errors: TypeAlias = list[float | None]  # By layer.
-
-
-class QualityWarning(UserWarning):
-    """A format changes a layer's attention so much that the model's answers are likely to suffer."""
-
-    __module__ = "longfold.transformers"
 
 
 class Finding:
@@ -106,7 +101,7 @@ class Damage:
         if not (new and self.has_compressed and all(finding.has_arrived() for finding in new)):
             return self
         if (ruined := _ruined(new)) and not any(_ruined([finding]) for finding in earlier):
-            warnings.warn(_complaint(recipe, ruined), QualityWarning, stacklevel=1)
+            warnings.warn(_complaint(recipe, ruined), stacklevel=1)
         return replace(self, judged=len(self.findings))
 
 
@@ -122,7 +117,7 @@ def _ruined(findings: Iterable[Finding]) -> dict[int, float]:
     return {layer: error for layer, error in _worst(findings).items() if error > _RUINOUS_ERROR}
 
 
-def _complaint(recipe: Recipe, ruined: dict[int, float]) -> str:
+def _complaint(recipe: Recipe, ruined: dict[int, float]) -> QualityWarning:
     worst = max(ruined, key=ruined.__getitem__)
     others = ", ".join(str(layer) for layer in ruined if layer != worst)
     remedy = (
@@ -131,8 +126,9 @@ def _complaint(recipe: Recipe, ruined: dict[int, float]) -> str:
         else "take a wider format, for such layers alone if need be: keys= and values= take a list with one "
         "for each layer, and memory_budget= chooses them by measurement"
     )
-    return (
+    harm = (
         f"{recipe.formats[worst]} changes the attention output of layer {worst} by {ruined[worst]:.0%}"
         f"{f', and these layers pass {_RUINOUS_ERROR:.0%} too: {others}' if others else ''}. "
-        f"The model's answers are likely to suffer; {remedy}."
+        "The model's answers are likely to suffer"
     )
+    return QualityWarning(harm, remedy)
