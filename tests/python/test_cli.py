@@ -23,7 +23,7 @@ import longfold as lf
 from longfold._evaluation import settings
 from longfold.cli import demo
 from longfold.cli.answers import _PrintingStreamer
-from longfold.cli.models import Checkpoint
+from longfold.cli.models import Checkpoint, ModelUnavailableError
 from longfold.cli.verdict import smallest_safe
 
 
@@ -279,6 +279,18 @@ def test_bad_input_is_refused_before_the_weights_load(longfold, model_folder, do
     document.with_name("binary.dat").write_bytes(bytes(range(256)))
     document.with_name("long.txt").write_text(TEXT * 1000, encoding="utf-8")
     assert_refused(longfold(*shlex.split(command), "--model", model_folder), message)
+
+
+def test_without_the_hub_only_a_downloaded_model_is_opened(model_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    with pytest.raises(ModelUnavailableError, match="not on this machine, and HF_HUB_OFFLINE is set"):
+        Checkpoint("owner/tiny")
+    download, commit = tmp_path / "models--owner--tiny", "0" * 40
+    shutil.copytree(model_folder, download / "snapshots" / commit)
+    (download / "refs").mkdir()
+    (download / "refs" / "main").write_text(commit)
+    assert Checkpoint("owner/tiny").load("f32").config.model_type == "llama"
 
 
 def test_a_model_that_cannot_be_used_is_refused(longfold, model_folder, document, tmp_path):

@@ -33,6 +33,8 @@ class Checkpoint:
         self.name = name
         with progress(f"Opening {name}"):
             self._hub_problem = None if Path(name).is_dir() else _hub_problem(name)
+            if self._hub_problem and not _is_downloaded(name):  # Transformers takes seconds to import and say so.
+                raise ModelUnavailableError(f"cannot load {name}: {self._hub_problem}")
 
             import transformers
 
@@ -125,6 +127,15 @@ class Checkpoint:
             first_line = str(error).strip().partition("\n")[0]
             reason = self._hub_problem if self._hub_problem and isinstance(error, OSError) else first_line
             raise ModelUnavailableError(f"cannot load {self.name}: {reason}") from error
+
+
+def _is_downloaded(name: str) -> bool:
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    try:
+        return isinstance(try_to_load_from_cache(name, "config.json"), str)
+    except errors.HFValidationError:
+        return False
 
 
 def _hub_problem(name: str) -> str | None:
