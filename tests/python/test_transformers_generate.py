@@ -19,26 +19,37 @@ MODES = {
 }
 
 
-@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "qwen3-next", "qwen3.5", "qwen3.5-multimodal"])
+@pytest.fixture(scope="class")
+def model(architecture):
+    """It is shared, since a model's first `enable` takes longer than a generation."""
+    return tiny_model(architecture)
+
+
+@pytest.fixture(scope="class")
+def original(architecture):
+    """The same model, never enabled."""
+    return tiny_model(architecture)
+
+
+@pytest.mark.parametrize("architecture", [*ARCHITECTURES, "qwen3-next", "qwen3.5", "qwen3.5-multimodal"], scope="class")
 class TestEveryModel:
     @pytest.mark.parametrize("prefill_chunk_size", [None, 16])
-    def test_left_padded_batch(self, architecture, prefill_chunk_size):
-        model, prompt, mask = tiny_model(architecture), random_tokens(3, 70), left_padding([0, 37, 69], 70)
-        expected = generate(model, prompt, mask=mask)
+    def test_left_padded_batch(self, model, original, prefill_chunk_size):
+        prompt, mask = random_tokens(3, 70), left_padding([0, 37, 69], 70)
+        expected = generate(original, prompt, mask=mask)
         found = generate(model, prompt, exact_cache(model), mask, prefill_chunk_size=prefill_chunk_size)
         assert_same_generation(found, expected)
 
     @pytest.mark.parametrize("options", [{"num_beams": 3}, {"do_sample": True, "num_return_sequences": 2}], ids=str)
-    def test_beams_and_sampling(self, architecture, options):
-        model, prompt, mask = tiny_model(architecture), random_tokens(2, 60), left_padding([5, 0], 60)
-        expected = generate(model, prompt, mask=mask, **options)
+    def test_beams_and_sampling(self, model, original, options):
+        prompt, mask = random_tokens(2, 60), left_padding([5, 0], 60)
+        expected = generate(original, prompt, mask=mask, **options)
         assert_same_generation(generate(model, prompt, exact_cache(model), mask, **options), expected)
 
     @pytest.mark.parametrize("mode", MODES)
-    def test_two_turns(self, architecture, mode):
+    def test_two_turns(self, architecture, model, original, mode):
         """A prompt of few kinds of token gives prompt lookup drafts, most of which are rejected."""
-        model = tiny_model(architecture)
-        original, cache = copy.deepcopy(model), exact_cache(model)
+        cache = exact_cache(model)
         options, conversation = MODES[mode](architecture), torch.empty(1, 0, dtype=torch.long)
         for turn in range(2):
             conversation = torch.cat([conversation, random_tokens(1, 40, seed=turn) % 5], dim=1)
@@ -47,9 +58,8 @@ class TestEveryModel:
             conversation = expected.sequences
             assert cache.get_seq_length() == conversation.shape[1] - (12 if mode == "beams" else 1)
 
-    def test_copies_of_a_cached_prompt(self, architecture):
-        model, start = tiny_model(architecture), random_tokens(1, 50)
-        cache = exact_cache(model)
+    def test_copies_of_a_cached_prompt(self, model):
+        start, cache = random_tokens(1, 50), exact_cache(model)
         generate(model, start, cache, max_new_tokens=1)
         for seed in (1, 2):
             prompt = torch.cat([start, random_tokens(1, 5, seed)], dim=1)
