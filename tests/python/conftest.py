@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 
@@ -9,6 +10,8 @@ from native_support import install
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # It reads that as it loads, so the fixtures import PyTorch and Longfold late.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # NumPy's threads spin too.
+# MKL wakes every thread for a product of any size. Longfold's kernels and PyTorch's own keep their threads.
+os.environ.setdefault("MKL_DOMAIN_NUM_THREADS", "MKL_DOMAIN_BLAS=1")
 
 # Python would otherwise go through the million objects of PyTorch's and Transformers' modules again and again.
 gc.set_threshold(50_000)
@@ -16,10 +19,8 @@ gc.set_threshold(50_000)
 
 def pytest_collection_finish():
     gc.freeze()
-
-
-def pytest_unconfigure():
-    gc.unfreeze()  # Or nanobind would report the frozen objects as leaks.
+    # Or nanobind would report the frozen objects as leaks. Not sooner, since pytest ends with five collections.
+    atexit.register(gc.unfreeze)
 
 
 @pytest.fixture(scope="module")
