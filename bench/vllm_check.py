@@ -34,10 +34,10 @@ class Step:
 class FirstAttention:
     """Make it before the engine, which captures its graphs as it starts."""
 
-    def __init__(self, config: dict[str, Any], most_rows: int, device: str = "cuda") -> None:
+    def __init__(self, config: dict[str, Any], most_rows: int) -> None:
         self._config = config
-        self._positions = torch.zeros(most_rows, dtype=torch.int64, device=device)
-        self._outputs = torch.zeros(most_rows, config["hidden_size"], dtype=torch.bfloat16, device=device)
+        self._positions = torch.zeros(most_rows, dtype=torch.int64, device="cuda")
+        self._outputs = torch.zeros(most_rows, config["hidden_size"], dtype=torch.bfloat16, device="cuda")
         torch.nn.modules.module.register_module_forward_hook(self._copy_aside, with_kwargs=True)
 
     def latest(self, rows: int) -> Step:
