@@ -49,8 +49,9 @@ def check_shares_and_traffic():
     sharded, alone = sequences()
     traffic = []
     for count in (1000, 60_000):
+        _, k, v = tokens(count, 0)
         for each in (sharded, alone):
-            each.append(0, *tokens(count, 0)[1:])
+            each.append(0, k, v)
         with patch.object(dist, "all_gather", wraps=dist.all_gather) as all_gather:
             sharded.step(0, *tokens(1, 1))
         traffic.append([call.args[1].nbytes for call in all_gather.call_args_list])
@@ -141,6 +142,7 @@ def check_a_dead_rank():
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)
     dist.init_process_group("gloo", timeout=timedelta(seconds=120))
     check_results_equal_one_processs()
     check_shares_and_traffic()

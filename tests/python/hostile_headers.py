@@ -130,7 +130,8 @@ def loader(path):
 
 def write_file(path, header, data):
     assert len(header) <= LONGEST_HEADER
-    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    with path.open("wb") as file:
+        file.writelines([len(header).to_bytes(8, "little"), header, data])
     return path
 
 

@@ -8,25 +8,23 @@ from pathlib import Path
 
 import pytest
 from cuda_support import NEEDS_CUDA
+from fork_server import run_forked
 
 import longfold.distributed
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
-def passes_under_torchrun(ranks, program, *arguments):
-    """How many ranks say that they have passed."""
+
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, Path(__file__).with_name(program), *arguments]
-    variables = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    process = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
-    assert process.returncode == 0, process.stderr
-    return process.stdout.count("passed")
+        return server.getsockname()[1]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-def test_under_torchrun(ranks):
-    assert passes_under_torchrun(ranks, "distributed_ranks.py") == ranks - 1  # One of them dies.
+def test_each_rank(ranks):
+    variables = LOOPBACK | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    printed = run_forked(Path(__file__).with_name("distributed_ranks.py"), ranks=ranks, variables=variables)
+    assert printed.count("passed") == ranks - 1  # One of them dies.
 
 
 @pytest.mark.parametrize(
@@ -39,7 +37,13 @@ def test_under_torchrun(ranks):
     ],
 )
 def test_process_groups(ranks, backend, device):
-    assert passes_under_torchrun(ranks, "distributed_groups.py", backend, device) == ranks
+    options = [f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    program = Path(__file__).with_name("distributed_groups.py")
+    command = [sys.executable, "-m", "torch.distributed.run", *options, program, backend, device]
+    variables = os.environ | LOOPBACK | {"OMP_NUM_THREADS": "1"}
+    process = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert process.returncode == 0, process.stderr
+    assert process.stdout.count("passed") == ranks
 
 
 def test_it_needs_a_process_group():

@@ -2,14 +2,13 @@
 
 import functools
 import json
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from fork_server import run_forked
 
 from longfold._evaluation.comparison import Comparison, kl_divergence
 from longfold._evaluation.reading import Reading
@@ -83,12 +82,11 @@ def test_four_bits_hold_8192_tokens_in_31_percent_of_f16(name):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_peak_memory_shows_the_saving():
     model_and_text(DEFAULT_MODEL)
-    # Left to adapt its threshold, glibc keeps freed activations: tens of megabytes that differ from run to run.
-    variables = {**os.environ, "MALLOC_MMAP_THRESHOLD_": str(128 * 1024)}
+    program = Path(__file__).with_name("peak_memory.py")
 
     def measure(cache):
-        command = [sys.executable, Path(__file__).with_name("peak_memory.py"), cache, "--tokens", "3072"]
-        return json.loads(subprocess.run(command, stdout=subprocess.PIPE, env=variables, check=True).stdout)
+        # Left to adapt its threshold, glibc keeps freed activations: tens of megabytes that differ from run to run.
+        return json.loads(run_forked(program, cache, "--tokens", 3072, mmap_threshold=128 * 1024))
 
     f16, int4 = measure("f16"), measure("int4")
     assert f16["peak"] - int4["peak"] > 0.6 * (f16["cache"] - int4["cache"]) > 0

@@ -2,8 +2,6 @@
 
 import copy
 import json
-import subprocess
-import sys
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +11,7 @@ from typing import Any
 import numpy as np
 import pytest
 import torch
+from fork_server import run_forked
 from hostile_headers import parts_of, with_extras, write_file
 from plug_in_support import (
     assert_same_generation,
@@ -56,7 +55,8 @@ def test_a_hybrid_model_in_a_new_process_reads_only_what_follows_its_file(tmp_pa
     model.save_pretrained(tmp_path)
     tokens[0, 150] ^= 1
     program = f"""
-import torch, transformers, longfold.transformers
+import os, torch, transformers, longfold.transformers
+os.chdir(os.path.dirname(__file__))
 model = transformers.AutoModelForCausalLM.from_pretrained(".")
 cache = longfold.transformers.enable(model, dtype="f32", hot_tokens=1024, device="cpu")
 cache.load("cache")
@@ -64,7 +64,8 @@ options = dict(max_new_tokens=1, output_logits=True, return_dict_in_generate=Tru
 logits = model.generate(torch.tensor({tokens.tolist()}), past_key_values=cache, **options).logits[0]
 torch.save((logits, cache.reused_tokens), "out")
 """
-    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+    (tmp_path / "program.py").write_text(program)
+    run_forked(tmp_path / "program.py")
     logits, reused = torch.load(tmp_path / "out")
     assert reused == 128
     assert_same_logits(logits, model(tokens).logits[:, -1].detach())
@@ -131,7 +132,7 @@ def test_a_part_is_not_loaded_over_and_over(tmp_path: Path) -> None:
 def with_list(record: bytes, name: bytes, element: bytes, size: int) -> bytes:
     """The record with another list of that name, of about so many bytes."""
     others = json.dumps({key: x for key, x in json.loads(record).items() if key != name.decode()}).encode()
-    return others[:-1] + b', "%s": [%s]}' % (name, b",".join([element] * (size // (len(element) + 1))))
+    return others[:-1] + b', "%s": [%s]}' % (name, ((b"," + element) * (size // (len(element) + 1)))[1:])
 
 
 LONGEST_RECORD = (10 << 20) - 1000
