@@ -68,7 +68,9 @@ def variables() -> dict[str, str]:
 
 def test_variables() -> dict[str, str]:
     """Most of the tests' time goes to lavapipe's compiler, which narrow vectors and no optimisation nearly halve."""
-    return {"GALLIVM_PERF": "nopt", "LP_NATIVE_VECTOR_WIDTH": "128", "OMP_WAIT_POLICY": "passive"} | variables()
+    result = {"GALLIVM_PERF": "nopt", "LP_NATIVE_VECTOR_WIDTH": "128", "OMP_WAIT_POLICY": "passive"} | variables()
+    result.pop("PYTHONDONTWRITEBYTECODE", None)  # Images often set it, and every process would compile the sources.
+    return result
 
 
 def _install_packages() -> None:
