@@ -52,7 +52,8 @@ inline float from_f16(std::uint16_t bits) {
   } else if (rest >= 0x0400) {
     magnitude = std::bit_cast<float>((rest << 13) + ((127U - 15U) << 23));
   }
-  return (bits & 0x8000U) != 0 ? -magnitude : magnitude;
+  // A branch on the sign would be mispredicted half of the time.
+  return std::bit_cast<float>(std::bit_cast<std::uint32_t>(magnitude) | (bits & 0x8000U) << 16);
 }
 
 /// Rounds to nearest, ties to even.

@@ -43,8 +43,9 @@ std::vector<double> Rotary::turned(std::span<const double> pairs, std::int64_t p
   std::vector<double> vector(pairs.size());
   for (int pair = 0; pair < this->pairs(); ++pair) {
     const auto [first, second] = dimensions(pair);
-    const double cosine = std::cos(angle(pair, position));
-    const double sine = std::sin(angle(pair, position));
+    const double radians = angle(pair, position);
+    const double cosine = std::cos(radians);
+    const double sine = std::sin(radians);
     vector[first] = pairs[2 * pair] * cosine - pairs[2 * pair + 1] * sine;
     vector[second] = pairs[2 * pair] * sine + pairs[2 * pair + 1] * cosine;
   }
@@ -55,8 +56,9 @@ std::vector<double> Rotary::unturned(std::span<const double> vector, std::int64_
   std::vector<double> pairs(vector.size());
   for (int pair = 0; pair < this->pairs(); ++pair) {
     const auto [first, second] = dimensions(pair);
-    const double cosine = std::cos(angle(pair, position));
-    const double sine = std::sin(angle(pair, position));
+    const double radians = angle(pair, position);
+    const double cosine = std::cos(radians);
+    const double sine = std::sin(radians);
     pairs[2 * pair] = vector[first] * cosine + vector[second] * sine;
     pairs[2 * pair + 1] = vector[second] * cosine - vector[first] * sine;
   }

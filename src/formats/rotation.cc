@@ -3,7 +3,46 @@
 #include <cmath>
 #include <numbers>
 
+#include "formats/format.h"
+
 namespace longfold::core {
+namespace {
+
+/// Two levels of a Walsh-Hadamard transform in one pass over memory.
+void mix_fours(double* __restrict a, double* __restrict b, double* __restrict c, double* __restrict d, int count) {
+  for (int j = 0; j < count; ++j) {
+    const double first_sum = a[j] + b[j];
+    const double first_difference = a[j] - b[j];
+    const double second_sum = c[j] + d[j];
+    const double second_difference = c[j] - d[j];
+    a[j] = first_sum + second_sum;
+    b[j] = first_difference + second_difference;
+    c[j] = first_sum - second_sum;
+    d[j] = first_difference - second_difference;
+  }
+}
+
+void mix_twos(double* __restrict a, double* __restrict b, int count) {
+  for (int j = 0; j < count; ++j) {
+    const double difference = a[j] - b[j];
+    a[j] += b[j];
+    b[j] = difference;
+  }
+}
+
+/// The levels from `Gap` on. With a constant gap, the short loops unroll.
+template <int Gap>
+void walsh_hadamard(std::span<double> x, int block_size) {
+  double* const end = x.data() + x.size();
+  if (4 * Gap <= block_size) {
+    for (double* at = x.data(); at < end; at += 4 * Gap) mix_fours(at, at + Gap, at + 2 * Gap, at + 3 * Gap, Gap);
+    if constexpr (8 * Gap <= kMaxDim) walsh_hadamard<4 * Gap>(x, block_size);
+  } else if (Gap < block_size) {
+    for (double* at = x.data(); at < end; at += 2 * Gap) mix_twos(at, at + Gap, Gap);
+  }
+}
+
+}  // namespace
 
 Rotation::Rotation(int dim, std::mt19937_64& random) : flips_(dim) {
   for (std::uint8_t& bits : flips_) bits = static_cast<std::uint8_t>(random() >> (64 - kRounds));
@@ -33,17 +72,9 @@ void Rotation::flip(int round, std::span<double> x) const {
 
 void Rotation::mix(std::span<double> x) const {
   const int size = block_size();
-  for (int gap = 1; gap < size; gap *= 2) {
-    for (int start = 0; start < dim(); start += 2 * gap) {
-      for (int j = start; j < start + gap; ++j) {
-        const double difference = x[j] - x[j + gap];
-        x[j] += x[j + gap];
-        x[j + gap] = difference;
-      }
-    }
-  }
+  walsh_hadamard<1>(x, size);
   if (blocks() == 1) {
-    for (double& coordinate : x) coordinate *= hartley_[0];
+    for (const double weight = hartley_[0]; double& coordinate : x) coordinate *= weight;
     return;
   }
   const std::vector<double> before(x.begin(), x.end());

@@ -13,11 +13,15 @@ std::int64_t product(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies<>());
 }
 
-/// Where the element with this row-major index lies.
-std::int64_t strided_offset(std::int64_t index, const Shape& shape, const Shape& strides) {
-  std::int64_t offset = 0;
-  for (std::size_t axis = shape.size(); axis-- > 0; index /= shape[axis]) offset += index % shape[axis] * strides[axis];
-  return offset;
+/// Where each element lies, in row-major order.
+std::vector<std::int64_t> strided_offsets(const Shape& shape, const Shape& strides) {
+  std::vector<std::int64_t> offsets(product(shape));
+  std::size_t inner = 1;
+  for (std::size_t axis = shape.size(); axis-- > 0; inner *= shape[axis]) {
+    const std::size_t end = std::min<std::size_t>(inner * shape[axis], offsets.size());
+    for (std::size_t i = inner; i < end; ++i) offsets[i] = offsets[i - inner] + strides[axis];
+  }
+  return offsets;
 }
 
 struct Placement {
@@ -78,7 +82,7 @@ Values::Values(const Tensor& tensor) : Values(tensor.shape()) {
 
 Values Values::normal(const Shape& shape, unsigned seed, DType rounded_to) {
   Values values(shape);
-  values.elements = Array::normal(product(shape), 1, 1, seed).rounded(rounded_to).values;
+  values.elements = Array::normal(1, 1, static_cast<int>(product(shape)), seed).rounded(rounded_to).values;
   return values;
 }
 
@@ -98,17 +102,16 @@ Values Values::transposed(const std::vector<std::size_t>& order) const {
     strides.push_back(packed.strides[axis]);
   }
   Values result(extents);
-  for (std::int64_t i = 0; i < std::ssize(elements); ++i)
-    result.elements[i] = elements[strided_offset(i, extents, strides)];
+  std::ranges::transform(strided_offsets(extents, strides), result.elements.begin(),
+                         [&](std::int64_t offset) { return elements[offset]; });
   return result;
 }
 
 Tensor Values::tensor(DType dtype, Storage storage, const std::optional<Device>& home) const {
   const Placement place(shape, storage);
   std::vector<float> spread(place.capacity, is_float(dtype) ? NAN : 1);
-  for (std::int64_t i = 0; i < std::ssize(elements); ++i) {
-    spread[place.first + strided_offset(i, shape, place.strides)] = elements[i];
-  }
+  const std::vector<std::int64_t> offsets = strided_offsets(shape, place.strides);
+  for (std::size_t i = 0; i < elements.size(); ++i) spread[place.first + offsets[i]] = elements[i];
   const Tensor buffer = converted(spread, dtype);
   return (home ? buffer.to(*home) : buffer).as_strided(shape, place.strides, place.first);
 }

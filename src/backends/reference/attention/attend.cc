@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "backends/reference/backend.h"
 #include "common/numbers.h"
@@ -33,7 +34,8 @@ void write_softmax(const std::vector<Term>& terms, int dim, DType dtype, std::by
     if (score == -INFINITY) continue;
     const double weight = std::exp(score - top);
     total += weight;
-    for (int j = 0; j < dim && value != nullptr; ++j) sum[j] += weight * (*value)[j];
+    if (value == nullptr) continue;
+    for (int j = 0; j < dim; ++j) sum[j] += weight * (*value)[j];
   }
   for (int j = 0; j < dim; ++j) {
     core::store_element(dtype, out + j * size_of(dtype), total == 0 ? 0.0F : static_cast<float>(sum[j] / total));
@@ -105,8 +107,7 @@ void attend_row(const core::AttendCall& call, const core::AttendItem& item, cons
   for (const Token& token : tokens) {
     const double mask = mask_term(item, query, head, token.position);
     if (token.position < visible.begin || token.position >= visible.end || mask == -INFINITY) continue;
-    double score = 0;
-    for (int j = 0; j < call.key_dim(); ++j) score += q[j] * token.key[j] * call.scale;
+    double score = std::transform_reduce(q.begin(), q.end(), token.key.begin(), 0.0) * call.scale;
     if (call.softcap > 0) score = call.softcap * std::tanh(score / call.softcap);
     terms.push_back({score + mask, &token.value});
   }

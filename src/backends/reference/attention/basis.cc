@@ -1,5 +1,6 @@
 #include <algorithm>
-#include <cmath>
+#include <functional>
+#include <numeric>
 
 #include "backends/reference/backend.h"
 #include "common/numbers.h"
@@ -10,6 +11,11 @@ namespace {
 
 using core::kPageTokens;
 using Vector = std::vector<double>;
+
+double squared_distance(const Vector& a, const Vector& b) {
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0, std::plus(),
+                               [](double x, double y) { return (x - y) * (x - y); });
+}
 
 /// One head of a `core::BasisCall`.
 class Learner {
@@ -30,7 +36,10 @@ class Learner {
       move_to_mean(row, call_.own_rows);
     }
     const std::vector<std::int32_t> before = nearest_rows(call_.keyed_rows);
-    const auto bid = [&](int token) { return call_.draws[token] * distance(token, before[token]); };
+    const std::vector<Vector> keyed = first_rows(call_.keyed_rows);
+    const auto bid = [&](int token) {
+      return call_.draws[token] * squared_distance(tokens_[token], keyed[before[token]]);
+    };
     for (int row = call_.keyed_rows; row < call_.rows; ++row) {
       int seed = call_.stretch_begin(row);
       for (int token = seed; token < call_.stretch_begin(row + 1); ++token) {
@@ -57,17 +66,20 @@ class Learner {
     }
   }
 
-  double distance(int token, int row) const {
-    double sum = 0;
-    for (int j = 0; j < dim_; ++j) sum += std::pow(tokens_[token][j] - element(row, j), 2);
-    return sum;
+  std::vector<Vector> first_rows(int count) const {
+    std::vector<Vector> rows(count, Vector(dim_));
+    for (int row = 0; row < count; ++row) {
+      for (int j = 0; j < dim_; ++j) rows[row][j] = element(row, j);
+    }
+    return rows;
   }
 
-  std::vector<std::int32_t> nearest_rows(int rows) const {
+  std::vector<std::int32_t> nearest_rows(int count) const {
+    const std::vector<Vector> rows = first_rows(count);
     std::vector<std::int32_t> nearest(tokens_.size());
-    Vector distances(rows);
+    Vector distances(count);
     for (int token = 0; token < call_.tokens(); ++token) {
-      for (int row = 0; row < rows; ++row) distances[row] = distance(token, row);
+      for (int row = 0; row < count; ++row) distances[row] = squared_distance(tokens_[token], rows[row]);
       nearest[token] = static_cast<std::int32_t>(std::ranges::min_element(distances) - distances.begin());
     }
     return nearest;

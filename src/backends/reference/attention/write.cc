@@ -12,7 +12,7 @@ namespace {
 
 using Vector = std::vector<double>;
 
-double dot(const Vector& a, const Vector& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+double dot(const Vector& a, const Vector& b) { return std::transform_reduce(a.begin(), a.end(), b.begin(), 0.0); }
 
 bool is_bad(const Vector& key) { return std::isnan(key[0]); }
 
@@ -33,19 +33,20 @@ struct GridPoint {
 };
 
 GridPoint nearest(const core::Grid& grid, const Vector& y, double step) {
-  Vector thresholds(grid.half() - 1);
-  for (int k = 1; k < grid.half(); ++k) thresholds[k - 1] = grid.threshold(k) * step;
-  GridPoint point{std::vector<std::uint8_t>(y.size()), Vector(y.size())};
   const int half = grid.half();
-  const float centre = grid.centre();
-  // Without branches, which random coordinates would mispredict.
-  for (std::size_t j = 0; j < y.size(); ++j) {
-    int k = 0;
-    for (const double threshold : thresholds) k += static_cast<int>(std::abs(y[j]) >= threshold);
-    const int code = half + k - static_cast<int>(y[j] < 0) * (2 * k + 1);
-    point.codes[j] = static_cast<std::uint8_t>(code);
-    point.values[j] = static_cast<float>(grid.levels[code]) - centre;
+  Vector thresholds(half);
+  for (int k = 1; k < half; ++k) thresholds[k] = grid.threshold(k) * step;
+  // A binary search for each magnitude, without branches, which random coordinates would mispredict.
+  std::vector<int> ranks(y.size());
+  for (int stride = half / 2; stride > 0; stride /= 2) {
+    for (std::size_t j = 0; j < y.size(); ++j) {
+      ranks[j] += stride * static_cast<int>(std::abs(y[j]) >= thresholds[ranks[j] + stride]);
+    }
   }
+  for (std::size_t j = 0; j < y.size(); ++j) ranks[j] = y[j] < 0 ? half - 1 - ranks[j] : half + ranks[j];
+  GridPoint point{{ranks.begin(), ranks.end()}, Vector(y.size())};
+  const double centre = grid.centre();
+  for (std::size_t j = 0; j < y.size(); ++j) point.values[j] = grid.levels[ranks[j]] - centre;
   return point;
 }
 
@@ -53,11 +54,17 @@ GridPoint nearest(const core::Grid& grid, const Vector& y, double step) {
 GridPoint search(const core::Grid& grid, const Vector& y) {
   const double size = grid.never_clips ? std::abs(std::ranges::max(y, {}, [](double x) { return std::abs(x); }))
                                        : std::sqrt(dot(y, y) / static_cast<double>(y.size()));
-  std::vector<GridPoint> points;
-  points.reserve(grid.steps.size());
-  for (const float step : grid.steps) points.push_back(nearest(grid, y, step * size));
-  return std::ranges::max(points, {},
-                          [&](const GridPoint& c) { return dot(y, c.values) / std::sqrt(dot(c.values, c.values)); });
+  GridPoint best;
+  double longest = 0;
+  for (const float step : grid.steps) {
+    GridPoint point = nearest(grid, y, step * size);
+    const double projection = dot(y, point.values) / std::sqrt(dot(point.values, point.values));
+    if (best.codes.empty() || projection > longest) {
+      best = std::move(point);
+      longest = projection;
+    }
+  }
+  return best;
 }
 
 double scale_of(core::Fit fit, const Vector& y, const Vector& c) {
