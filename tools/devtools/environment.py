@@ -110,7 +110,7 @@ def _quicken_lavapipe() -> None:
     """Has the loader list quick_lavapipe in the place of lavapipe itself."""
     files = sorted(Path(__file__).with_name("quick_lavapipe").iterdir())
     plain, quick = _LAVAPIPE / "lib" / "libvulkan_lvp.so", _LAVAPIPE / "lib" / "libquick_lavapipe.so"
-    options = [f"-DSTOPS_AT_AVX2={stops_at_avx2():d}", "-std=c++20", "-O1", "-shared", "-fPIC", "-Wl,--build-id"]
+    options = [f"-DSTOPS_AT_AVX2={stops_at_avx2():d}", "-std=c++20", "-O2", "-shared", "-fPIC", "-Wl,--build-id"]
     # Linked to lavapipe's LLVM, its calls name that release. Mesa's OpenGL may bring another into the process.
     options += ["-Wl,--no-as-needed,-rpath,$ORIGIN", str(max(plain.parent.glob("libLLVM.so.*")))]
     receipt = Receipt(_LAVAPIPE / "driver.receipt", [*options, *(str(file.stat().st_mtime_ns) for file in files)])

@@ -11,7 +11,7 @@ using quick_lavapipe::original;
 namespace {
 
 /// Without AVX-512, each store to memory becomes a branch for every lane, by a pass whose time is quadratic. Here all
-/// the stores of a type come to call one function, which alone has those branches.
+/// the stores of a type come to call one function. It has no branch either: idle lanes write to a spare variable.
 void share_scatters(void* module) {
   void* const context = LLVMGetModuleContext(module);
   void* const builder = LLVMCreateBuilderInContext(context);
@@ -20,9 +20,15 @@ void share_scatters(void* module) {
     void* const type = LLVMGlobalGetValueType(scatter);
     void* const shared = LLVMAddFunction(module, "shared_scatter", type);
     LLVMReplaceAllUsesWith(scatter, shared);
-    std::array<void*, 3> arguments{};  // The values, their addresses and the mask.
+    std::array<void*, 3> arguments{};
     LLVMGetParams(shared, arguments.data());
+    auto& [values, addresses, mask] = arguments;
     LLVMPositionBuilderAtEnd(builder, LLVMAppendBasicBlockInContext(context, shared, ""));
+    void* const lane = LLVMGetElementType(LLVMTypeOf(values));
+    void* zeros = LLVMConstNull(LLVMTypeOf(mask));  // Offsets, which give every lane the same address.
+    void* const spare = LLVMBuildGEP2(builder, lane, LLVMBuildAlloca(builder, lane, ""), &zeros, 1, "");
+    addresses = LLVMBuildSelect(builder, mask, addresses, spare, "");
+    mask = LLVMConstAllOnes(LLVMTypeOf(mask));
     LLVMBuildCall2(builder, type, scatter, arguments.data(), arguments.size(), "");
     LLVMBuildRetVoid(builder);
   }

@@ -14,6 +14,7 @@
 #ifdef __x86_64__
 
 /// Leaves this stack, whose top goes to `from`, for another. `swapcontext` would make a system call each time.
+/// It ends with a jump, since the CPU would mispredict a return.
 extern "C" void switch_stacks(void** from, void* to);
 asm(R"(
   .pushsection .text
@@ -22,7 +23,8 @@ switch_stacks:
   mov %rsp, (%rdi)
   mov %rsi, %rsp
   pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp
-  ret
+  pop %rax
+  jmp *%rax
   .popsection
 )");
 
