@@ -90,6 +90,7 @@ def cuda(arguments: list[str]) -> None:
         "cuda_graphs.py",
         "cuda_long_splits.py",
         "cuda_memory.py",
+        "cuda_wide.py",
         "delta_rule_options.py",
         "distributed.py::test_process_groups",
         "generate_graphs.py",

@@ -38,6 +38,10 @@ VARIANTS = {
     "plain": {},
     "gains": {"large_channels": dict.fromkeys([3, 4, 9, 17, *range(20, 41)], (5,))},
     "gains that move": {"large_channels": {page: (5, page % 3, 6 + page // 3) for page in range(1, 44) if page % 5}},
+    "many gains that move": {"large_channels": {page: range(page % 7, 64, 2 + page % 3) for page in range(44)}},
+    "gains that drift": {"large_channels": {page: range(7 * page, 7 * page + 7) for page in range(44)}},
+    "gains that jump": {"large_channels": {page: range(page % 6, 576, 6) for page in range(2, 30)}},
+    "drafts over gains": {"queries": 3, "softcap": 5.0, "large_channels": {page: (page % 11,) for page in range(44)}},
     "drafts": {"queries": 3, "window": 1500, "softcap": 5.0},
 }
 
@@ -51,9 +55,10 @@ def test_int4_matches_float64(heads, kv_heads, key_dim, value_dim, variant):
     k += normal(len(k) // PAGE + 1, kv_heads, key_dim).repeat_interleave(PAGE, dim=0)[: len(k)]
     v = normal(len(k) + 1, kv_heads, value_dim)[1:]
     q = normal(ROWS * queries, heads, key_dim) * 2
-    for page, channels in options.get("large_channels", {}).items():
+    large = {page: [j for j in channels if j < key_dim] for page, channels in options.get("large_channels", {}).items()}
+    for page, channels in large.items():
         k[page * PAGE : (page + 1) * PAGE, :, channels] *= 32
-    q[..., :24] /= 32
+    q[..., list(set(range(24)).union(*large.values()))] /= 32
     cache = lf.Cache(1, kv_heads, key_dim, value_dim=value_dim, window=window)
     originals = [cache.sequence() for _ in LENGTHS]
     for sequence, length in zip(originals, LENGTHS, strict=True):

@@ -176,7 +176,7 @@ class CudaBackend final : public core::Backend, core::PagedBackend, core::Device
   std::byte* address_of(core::Location location) const override { return cuda::address_of(location); }
   void patch(std::span<const core::Patch> patches) override { run(send_patches, patches); }
   bool suits(const core::PageFormat& exact, const core::PageFormat& cold, int group, DType queries) const override {
-    return group <= kDecodeWarps || route_of(exact, cold, group, queries) != Route::kPrefill;
+    return suits_planned_step(exact, cold, group, queries);
   }
   void step(const core::StepCall& call) override { run(cuda::step, call); }
 

@@ -5,6 +5,7 @@
 
 #include "backends/cuda/attention/attend_launch.h"
 #include "backends/cuda/attention/operations.h"
+#include "backends/cuda/attention/rotation_columns.h"
 #include "backends/cuda/runtime/context.h"
 #include "backends/cuda/runtime/errors.h"
 #include "common/numbers.h"
@@ -48,6 +49,8 @@ class Dispatcher {
     if (params_.is_dense) params_.suspicion = const_cast<int*>(call_.table<int>(std::array{0}));  // It is scratch.
     params_.most_items = static_cast<int>(decode.size());
     if (!decode.empty()) launch_attention(call_, params_, decode, decode_kernel(params_));
+    const core::PageFormat* codes = formats_[kQuantizedList];
+    if (!sliced.empty() && codes != nullptr) send_columns(call_, params_, codes->keys);
     if (!sliced.empty()) launch_attention(call_, params_, sliced, sliced_kernel(params_));
     params_.restored_lists = restored_lists;
     run_prefill(prefill);
@@ -134,7 +137,7 @@ class Dispatcher {
   std::int64_t restored_head_bytes(const Work& work) const {
     std::int64_t pages = 0;
     for (int list = 0; list < kLists; ++list) pages += params_.restores(list) ? work.item.lists[list].pages : 0;
-    return pages * 2 * kPageTokens * (params_.key_dim + params_.value_dim);
+    return pages * params_.restored_head_bytes();
   }
 
   /// Takes as many items at once as there is room to restore, or else some heads of one.

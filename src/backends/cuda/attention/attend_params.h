@@ -25,6 +25,8 @@ constexpr int kExactList = 1;  ///< The first exact one, which is also that of d
 
 constexpr int kDecodeWarps = 8;  ///< Of a large block: one for each row of the smaller side of `mma`.
 
+constexpr int kWidestNarrowHead = 256;  ///< One warp has the registers for the sums of its rows.
+
 constexpr int kLeastSharedBytes = 99 << 10;  ///< What Ada allows a block. No other GPU allows less.
 
 constexpr int kUnbounded = 1 << 30;  ///< No position reaches this.
@@ -163,7 +165,8 @@ struct SmallTable {
 
 struct Attend : AttendRules {
   ListLayout layouts[kLists];
-  SideCodec codecs[2];  ///< Of the quantized list's keys and values.
+  SideCodec codecs[2];   ///< Of the quantized list's keys and values.
+  const uint4* columns;  ///< Of the keys' rotation, for the sliced kernel over int4. See rotation_columns.h.
   /// How many items the decode kernel is expected to get, and of how many rows at most. These pick its size of block.
   int most_items;
   int most_rows;
@@ -171,7 +174,7 @@ struct Attend : AttendRules {
   bool is_dense;
   bool is_latent;  ///< The values are the keys.
   /// The prefill kernel reads the lists with a bit here from pages that `restore_pages` has written: rows of the
-  /// queries' type, with the keys and then the values of this launch's heads.
+  /// queries' type, with the keys and then any values of this launch's heads.
   unsigned restored_lists;
   std::byte* restored;
   SmallTable small_table;
@@ -184,9 +187,12 @@ struct Attend : AttendRules {
     return codecs[0].basis.rates != nullptr || codecs[1].basis.rates != nullptr;
   }
   __host__ __device__ bool restores(int list) const { return (restored_lists >> list & 1U) != 0; }
-  __host__ __device__ std::int64_t restored_page_bytes() const {
-    return std::int64_t{2} * kPageTokens * heads * (key_dim + value_dim);
+  __host__ __device__ int restored_head_bytes() const {
+    return 2 * kPageTokens * (key_dim + (is_latent ? 0 : value_dim));
   }
+  __host__ __device__ std::int64_t restored_page_bytes() const { return std::int64_t{heads} * restored_head_bytes(); }
+  /// Neither the decode kernel nor the narrow one for prefill serves such heads.
+  bool is_wide() const { return is_latent || key_dim > kWidestNarrowHead || value_dim > kWidestNarrowHead; }
 };
 
 /// A kernel, and what the scheduler needs to know of it.
@@ -213,6 +219,8 @@ bool can_decode_codes(const Attend& params);
 AttendKernel sliced_kernel(const Attend& params);
 /// 16-bit queries and rows, all of one type; without channels. It needs a block for each of the plan's.
 AttendKernel prefill_kernel(const Attend& params);
+/// What that gives for wide heads. It can also take a cache's step.
+AttendKernel wide_kernel(const Attend& params);
 
 /// Each launches so many blocks for each KV head, which take the plan's rows or pages in turn.
 void join_splits(Call& call, const Attend& params, int blocks);

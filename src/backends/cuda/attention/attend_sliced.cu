@@ -1,8 +1,9 @@
 // Attention for a few rows, for heads of any size and for latents.
 //
 // A block takes one split of the pages for 8 or 16 rows, and has a warp for each slice of 64 dimensions. It reads runs
-// of pages that have the same format and gains, as sliced_block.cuh says. Between runs each warp takes whole rows: it
-// folds the last run's sums into the row's own, and prepares the row's query for the next.
+// of pages that have the same format and gains, as sliced_block.cuh says, or of int4 whose gains change in few
+// channels. Between runs each warp takes whole rows: it folds the last run's sums into the row's own, and prepares the
+// row's query for the next.
 //
 //   Run of             Query    Its sums s become
 //   exact pages        q        s
@@ -14,6 +15,7 @@
 #include <algorithm>
 
 #include "backends/cuda/attention/sliced_floats.cuh"
+#include "backends/cuda/attention/sliced_gains.cuh"
 #include "backends/cuda/attention/sliced_int4.cuh"
 #include "backends/cuda/attention/step_item.cuh"
 
@@ -22,9 +24,6 @@ namespace {
 
 constexpr int kFewRows = 8;
 constexpr int kManyRows = 16;
-/// A batch of int4 takes much the same time however few its pages. If the gains change within so many pages,
-/// the run is read as other codes are.
-constexpr int kLeastBatch = 3;
 constexpr float kDetour = 0.5F;  ///< Placing the queries once more, and folding the sums.
 
 /// Each quarter of a multiprocessor has registers for three warps, or for two that take many rows and both sides.
@@ -49,38 +48,13 @@ __device__ void for_own_rows(Visit visit) {
   with(std::integral_constant<int, kMostPerLane>());
 }
 
-/// The whole block calls this for a run of codes, with the keys of page l in lane l. Leaves the first page's gains in
-/// shared memory, and returns whether the first `kLeastBatch` pages share them.
-template <int kRows>
-__device__ bool list_gains(const Attend& p, SlicedMemory<kRows>& shared, const std::byte* own_keys) {
-  const SideCodec& codec = p.codecs[0];
-  const std::byte* codes[kLeastBatch];
-#pragma unroll
-  for (int i = 0; i < kLeastBatch; ++i) codes[i] = of_lane(own_keys, i) + codec.gains_offset;
-  bool are_same = true;
-#pragma unroll
-  for (int group = 0; group < kSliceGroups; ++group) {
-    const int j = first_of_group(group) + lane();
-    int exponents[kLeastBatch];
-#pragma unroll
-    for (int i = 0; i < kLeastBatch; ++i) exponents[i] = codec.gain_table.exponent_at(codes[i], min(j, p.key_dim - 1));
-    for (const int exponent : exponents) are_same &= exponent == exponents[0];
-    shared.gains[j] = power_of_two(exponents[0]);
-  }
-  return __syncthreads_and(are_same);
-}
-
-template <int kRows, int kPerLane>
-__device__ void multiply_by_gains(const SlicedMemory<kRows>& shared, float (&x)[kPerLane]) {
-  for_each_own(x, shared.width(), [&](float& own, int j) { own *= shared.gains[j]; });
-}
-
 template <int kRows>
 __device__ __forceinline__ void place_queries(const Task& task, SlicedMemory<kRows>& shared, int list,
                                               bool takes_integers) {
   const Attend& p = task.p;
   for_own_rows<kRows>([&](int row, auto& q, int) {
     QuerySource(task, task.first_row + row).load(q);
+    if (takes_integers) for_each_changing(shared, row, q, [&](float own, float& entry) { entry = own * p.scale; });
     const float factor = normalise(q);
     if (lane() == 0) shared.scales[row] = p.scale * inverse_power_of_two(factor);
     if (list == kQuantizedList && uniform(task.first_row + row < task.end_row)) {
@@ -111,6 +85,7 @@ __device__ __forceinline__ void fold_sums(const Task& task, SlicedMemory<kRows>&
     if (list == kQuantizedList && (kIsLatent || ends_list)) {
       rotate_back(p.codecs[1].stages[0], x, p.value_dim, shared.buffer());
       if (kIsLatent) multiply_by_gains(shared, x);
+      if (kIsLatent) for_each_changing(shared, row, x, [](float& own, float lacking) { own += lacking; });
     }
     if (kIsLatent) add_earlier();
     for_each_own(x, p.value_dim, [&](float own, int j) { sums[at + j / kWarp] = own; });
@@ -120,12 +95,14 @@ __device__ __forceinline__ void fold_sums(const Task& task, SlicedMemory<kRows>&
 }
 
 template <int kRows, bool kIsLatent, bool kIsRegular>
-__device__ __forceinline__ int read_int4(const Task& task, SlicedMemory<kRows>& shared, Range pages) {
+__device__ __forceinline__ int read_int4(const Task& task, SlicedMemory<kRows>& shared, Range pages,
+                                         integers::GainChanges<kRows, kIsLatent>& changes) {
   if constexpr (kRows == kFewRows) {
     if (uniform(task.end_row - task.first_row) <= integers::kTileRows)
-      return integers::SlicedInt4<kRows, 1, false, kIsRegular>(task, shared).run(pages);
+      return integers::SlicedInt4<kRows, 1, false, kIsRegular>(task, shared, changes).run(pages);
   }
-  return integers::SlicedInt4<kRows, kRows / integers::kTileRows, kIsLatent, kIsRegular>(task, shared).run(pages);
+  return integers::SlicedInt4<kRows, kRows / integers::kTileRows, kIsLatent, kIsRegular>(task, shared, changes)
+      .run(pages);
 }
 
 template <int kRows, bool kIsLatent>
@@ -136,8 +113,17 @@ __device__ __forceinline__ int read_run(const Task& task, SlicedMemory<kRows>& s
   };
   const ListLayout& layout = task.p.layouts[list];
   if (takes_integers) {
-    return integers::is_regular(task.p) ? read_int4<kRows, kIsLatent, true>(task, shared, pages)
-                                        : read_int4<kRows, kIsLatent, false>(task, shared, pages);
+    integers::GainChanges<kRows, kIsLatent> changes;
+    changes.begin_run();
+    const int end = integers::is_regular(task.p) ? read_int4<kRows, kIsLatent, true>(task, shared, pages, changes)
+                                                 : read_int4<kRows, kIsLatent, false>(task, shared, pages, changes);
+    if constexpr (kIsLatent) {
+      if (uniform(shared.changing) > 0) {
+        __syncthreads();
+        changes.publish_sums();
+      }
+    }
+    return end;
   }
   if (list == kQuantizedList) return read(CodeSlice<kIsLatent>(task.p));
   if (layout.keys.dtype == DType::kF16) return read(ExactSlice<__half, kIsLatent>(layout));
@@ -154,6 +140,7 @@ __device__ __forceinline__ void run_task(const Task& task, SlicedMemory<kRows>& 
     shared.visible[row] = task.visible(min(task.first_row + row, task.end_row - 1));
   }
   __syncthreads();
+  int next_try = 0;
 #pragma unroll 1
   for (int list = 0; list < kLists; ++list) {
     for (Range pages = task.share(list); pages.begin < pages.end;) {
@@ -166,10 +153,11 @@ __device__ __forceinline__ void run_task(const Task& task, SlicedMemory<kRows>& 
         prefetch_page(p.layouts[list], of_lane(own, 0));
       }
       wait_for_earlier_kernels();
-      const bool takes_integers = list == kQuantizedList && list_gains(p, shared, own.keys) && is_int4;
+      Range run = pages;
+      const bool takes_integers = list == kQuantizedList && list_gains(p, shared, own.keys, run, next_try);
       place_queries(task, shared, list, takes_integers);
       __syncthreads();
-      pages.begin = read_run<kRows, kIsLatent>(task, shared, list, pages, takes_integers);
+      pages.begin = read_run<kRows, kIsLatent>(task, shared, list, run, takes_integers);
       __syncthreads();
       fold_sums<kRows, kIsLatent>(task, shared, list, pages.begin == pages.end, sums);
       __syncthreads();

@@ -8,12 +8,13 @@
 namespace longfold::cuda {
 namespace {
 
-constexpr int kWidestForDecode = 256;
-constexpr int kWidestForPrefill = 256;
 /// From here on the prefill kernel is faster than those for few rows, over pages that it can read as they are, and over
 /// others.
 constexpr int kPrefillRows = 9;
 constexpr int kRestoringRows = 65;
+/// The same for wide heads. Over an exact latent it is the faster for any number of rows.
+constexpr int kWidePrefillRows = 17;
+constexpr int kWideRestoringRows = 321;
 
 bool is_16_bit(DType dtype) { return dtype == DType::kF16 || dtype == DType::kBF16; }
 
@@ -42,6 +43,15 @@ bool can_restore(const Attend& p, const ListLayout& list) {
   return !p.is_dense && (p.queries.dtype == DType::kBF16 || is_f16);
 }
 
+Attend contiguous_call(const core::PageFormat& format, DType queries) {
+  Attend params{};
+  params.key_dim = format.keys.dim;
+  params.value_dim = format.values.dim;
+  params.heads = 1;
+  params.queries = params.out = {nullptr, queries, {params.key_dim, params.key_dim, 1}};
+  return params;
+}
+
 }  // namespace
 
 std::string_view name_of(Route route) {
@@ -61,10 +71,9 @@ Routing routing_of(const Attend& params, unsigned lists, bool has_aligned_pages)
                           [](auto* x) { return x != nullptr; });
   if (has_channels || !has_aligned_pages) return {Route::kGeneral, Routing::kNever, 0};
 
-  const int widest = std::max(p.key_dim, p.value_dim);
-  bool decodes = widest <= kWidestForDecode && p.mask.data == nullptr && !p.is_latent;
+  bool decodes = !p.is_wide() && p.mask.data == nullptr;
   bool slices = true;
-  bool prefills = widest <= kWidestForPrefill && has_plain_queries(p);
+  bool prefills = has_plain_queries(p);
   unsigned restored = 0;
   for (int list = 0; list < kLists; ++list) {
     if ((lists >> list & 1U) == 0) continue;
@@ -72,8 +81,7 @@ Routing routing_of(const Attend& params, unsigned lists, bool has_aligned_pages)
     const bool is_plain = has_plain_rows(layout);
     decodes = decodes && (list == kQuantizedList ? can_decode_codes(p) : is_plain);
     slices = slices && (list == kQuantizedList ? has_plain_codes(p) : is_plain);
-    // Restoring also gives a bad latent a value of zeros.
-    if (is_plain && layout.keys.dtype == p.queries.dtype && !p.is_latent) continue;
+    if (is_plain && layout.keys.dtype == p.queries.dtype) continue;
     restored |= 1U << list;
     prefills = prefills && can_restore(p, layout);
   }
@@ -85,21 +93,26 @@ Routing routing_of(const Attend& params, unsigned lists, bool has_aligned_pages)
     int least_restoring_rows;
   };
   // The first that serves is taken.
-  const std::array<Choice, 3> choices{{{decodes, Route::kDecode, kPrefillRows, kRestoringRows},
+  const std::array<Choice, 5> choices{{{decodes, Route::kDecode, kPrefillRows, kRestoringRows},
+                                       {slices && p.is_latent, Route::kSliced, 1, kWideRestoringRows},
+                                       {slices && p.is_wide(), Route::kSliced, kWidePrefillRows, kWideRestoringRows},
                                        {slices, Route::kSliced, kPrefillRows, kRestoringRows},
                                        {true, Route::kGeneral, 1, kPrefillRows}}};
   const Choice& choice = *std::ranges::find(choices, true, &Choice::serves);
   const int least_rows = restored != 0 ? choice.least_restoring_rows : choice.least_prefill_rows;
-  return {choice.for_few_rows, prefills ? least_rows : Routing::kNever, restored};
+  return {choice.for_few_rows, prefills ? least_rows : Routing::kNever, restored, p.is_wide() && restored == 0};
 }
 
 Route route_of(const core::PageFormat& exact, const core::PageFormat& cold, std::int64_t rows, DType queries) {
-  Attend params{};
-  params.key_dim = cold.keys.dim;
-  params.value_dim = cold.values.dim;
-  params.heads = 1;
-  params.queries = params.out = {nullptr, queries, {params.key_dim, params.key_dim, 1}};
+  Attend params = contiguous_call(cold, queries);
   return routing_of(params, describe_pools(params, exact, cold)).route(rows);
+}
+
+bool suits_planned_step(const core::PageFormat& exact, const core::PageFormat& cold, int group, DType queries) {
+  if (group <= kDecodeWarps) return true;
+  Attend params = contiguous_call(cold, queries);
+  const Route route = routing_of(params, describe_pools(params, exact, cold)).route(group);
+  return route != Route::kPrefill || params.is_wide();
 }
 
 Attend describe_scores(Call& call, const core::AttendCall& scores, int heads, int key_dim, int value_dim) {

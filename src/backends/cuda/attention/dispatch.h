@@ -22,8 +22,11 @@ struct Routing {
   Route for_few_rows;
   std::int64_t least_prefill_rows;
   unsigned restored_lists;  ///< See `Attend`.
+  bool prefill_takes_steps = false;
 
   Route route(std::int64_t rows) const { return rows >= least_prefill_rows ? Route::kPrefill : for_few_rows; }
+  /// For a step that the GPU plans.
+  Route step_route(int group) const { return prefill_takes_steps ? route(group) : for_few_rows; }
 };
 
 /// `lists` has a bit for each that the item has pages in. `params` has the item's own views of its tensors, and
@@ -31,6 +34,9 @@ struct Routing {
 Routing routing_of(const Attend& params, unsigned lists, bool has_aligned_pages = true);
 /// For contiguous queries over pages of both formats.
 Route route_of(const core::PageFormat& exact, const core::PageFormat& cold, std::int64_t rows, DType queries);
+/// Whether the GPU should plan a step over such pages, and not the host, which could restore them for the prefill
+/// kernel.
+bool suits_planned_step(const core::PageFormat& exact, const core::PageFormat& cold, int group, DType queries);
 
 /// All but the items, their tensors and the formats. It does not read the call's items.
 Attend describe_scores(Call& call, const core::AttendCall& scores, int heads, int key_dim, int value_dim);

@@ -100,12 +100,15 @@ __device__ inline Page page_of(const Attend& p, const Item& item, int list, int 
 /// Where a page of a list with a bit in `Attend::restored_lists` is restored to.
 __device__ inline Page restored_page_of(const Attend& p, const Item& item, int list, int kv_head, int index) {
   Page page = page_of(p, item, list, kv_head, index);
-  for (int earlier = 0; earlier < list; ++earlier) index += p.restores(earlier) ? item.lists[earlier].pages : 0;
+#pragma unroll
+  for (int earlier = 0; earlier < kLists - 1; ++earlier) {
+    index += earlier < list && p.restores(earlier) ? item.lists[earlier].pages : 0;
+  }
   const std::byte* first = p.restored + (item.first_restored + index) * p.restored_page_bytes();
   constexpr int kBytesPerDim = 2 * kPageTokens;
   const int head = kv_head - p.first_head;
   page.keys = first + kBytesPerDim * head * p.key_dim;
-  page.values = first + kBytesPerDim * (p.heads * p.key_dim + head * p.value_dim);
+  page.values = p.is_latent ? page.keys : first + kBytesPerDim * (p.heads * p.key_dim + head * p.value_dim);
   return page;
 }
 

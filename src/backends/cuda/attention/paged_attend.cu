@@ -10,6 +10,7 @@
 #include "backends/cuda/attention/operations.h"
 #include "backends/cuda/attention/paged_tables.cuh"
 #include "backends/cuda/attention/planning.cuh"
+#include "backends/cuda/attention/rotation_columns.h"
 #include "common/numbers.h"
 
 namespace longfold::cuda {
@@ -206,6 +207,7 @@ void attend_paged(Call& call, const core::PagedAttendCall& paged) {
   if (cold.is_quantized()) few.layouts[kQuantizedList] = pool_layout(cold, paged.batch.pages);
   few.layouts[kExactList] = pool_layout(exact, paged.batch.exact_pages.value_or(paged.batch.pages));
   const Routing routing = routing_of(few, lists);
+  if (routing.for_few_rows == Route::kSliced) send_columns(call, few, cold.keys);
 
   std::byte* const workspace = address_of(paged.workspace);
   std::size_t used = entry_bytes(paged.rows(), paged.row_pages());

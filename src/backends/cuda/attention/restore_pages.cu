@@ -46,7 +46,6 @@ __device__ void restore_side(const Attend& p, const Item& item, int list, int in
     for (int i = 0; i < kPerLane; ++i) x[i] *= has_gains ? gains[i] : 1;
     if (side.has_basis()) for_each_own(x, dim, [&](float& own, int j) { own += side.basis_row(token, j); });
     for_each_own(x, dim, [&](float own, int j) {
-      if (blockIdx.z == 1 && isnan(own)) own = 0;  // That of a bad latent.
       store_element(target, p.queries.dtype, token * dim + j,
                     fabsf(own) > range ? copysignf(range, own) : own);  // Keeps NaN.
     });
@@ -78,8 +77,9 @@ void restore_pages(Call& call, const Attend& params, int blocks) {
   const int dim = std::max(params.key_dim, params.value_dim);
   const int stages = std::max(params.codecs[0].stage_count, params.codecs[1].stage_count);
   const int shared_bytes = kWarps * dim * sizeof(float) + stages * UnpackedStage::bytes(dim);
-  call.launch(dim <= 128 ? restore<4> : restore<8>, {dim3(blocks, params.heads, 2), kWarps * kWarp, shared_bytes, true},
-              params);
+  const auto kernel = dim <= 128 ? restore<4> : (dim <= 256 ? restore<8> : restore<kMostPerLane>);
+  const dim3 grid(blocks, params.heads, params.is_latent ? 1 : 2);
+  call.launch(kernel, {grid, kWarps * kWarp, shared_bytes, true}, params);
 }
 
 }  // namespace longfold::cuda

@@ -22,6 +22,9 @@ __device__ inline int first_of_group(int group) { return kSliceDim * warp() + 32
 constexpr int kMostBatchPages = 8;  ///< Their means are the columns of one product.
 __device__ inline int batch_pages() { return min(slice_count(), kMostBatchPages); }
 
+/// The most channels whose gains may change within a run of int4. sliced_changes.cuh says how.
+constexpr int kMostChanging = 96;
+
 /// A reference lies this far below the largest score, so that f16 keeps a long tail of small weights.
 constexpr float kHeadroom = 8;
 
@@ -34,13 +37,20 @@ struct alignas(16) PageSummary {
   float step;  ///< What one of its sums is worth.
 };
 
+/// Of one page, in a channel whose gain changes. Both are zero where the page has the run's gain.
+struct alignas(8) Change {
+  float worth;  ///< Of a token's product with the channel's column, before its scale.
+  float mean;   ///< What the run's gain lacks of the page's mean.
+};
+
 /// What the warps know of one page of a batch.
 template <int kRows>
 struct Int4Page {
   uint4 weights[kRows * 8];  ///< As second operands: [row][high or low bytes][t][half][even or odd tokens].
   PageSummary summaries[kRows];
   float offsets[kMostSlices][kRows];  ///< The product of each slice of a query with the page's mean.
-  bool has_same_gains;                ///< As the first page of the run.
+  Change changes[kMostChanging];      ///< By slot.
+  bool belongs_to_run;
 };
 
 /// Its arrays of no fixed size follow it.
@@ -89,7 +99,13 @@ struct alignas(16) SlicedMemory {
   float factors[kRows];           ///< For the sums before the unit at hand,
   float shares[kRows];            ///< and the sum of that unit's weights.
   float folded_reference[kRows];  ///< Of the sums of all earlier runs.
-  float gains[core::kMaxDim];     ///< Of the run of codes at hand.
+  float gains[core::kMaxDim];     ///< Of the run of codes at hand; the least, where they change.
+  /// For each row and each channel whose gain changes: the scaled query, and after a run of latents what the sum lacks.
+  alignas(8) float of_changing[kRows][kMostChanging];
+  unsigned changing_bits[core::kMaxDim / kWarp];
+  std::uint16_t channels[kMostChanging];  ///< Those channels in order, each in a slot,
+  std::uint8_t slots[core::kMaxDim];      ///< and for each channel its slot, or else `kMostChanging`.
+  int changing;                           ///< How many they are.
   int next_block;
 };
 

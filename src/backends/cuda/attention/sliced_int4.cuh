@@ -13,6 +13,7 @@
 
 #include "backends/cuda/attention/decode_queries.cuh"
 #include "backends/cuda/attention/integer_products.cuh"
+#include "backends/cuda/attention/sliced_changes.cuh"
 #include "backends/cuda/attention/sliced_pieces.cuh"
 
 namespace longfold::cuda::integers {
@@ -42,14 +43,21 @@ __device__ void place_digits(const float (&q)[kPerLane], int row, SlicedMemory<k
 template <int kRows, int kTiles, bool kIsLatent, bool kIsRegular>
 class SlicedInt4 {
  public:
-  __device__ SlicedInt4(const Task& task, SlicedMemory<kRows>& shared) : task_(task), shared_(shared) {}
+  using Changes = GainChanges<kRows, kIsLatent>;
 
-  /// Like `SlicedFloats::run`.
+  __device__ SlicedInt4(const Task& task, SlicedMemory<kRows>& shared, Changes& changes)
+      : task_(task), shared_(shared), changes_(changes) {}
+
+  /// Like `SlicedFloats::run`, but it reads all of a run whose changing gains are listed.
   __device__ __forceinline__ int run(Range pages) {
     const std::byte* const first_keys = page(0).keys;
     KeptSums kept = {};
-    for (int slice = 0; slice < 2; ++slice) keys_of(own_keys(0), slice).load(words_[slice], true, !kIsLatent);
+    load_first_keys();
     for (;;) {
+      if (uniform(shared_.changing) > 0) {
+        changes_.template read_batch<kIsRegular>(task_.p, visit_);
+        load_first_keys();  // Again, which leaves their registers to that call.
+      }
       const int listed = min(batch_pages(), pages.end - pages.begin - visit_);
       Scores scores = {};
       unsigned scales[2] = {};
@@ -61,7 +69,7 @@ class SlicedInt4 {
       multiply_means(own_warp_ < listed ? first_keys : nullptr);
       __syncthreads();
 
-      const bool ends_run = lane() >= listed || !shared_.batch()[lane()].has_same_gains;
+      const bool ends_run = lane() >= listed || !shared_.batch()[lane()].belongs_to_run;
       const int count = uniform(__ffs(__ballot_sync(kAllLanes, ends_run)) - 1);
       float references[kTiles];
       for (int tile = 0; tile < kTiles; ++tile) references[tile] = shared_.totals[result_row(tile)].reference;
@@ -92,6 +100,8 @@ class SlicedInt4 {
   using KeptSums = std::conditional_t<kIsLatent, volatile Sums, Sums>;
   using Means = uint2[kSliceGroups][2];  ///< The lane's dimensions of the sums, of pages 2 t and 2 t + 1.
 
+  /// Of one side of a page. Its scales follow them.
+  __device__ static int code_bytes(int dim) { return kPageTokens / 2 * dim; }
   __device__ int key_slices() const { return (task_.p.key_dim + kSliceDim - 1) / kSliceDim; }
   __device__ int turns_ahead() const { return min(kMostTurnsAhead, key_slices()); }
   /// Counted from the batch's first.
@@ -103,6 +113,14 @@ class SlicedInt4 {
   }
   __device__ Piece keys_of(const std::byte* head, int slice) const { return {head, task_.p.key_dim, slice, true}; }
   __device__ Piece values_of(int index) const { return {page(index).values, task_.p.value_dim, own_warp_, kIsLatent}; }
+
+  __device__ void load_first_keys() {
+#pragma unroll
+    for (int slice = 0; slice < 2; ++slice) {
+      memset(words_[slice], 0, sizeof(Words));
+      keys_of(own_keys(0), slice).load(words_[slice], true, !kIsLatent);
+    }
+  }
 
   /// Calls `turn(index, words, other_words)` for so many pieces.
   template <typename Turn>
@@ -119,8 +137,8 @@ class SlicedInt4 {
     const Attend& p = task_.p;
     const Page& own = page(own_warp_);
     const std::byte* const keys = own.keys;
-    prefetch(keys + 32 * p.key_dim, p.layouts[kQuantizedList].keys.head_bytes - 32 * p.key_dim);
-    if (!kIsLatent) prefetch(own.values + 32 * p.value_dim, 2 * kPageTokens);
+    prefetch(keys + code_bytes(p.key_dim), p.layouts[kQuantizedList].keys.head_bytes - code_bytes(p.key_dim));
+    if (!kIsLatent) prefetch(own.values + code_bytes(p.value_dim), 2 * kPageTokens);
     int products[kTiles][kPageTokens / 16][4] = {};
     take_turns(key_slices(), [&](int slice, const Words& loaded, Words& next) {
       Words words;
@@ -148,8 +166,8 @@ class SlicedInt4 {
         }
       }
     });
-    load_once<1>(&scales[0], own.keys + 32 * p.key_dim + 4 * lane());
-    if (!kIsLatent) load_once<1>(&scales[1], own.values + 32 * p.value_dim + 4 * lane());
+    load_once<1>(&scales[0], own.keys + code_bytes(p.key_dim) + 4 * lane());
+    if (!kIsLatent) load_once<1>(&scales[1], own.values + code_bytes(p.value_dim) + 4 * lane());
 #pragma unroll
     for (int i = 0; i < kTiles * kOwnTokens; ++i) {  // Over 512 dimensions, `joined` could overflow.
       const int* pair = products[i / kOwnTokens][i % kOwnTokens / 2] + i % 2 * 2;
@@ -175,7 +193,7 @@ class SlicedInt4 {
       gains[0].load(codec, first_keys);
       gains[1].load(codec, page(own_warp_).keys);
       const bool are_same = gains[0].equals(gains[1]);
-      if (lane() == 0) shared_.batch()[own_warp_].has_same_gains = are_same;
+      if (lane() == 0) shared_.batch()[own_warp_].belongs_to_run = are_same || shared_.changing > 0;
     }
 #pragma unroll
     for (int first = 0; first < 4 * kTiles; first += 8) {
@@ -225,6 +243,9 @@ class SlicedInt4 {
     }
     for_each_score(
         scores, [&](float& score, int tile, int i) { score = fmaf(score, scales[0][i] * steps[tile], offsets[tile]); });
+    const bool has_changes = uniform(shared_.changing) > 0;
+    if (has_changes)
+      for_each_score(scores, [&](float& score, int tile, int i) { score += changes_.lacking.of[tile][i]; });
     if (task_.p.softcap > 0) for_each_score(scores, [&](float& score, int, int) { score = task_.capped(score); });
     if (!__all_sync(kAllLanes, sees_all)) {
       for_each_score(scores, [&](float& score, int tile, int i) {
@@ -260,11 +281,14 @@ class SlicedInt4 {
         words[2 * half + kWordsToLowBytes] = bytes.x;
       }
     }
+    if constexpr (kIsLatent) {
+      if (has_changes) changes_.add_to_sums();
+    }
   }
 
   /// Masks are rare, so a copy of the scores leaves the registers, where a short loop can index it.
   __device__ void apply_mask(int first_position, Scores& scores) const {
-    Scores copied;
+    auto& copied = changes_.lacking.of;
     for_each_score(scores, [&](float score, int tile, int i) { copied[tile][i] = score; });
 #pragma unroll 1
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -412,9 +436,10 @@ class SlicedInt4 {
 
   const Task& task_;
   SlicedMemory<kRows>& shared_;
+  Changes& changes_;
   const int own_warp_ = uniform(warp());
   int visit_ = 0;  ///< Of the batch's first page, counted from the run's.
-  Words words_[2] = {};
+  Words words_[2];
 };
 
 }  // namespace longfold::cuda::integers

@@ -7,6 +7,7 @@
 
 #include "backends/cuda/attention/attend_launch.h"
 #include "backends/cuda/attention/operations.h"
+#include "backends/cuda/attention/rotation_columns.h"
 #include "backends/cuda/runtime/context.h"
 #include "backends/cuda/runtime/graph.h"
 #include "common/numbers.h"
@@ -16,6 +17,8 @@ namespace {
 
 /// A graph's splits cannot change as its rows grow, so they are chosen as if each had this many more pages.
 constexpr int kPagesToCome = 128;
+/// In exact pages. Outside a graph, splitting shorter rows saves a full GPU less than their join costs the host.
+constexpr float kShortLoad = 16;
 
 std::vector<StepRow> split_rows(const core::StepCall& step, const Attend& params, const Costs& costs) {
   const int to_come = params.is_replayed ? std::min(kPagesToCome, params.window / kPageTokens) : 0;
@@ -34,6 +37,7 @@ std::vector<StepRow> split_rows(const core::StepCall& step, const Attend& params
   // A large batch of similar rows does without the scheduler, whose time would outweigh a better last wave.
   const int blocks_of_a_split = params.heads * params.step_tiles;
   if (costs.splits(most, total * static_cast<float>(blocks_of_a_split), kMostWaves) == 1) return rows;
+  if (!params.is_replayed && most < kShortLoad && std::ssize(rows) * blocks_of_a_split >= costs.slots) return rows;
 
   std::vector<Item> items(rows.size());
   for (std::size_t i = 0; i < rows.size(); ++i) {
@@ -72,8 +76,9 @@ void step(Call& call, const core::StepCall& step) {
   params.out = call.output(step.out);
   if (step.lse != nullptr) params.lse = call.output(*step.lse);
   params.items = params.most_items = static_cast<int>(step.rows.size());
-  const AttendKernel kernel =
-      kernel_of(routing_of(params, describe_pools(params, step.exact, step.cold)).for_few_rows, params);
+  const Route route = routing_of(params, describe_pools(params, step.exact, step.cold)).step_route(params.group);
+  const AttendKernel kernel = kernel_of(route, params);
+  if (route == Route::kSliced) send_columns(call, params, step.cold.keys);
   params.step_tiles = core::ceil_div(params.group, kernel.tile_rows);
   params.is_replayed = !step.kept.empty();
   const Costs costs = costs_of(call.properties(), params, kernel);

@@ -110,6 +110,11 @@ std::byte* Call::send(std::span<const std::byte> bytes) {
   return target;
 }
 
+const std::byte* Call::constant(std::span<const std::byte> key, const std::function<std::vector<std::byte>()>& make) {
+  if (is_captured_) keep_with_graph(stream_, {context_});
+  return context_->constant({reinterpret_cast<const char*>(key.data()), key.size()}, make);
+}
+
 View Call::input(const Tensor& tensor) {
   if (tensor.device()) return view_of(tensor, address_of(tensor));
   refuse_capture("a tensor in host memory");

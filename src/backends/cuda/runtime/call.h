@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -65,6 +66,8 @@ class Call {
   const T* table(std::span<const T> entries) {
     return reinterpret_cast<const T*>(send(std::as_bytes(entries)));
   }
+  /// The same for bytes that depend on `key` alone. They are made once, and stay on the GPU until it is closed.
+  const std::byte* constant(std::span<const std::byte> key, const std::function<std::vector<std::byte>()>& make);
 
   /// A tensor of up to four axes. One on the host is sent row-major, with each broadcast axis once.
   View input(const Tensor& tensor);

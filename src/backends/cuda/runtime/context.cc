@@ -46,6 +46,7 @@ Context::Context(int index) : ordinal(index), properties(properties_of(index)) {
 Context::~Context() {
   const CurrentGpu current(ordinal);
   cudaFreeAsync(arena_.address, stream_);
+  for (const auto& [key, address] : constants_) cudaFreeAsync(const_cast<std::byte*>(address), stream_);
   for (Allocation& late : std::exchange(put_off_, {})) release(std::move(late));
   cudaMemPoolDestroy(pool_);
   cudaStreamDestroy(aside_);
@@ -122,6 +123,16 @@ cudaError_t Context::clear_aside(std::byte* target, std::size_t bytes) noexcept 
   const RelaxedCapture relaxed;
   const cudaError_t status = cudaMemsetAsync(target, 0, bytes, aside_);
   return status == cudaSuccess ? cudaStreamSynchronize(aside_) : status;
+}
+
+const std::byte* Context::constant(std::string_view key, const std::function<std::vector<std::byte>()>& make) {
+  if (const auto found = constants_.find(key); found != constants_.end()) return found->second;
+  const std::vector<std::byte> bytes = make();
+  const RelaxedCapture relaxed;
+  std::byte* address = allocate_from_pool(bytes.size(), true).address;
+  check(cudaMemcpyAsync(address, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, aside_), "uploading");
+  check(cudaStreamSynchronize(aside_), "uploading");
+  return constants_[std::string(key)] = address;
 }
 
 void Context::keep_spare(std::size_t bytes) { workspace_bytes_ = std::max(workspace_bytes_, bytes); }

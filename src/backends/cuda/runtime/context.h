@@ -6,9 +6,12 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "backends/cuda/framework.h"
@@ -68,6 +71,8 @@ class Context {
   void keep_spare(std::size_t bytes);
   /// Working memory that every call outside a capture may overwrite.
   std::byte* arena() const { return arena_.address; }
+  /// See `Call::constant`. Like `clear_aside`, it leaves no trace in a capture.
+  const std::byte* constant(std::string_view key, const std::function<std::vector<std::byte>()>& make);
   /// Allows a kernel its dynamic shared memory.
   const Kernel& prepare(const void* kernel, int shared_bytes);
 
@@ -90,6 +95,7 @@ class Context {
   std::size_t workspace_bytes_ = 0;
   std::size_t reserve_bytes_ = 0;
   Allocation arena_;
+  std::map<std::string, const std::byte*, std::less<>> constants_;
   std::map<const void*, Kernel> kernels_;
 };
 
