@@ -39,8 +39,6 @@ function(longfold_shorten_build)
   endforeach()
   set_source_files_properties(ggml/src/gguf.cpp ggml/src/ggml-backend-meta.cpp ggml/src/ggml-opt.cpp
                               TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_OPTIONS -O0)
-  # At -O3, GCC unrolls the loop that decodes q4_0, and then fails to vectorise it.
-  set_source_files_properties(ggml/src/ggml-quants.c TARGET_DIRECTORY ggml-base PROPERTIES COMPILE_OPTIONS -O2)
   longfold_optimise_random_numbers(test-backend-ops)
   longfold_compile_as_one(llama "deepseek4|dsv4|modern-bert")
   longfold_compile_as_one(llama-common "gemma4|tts-norm|^json[.]|^value")
