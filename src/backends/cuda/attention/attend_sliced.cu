@@ -97,6 +97,10 @@ __device__ __forceinline__ void fold_sums(const Task& task, SlicedMemory<kRows>&
 template <int kRows, bool kIsLatent, bool kIsRegular>
 __device__ __forceinline__ int read_int4(const Task& task, SlicedMemory<kRows>& shared, Range pages,
                                          integers::GainChanges<kRows, kIsLatent>& changes) {
+  if (uniform(shared.changing) > 0) {
+    return integers::SlicedInt4<kRows, kRows / integers::kTileRows, kIsLatent, kIsRegular, true>(task, shared, changes)
+        .run(pages);
+  }
   if constexpr (kRows == kFewRows) {
     if (uniform(task.end_row - task.first_row) <= integers::kTileRows)
       return integers::SlicedInt4<kRows, 1, false, kIsRegular>(task, shared, changes).run(pages);
@@ -146,8 +150,8 @@ __device__ __forceinline__ void run_task(const Task& task, SlicedMemory<kRows>& 
     for (Range pages = task.share(list); pages.begin < pages.end;) {
       const Page own = page_of(p, task.item, list, task.kv_head, min(pages.begin + lane(), pages.end - 1));
       if (uniform(warp()) == 0) shared.pages[lane()] = pages.begin + lane() < pages.end ? own : Page{};
-      const bool is_int4 = list == kQuantizedList && p.has_int4();
-      if (is_int4) {
+      if (list == kQuantizedList && p.has_int4()) {
+        prefetch_gains(p, own.keys, kMostBatchPages);  // They are needed first.
         prefetch(of_lane(own.keys, warp()), p.layouts[list].keys.head_bytes);
       } else if (uniform(warp()) == 0) {
         prefetch_page(p.layouts[list], of_lane(own, 0));

@@ -1,8 +1,8 @@
 // How a warp of the sliced kernel reads its page of int4, where the page's gains G are not the run's, F.
 //
 // Rotating all queries for one page, and all sums back, would take several times as long as the page. So the warp
-// decodes only the channels j whose gains change. With R e the rotation's column and x a token as it is stored, y = R e
-// . x is that channel, and
+// decodes only the channels j whose gains change. With R e the rotation's column and x a token as it is stored, that
+// channel is y = R e . x, and
 //
 //   the token's score lacks     (G - F) q y
 //   a latent's sum lacks        (G - F) w y in that channel, where w is the token's weight.
@@ -45,7 +45,7 @@ __device__ inline unsigned bf16_of_bytes(unsigned pair) {
   return reinterpret_cast<const unsigned&>(difference);
 }
 
-/// It lies in a thread's local memory, and its functions stand apart, so that runs without changes lose no registers.
+/// It lies in a thread's local memory. Its functions are not inlined, since each needs most of the registers.
 template <int kRows, bool kIsLatent>
 class GainChanges {
  public:

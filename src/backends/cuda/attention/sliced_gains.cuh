@@ -17,8 +17,14 @@ __device__ inline int exponent_in(const Attend& p, const std::byte* keys, int gr
   return j < p.key_dim ? exponent : 0;
 }
 
-/// Of the first pages of int4, which may make one batch.
-__device__ inline bool have_same_gains(const Attend& p, const std::byte* own_keys) {
+/// Of the first pages of int4.
+__device__ inline void prefetch_gains(const Attend& p, const std::byte* own_keys, int pages) {
+  const int first = p.codecs[0].gain_table.code_bytes(min(first_of_group(0), p.key_dim - 1));
+  prefetch_line(own_keys + p.codecs[0].gains_offset + first, lane() < pages);
+}
+
+/// Whether the lane has found other gains in the first pages of int4, which may make one batch.
+__device__ inline bool finds_change(const Attend& p, const std::byte* own_keys) {
   constexpr int kGroupWords = 4;
   static_assert(core::kFineGains.code_bytes(32) == kGroupWords * sizeof(unsigned));
   const SideCodec& codec = p.codecs[0];
@@ -35,7 +41,7 @@ __device__ inline bool have_same_gains(const Attend& p, const std::byte* own_key
     const uint4 first = codes(first_keys);
     difference |= (own.x ^ first.x) | (own.y ^ first.y) | (own.z ^ first.z) | (own.w ^ first.w);
   }
-  return __syncthreads_and(difference == 0);
+  return difference != 0;
 }
 
 /// Gives a slot to each channel whose gain changes, within as many pages as leave enough slots. Returns how many pages
@@ -43,7 +49,7 @@ __device__ inline bool have_same_gains(const Attend& p, const std::byte* own_key
 template <int kRows>
 __device__ __noinline__ int list_changes(const Attend& p, const std::byte* own_keys) {
   auto& shared = *shared_memory<SlicedMemory<kRows>>();
-  prefetch_line(own_keys + p.codecs[0].gains_offset + min(first_of_group(0), p.key_dim - 1) / 2);
+  prefetch_gains(p, own_keys, kWarp);
   int first[kSliceGroups];
   int least[kSliceGroups];
   int first_change[kSliceGroups];
@@ -91,22 +97,22 @@ __device__ __noinline__ int list_changes(const Attend& p, const std::byte* own_k
 template <int kRows>
 __device__ bool list_gains(const Attend& p, SlicedMemory<kRows>& shared, const std::byte* own_keys, Range& run,
                            int& next_try) {
-#pragma unroll
+  int exponents[kSliceGroups];
+  for (int group = 0; group < kSliceGroups; ++group) exponents[group] = exponent_in(p, of_lane(own_keys, 0), group);
+  const bool tries = p.has_int4() && run.begin >= next_try;
+  const bool has_found = tries && finds_change(p, own_keys);
   for (int group = 0; group < kSliceGroups; ++group) {
-    shared.gains[first_of_group(group) + lane()] = power_of_two(exponent_in(p, of_lane(own_keys, 0), group));
+    shared.gains[first_of_group(group) + lane()] = power_of_two(exponents[group]);
   }
   if (threadIdx.x == 0) shared.changing = 0;
-  if (p.has_int4() && run.begin >= next_try) {
-    if (have_same_gains(p, own_keys)) return true;
-    if (const int pages = uniform(list_changes<kRows>(p, own_keys)); pages > 0) {
-      if (uniform(shared.changing) > 0) run.end = min(run.end, run.begin + pages);
-      return true;
-    }
-    next_try = run.begin + kWarp / 2;
+  if (__syncthreads_or(has_found) != 0) {
+    const int pages = uniform(list_changes<kRows>(p, own_keys));
+    if (uniform(shared.changing) > 0) run.end = min(run.end, run.begin + pages);
+    if (pages == 0) next_try = run.begin + kWarp / 2;
   }
-  if (p.has_int4()) run.end = min(run.end, next_try);
-  __syncthreads();
-  return false;
+  if (!p.has_int4()) return false;
+  if (run.begin < next_try) run.end = min(run.end, next_try);
+  return run.begin >= next_try;
 }
 
 template <int kRows, int kPerLane>

@@ -39,8 +39,9 @@ __device__ void place_digits(const float (&q)[kPerLane], int row, SlicedMemory<k
   }
 }
 
-/// It serves the first 4 kTiles of the block's rows. kIsRegular is what `is_regular` says of the heads.
-template <int kRows, int kTiles, bool kIsLatent, bool kIsRegular>
+/// It serves the first 4 kTiles of the block's rows. kIsRegular is what `is_regular` says of the heads. kHasChanges
+/// is for a run whose gains change. It has a loop of its own, since its calls would cost the others their registers.
+template <int kRows, int kTiles, bool kIsLatent, bool kIsRegular, bool kHasChanges = false>
 class SlicedInt4 {
  public:
   using Changes = GainChanges<kRows, kIsLatent>;
@@ -48,13 +49,13 @@ class SlicedInt4 {
   __device__ SlicedInt4(const Task& task, SlicedMemory<kRows>& shared, Changes& changes)
       : task_(task), shared_(shared), changes_(changes) {}
 
-  /// Like `SlicedFloats::run`, but it reads all of a run whose changing gains are listed.
+  /// Like `SlicedFloats::run`, but with kHasChanges it reads all the pages.
   __device__ __forceinline__ int run(Range pages) {
     const std::byte* const first_keys = page(0).keys;
     KeptSums kept = {};
     load_first_keys();
     for (;;) {
-      if (uniform(shared_.changing) > 0) {
+      if constexpr (kHasChanges) {
         changes_.template read_batch<kIsRegular>(task_.p, visit_);
         load_first_keys();  // Again, which leaves their registers to that call.
       }
@@ -193,7 +194,7 @@ class SlicedInt4 {
       gains[0].load(codec, first_keys);
       gains[1].load(codec, page(own_warp_).keys);
       const bool are_same = gains[0].equals(gains[1]);
-      if (lane() == 0) shared_.batch()[own_warp_].belongs_to_run = are_same || shared_.changing > 0;
+      if (lane() == 0) shared_.batch()[own_warp_].belongs_to_run = are_same || kHasChanges;
     }
 #pragma unroll
     for (int first = 0; first < 4 * kTiles; first += 8) {
@@ -243,9 +244,9 @@ class SlicedInt4 {
     }
     for_each_score(
         scores, [&](float& score, int tile, int i) { score = fmaf(score, scales[0][i] * steps[tile], offsets[tile]); });
-    const bool has_changes = uniform(shared_.changing) > 0;
-    if (has_changes)
+    if constexpr (kHasChanges) {
       for_each_score(scores, [&](float& score, int tile, int i) { score += changes_.lacking.of[tile][i]; });
+    }
     if (task_.p.softcap > 0) for_each_score(scores, [&](float& score, int, int) { score = task_.capped(score); });
     if (!__all_sync(kAllLanes, sees_all)) {
       for_each_score(scores, [&](float& score, int tile, int i) {
@@ -281,9 +282,7 @@ class SlicedInt4 {
         words[2 * half + kWordsToLowBytes] = bytes.x;
       }
     }
-    if constexpr (kIsLatent) {
-      if (has_changes) changes_.add_to_sums();
-    }
+    if constexpr (kIsLatent && kHasChanges) changes_.add_to_sums();
   }
 
   /// Masks are rare, so a copy of the scores leaves the registers, where a short loop can index it.
