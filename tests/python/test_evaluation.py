@@ -1,9 +1,8 @@
 """The measurements behind `longfold eval`, each against a slower and plainer way of taking it."""
 
 import itertools
-import os
 import re
-import sysconfig
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -47,9 +46,14 @@ def installed_peer(text):
 
 
 @pytest.fixture(autouse=True)
-def _ninja_on_the_path(monkeypatch):
-    """quanto compiles an extension on first use, and the environment that holds ninja may not be activated."""
-    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+def _quanto_without_its_extension(monkeypatch):
+    """On first use, quanto would spend over a minute compiling this one function."""
+
+    def unpack(packed, bits):
+        return torch.cat([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)])
+
+    if not Peer.parse("quanto4").missing_package():
+        monkeypatch.setattr("optimum.quanto.library.extensions.cpp.ext._lib", SimpleNamespace(unpack=unpack))
 
 
 def test_kl_divergence_runs_from_the_reference():
