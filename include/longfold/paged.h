@@ -76,7 +76,8 @@ struct PagedAttendOptions {
 };
 
 /// The operations on pages of one format. They keep no state, take no device memory, wait for nothing, and on a GPU
-/// read no table on the host: a launch depends only on shapes, so one captured graph serves any step.
+/// read no table on the host: a launch depends only on shapes, so one captured graph serves any step. Only a
+/// first call may wait and take a little memory, as it loads its kernels and their tables.
 ///
 /// The order of the bytes within a head belongs to the device's back end, and to this release.
 class PagedKernels {

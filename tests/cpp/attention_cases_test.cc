@@ -386,7 +386,16 @@ std::vector<Case> cuda_cases() {
   list.push_back({.name = "coarse_gains_for_8", .keys = kTq2, .tokens = 900, .group = 8, .large_channels = true});
   list.push_back({.name = "keys_of_192_values_of_128", .values = kTq3, .dim = 192, .value_dim = 128});
   list.push_back({.name = "wide_rows", .keys = kF16, .group = 8, .dim = 512, .window = 150, .chunk = 90});
-  list.push_back({.name = "wide_prefill", .queries = 50, .kv_heads = 1, .dim = 512, .steps = true});
+  list.push_back({.name = "wide_drafts", .queries = 50, .kv_heads = 1, .dim = 512, .steps = true});
+  list.push_back({.name = "wide_prefill", .tokens = 700, .queries = 90, .dim = 512, .steps = true});
+  list.push_back({.name = "wide_prefill_after_a_cut", .queries = 90, .dim = 512, .cut = 101});
+  list.push_back({.name = "wide_exact_prefill",
+                  .keys = kF16,
+                  .queries = 40,
+                  .dim = 576,
+                  .value_dim = 512,
+                  .window = 150,
+                  .options = {{.softcap = 3.0F, .sink_logits = {9, 0, -3, 5, -INFINITY, 7, 1, 2}}}});
   list.push_back({.name = "wide_options",
                   .keys = kTq4,
                   .queries = 3,

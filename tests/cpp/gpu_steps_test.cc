@@ -91,6 +91,8 @@ TEST_P(GpuSteps, WindowsAndOtherShapes) {
   check({Format::kInt8, Format::kInt8, DType::kF16, 128, 12, {700, 40}, 150});
   check({Format::kF16, Format::kTq3Qjl, DType::kF16, 40, 1, {500, 190}});
   check({Format::kInt4, Format::kInt4, DType::kF32, 256, 2, {250}});
+  check({Format::kF16, Format::kF16, DType::kF16, 512, 20, {700, 40}, 150, 3});
+  check({Format::kTq4Qjl, Format::kTq4Qjl, DType::kBF16, 512, 12, {400}, std::nullopt, 3});
 }
 
 // Only CUDA plans such steps by itself. On WebGPU they take the way that the other suites cover.

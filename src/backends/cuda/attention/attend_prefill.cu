@@ -130,7 +130,12 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
 template <int kDim>
 AttendKernel kernel_for(DType dtype) {
   const auto function = dtype == DType::kF16 ? attend_prefill<kDim, __half> : attend_prefill<kDim, __nv_bfloat16>;
-  return {function, kThreads, sizeof(Shared<kDim>), 64 * Shared<kDim>::kSquares, 2, 6};
+  return {.function = function,
+          .threads = kThreads,
+          .shared_bytes = sizeof(Shared<kDim>),
+          .tile_rows = 64 * Shared<kDim>::kSquares,
+          .blocks_per_multiprocessor = 2,
+          .fixed_cost = 6};
 }
 
 }  // namespace

@@ -26,6 +26,7 @@ using namespace wide;
 constexpr int kRows = 16 * kPartWarps;
 constexpr int kPartThreads = kPartWarps * kWarp;
 constexpr int kThreads = kParts * kPartThreads;
+static_assert(kThreads == 8 * kUnitTokens, "A thread looks after one piece of each panel of a unit.");
 
 template <bool kHasTail>
 struct Shared {

@@ -97,7 +97,7 @@ Routing routing_of(const Attend& params, unsigned lists, bool has_aligned_pages)
                                        {slices && p.is_latent, Route::kSliced, 1, kWideRestoringRows},
                                        {slices && p.is_wide(), Route::kSliced, kWidePrefillRows, kWideRestoringRows},
                                        {slices, Route::kSliced, kPrefillRows, kRestoringRows},
-                                       {true, Route::kGeneral, 1, kPrefillRows}}};
+                                       {true, Route::kGeneral, kPrefillRows, kPrefillRows}}};
   const Choice& choice = *std::ranges::find(choices, true, &Choice::serves);
   const int least_rows = restored != 0 ? choice.least_restoring_rows : choice.least_prefill_rows;
   return {choice.for_few_rows, prefills ? least_rows : Routing::kNever, restored, p.is_wide() && restored == 0};
@@ -111,8 +111,8 @@ Route route_of(const core::PageFormat& exact, const core::PageFormat& cold, std:
 bool suits_planned_step(const core::PageFormat& exact, const core::PageFormat& cold, int group, DType queries) {
   if (group <= kDecodeWarps) return true;
   Attend params = contiguous_call(cold, queries);
-  const Route route = routing_of(params, describe_pools(params, exact, cold)).route(group);
-  return route != Route::kPrefill || params.is_wide();
+  const Routing routing = routing_of(params, describe_pools(params, exact, cold));
+  return routing.step_route(group) == routing.route(group);
 }
 
 Attend describe_scores(Call& call, const core::AttendCall& scores, int heads, int key_dim, int value_dim) {

@@ -21,8 +21,8 @@ struct Routing {
 
   Route for_few_rows;
   std::int64_t least_prefill_rows;
-  unsigned restored_lists;  ///< See `Attend`.
-  bool prefill_takes_steps = false;
+  unsigned restored_lists;           ///< See `Attend`.
+  bool prefill_takes_steps = false;  ///< Only the wide kernel can, and over pages that it reads as they are.
 
   Route route(std::int64_t rows) const { return rows >= least_prefill_rows ? Route::kPrefill : for_few_rows; }
   /// For a step that the GPU plans.

@@ -8,6 +8,7 @@ namespace longfold::cuda {
 namespace {
 
 constexpr int kWarps = 8;
+constexpr float kLargestF16 = 65504;
 
 /// One side of one head of a page. A warp takes a token at a time.
 template <int kPerLane>
@@ -31,7 +32,7 @@ __device__ void restore_side(const Attend& p, const Item& item, int list, int in
   if (has_gains) for_each_own(gains, dim, [&](float& own, int j) { own = side.gain(j); });
   __syncthreads();
 
-  const float range = p.queries.dtype == DType::kF16 ? 65504.0F : 3.38e38F;
+  const float range = p.queries.dtype == DType::kF16 ? kLargestF16 : core::kLargestBf16;
   for (int token = warp(); token < page.count; token += kWarps) {
     float x[kPerLane] = {};
     if (!side.layout.is_quantized) for_each_own(x, dim, [&](float& own, int j) { own = side.exact(token, j); });

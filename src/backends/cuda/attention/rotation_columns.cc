@@ -11,6 +11,15 @@ namespace {
 
 constexpr double kLargestElement = 127 * 256 + 127;
 
+/// Of dimension j's high or low byte, in its column.
+int place_of(int j, int is_low) {
+  const int slice = j / 64;
+  const int group = j % 64 / 32;
+  const int place_in_quad = j % 32 / 8;
+  const int word = (((slice * 2 + is_low) * 4 + place_in_quad) * 2 + group) * 2 + j % 2;
+  return 4 * word + j % 8 / 2;
+}
+
 std::vector<std::byte> make_columns(const core::Rotation& rotation) {
   const int dim = rotation.dim();
   const std::size_t column_bytes = column_pieces(dim) * sizeof(uint4);
@@ -24,9 +33,8 @@ std::vector<std::byte> make_columns(const core::Rotation& rotation) {
     for (int j = 0; j < dim; ++j) {
       const double whole = std::round(column[j] / step);
       const double high = std::floor((whole + 128) / 256);
-      const int place = j / 64 * 128 + j % 32 / 8 * 16 + j % 64 / 32 * 8 + j % 2 * 4 + j % 8 / 2;
-      core::write_as(own + place, static_cast<std::int8_t>(high));
-      core::write_as(own + place + 64, static_cast<std::int8_t>(whole - 256 * high));
+      core::write_as(own + place_of(j, 0), static_cast<std::int8_t>(high));
+      core::write_as(own + place_of(j, 1), static_cast<std::int8_t>(whole - 256 * high));
     }
     core::write_as(own + column_bytes - sizeof(uint4), static_cast<float>(step));
   }

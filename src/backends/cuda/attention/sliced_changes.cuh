@@ -21,6 +21,7 @@ namespace longfold::cuda::integers {
 constexpr int kSetChannels = 8;
 constexpr int kMostSets = kMostChanging / kSetChannels;
 constexpr int kPassSets = 2;
+constexpr float kHighByte = 256;  ///< What it is worth, in low ones.
 /// Products with a column are kept in multiples of this, which brings them into the range of f16.
 constexpr float kColumnUnit = 0x1p16F;
 
@@ -138,7 +139,7 @@ class GainChanges {
       const Change change = own_page().changes[kSetChannels * index + quad()];
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        const float of_levels = fmaf(products[tile][0], 256, products[tile][1]) * kByteUnit * steps[tile];
+        const float of_levels = fmaf(products[tile][0], kHighByte, products[tile][1]) * kByteUnit * steps[tile];
         const float added = change.worth != 0 ? fmaf(change.worth, of_levels, change.mean * shares[tile]) : 0;
         sets_[index].sums[tile] = fmaf(set.sums[tile], factors[tile], added);
       }
@@ -177,7 +178,7 @@ class GainChanges {
   struct alignas(16) Scores {
     float of[kTiles][kOwnTokens];
   };
-  Scores lacking;  ///< What the scores of the warp's page lack.
+  Scores lacking;  ///< What the scores of the warp's page lack. Once that is added, a mask may use the room.
 
  private:
   using T = __nv_bfloat16;
@@ -249,7 +250,8 @@ class GainChanges {
     }
     for (int k = 0; k < 2; ++k) {
       const float other = __shfl_xor_sync(kAllLanes, has_low_bytes() ? products[k] : products[2 + k], 4);
-      const float mean = has_low_bytes() ? fmaf(other, 256, products[2 + k]) : fmaf(products[k], 256, other);
+      const float mean =
+          has_low_bytes() ? fmaf(other, kHighByte, products[2 + k]) : fmaf(products[k], kHighByte, other);
       const float worth = (gains[k] - shared().gains[channel]) * step;
       const int page = 2 * place_in_quad() + k;
       if (page < batch_pages()) shared().batch()[page].changes[slot] = {worth, worth * mean};
@@ -310,7 +312,7 @@ class GainChanges {
       float levels[2];
       for (int e = 0; e < 2; ++e) {
         const int* pair = products[e][i / 2] + i % 2 * 2;
-        levels[e] = fmaf(pair[0], 256, pair[1]) * (1 / kColumnUnit);
+        levels[e] = fmaf(pair[0], kHighByte, pair[1]) * (1 / kColumnUnit);
       }
       if constexpr (kIsLatent) sets_[set].levels[i] = pack_pair<__half>(levels[0], levels[1]);
       const auto channel = [&](int e) { return fmaf(levels[e] * changes[e].worth, scale, changes[e].mean); };

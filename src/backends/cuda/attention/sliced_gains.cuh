@@ -8,6 +8,8 @@ namespace longfold::cuda {
 
 /// A batch of int4 takes much the same time however few its pages, so a shorter run is read as other codes are.
 constexpr int kLeastBatch = 4;
+constexpr int kPagesAhead = kWarp;   ///< The most that are searched for changes.
+constexpr int kPagesToNextTry = 16;  ///< After a search that found too many.
 
 /// Of a lane's channel in a page. Those beyond the last have a gain of one.
 __device__ inline int exponent_in(const Attend& p, const std::byte* keys, int group) {
@@ -49,16 +51,16 @@ __device__ inline bool finds_change(const Attend& p, const std::byte* own_keys) 
 template <int kRows>
 __device__ __noinline__ int list_changes(const Attend& p, const std::byte* own_keys) {
   auto& shared = *shared_memory<SlicedMemory<kRows>>();
-  prefetch_gains(p, own_keys, kWarp);
+  prefetch_gains(p, own_keys, kPagesAhead);
   int first[kSliceGroups];
   int least[kSliceGroups];
   int first_change[kSliceGroups];
   for (int group = 0; group < kSliceGroups; ++group) {
     first[group] = least[group] = exponent_in(p, of_lane(own_keys, 0), group);
-    first_change[group] = kWarp;
+    first_change[group] = kPagesAhead;
   }
 #pragma unroll 8
-  for (int page = kWarp - 1; page >= 0; --page) {
+  for (int page = kPagesAhead - 1; page >= 0; --page) {
     const std::byte* keys = of_lane(own_keys, page);
     for (int group = 0; group < kSliceGroups; ++group) {
       const int exponent = exponent_in(p, keys, group);
@@ -67,7 +69,7 @@ __device__ __noinline__ int list_changes(const Attend& p, const std::byte* own_k
     }
   }
 
-  for (int pages = kWarp; pages >= kLeastBatch; pages /= 2) {
+  for (int pages = kPagesAhead; pages >= kLeastBatch; pages /= 2) {
     for (int group = 0; group < kSliceGroups; ++group) {
       const unsigned bits = __ballot_sync(kAllLanes, first_change[group] < pages);
       if (lane() == 0) shared.changing_bits[kSliceGroups * warp() + group] = bits;
@@ -108,7 +110,7 @@ __device__ bool list_gains(const Attend& p, SlicedMemory<kRows>& shared, const s
   if (__syncthreads_or(has_found) != 0) {
     const int pages = uniform(list_changes<kRows>(p, own_keys));
     if (uniform(shared.changing) > 0) run.end = min(run.end, run.begin + pages);
-    if (pages == 0) next_try = run.begin + kWarp / 2;
+    if (pages == 0) next_try = run.begin + kPagesToNextTry;
   }
   if (!p.has_int4()) return false;
   if (run.begin < next_try) run.end = min(run.end, next_try);

@@ -13,12 +13,18 @@ __device__ inline float fast_exp2(float x) {
   return x;
 }
 
-__device__ inline bool is_outgrown(const Weights& weights, float score) { return score - weights.reference > 14; }
+/// The logarithms of the largest weight that there may be, and of the largest just after a reference has risen.
+constexpr float kMostLead = 14;
+constexpr float kNewLead = 6;
+
+__device__ inline bool is_outgrown(const Weights& weights, float score) {
+  return score - weights.reference > kMostLead;
+}
 
 /// Takes a row's largest score, and returns the factor for its earlier sums.
 __device__ inline float raise_reference_to(Weights& weights, float top) {
   if (!is_outgrown(weights, top)) return 1;
-  const float reference = top - 6;
+  const float reference = top - kNewLead;
   const float factor = fast_exp2(weights.reference - reference);
   weights = {reference, weights.total * factor};
   return factor;

@@ -1,6 +1,8 @@
 // The two products of the wide kernel, for one part of a block: by `wgmma` on Hopper, and by `mma` elsewhere.
 //
 // Part p has dimensions 256 p to 256 p + 255. A head of over 512 has a tail of 64 more, and part p has 32 of those too.
+// Warp w of a part has rows 16 w to 16 w + 15. Its queries and weights are first operands of `mma`, in steps of 16
+// columns, and its scores and sums lie as prefill_products.cuh says. Keys and values are tiles in shared memory.
 #pragma once
 
 #include "backends/cuda/runtime/warp_groups.cuh"
