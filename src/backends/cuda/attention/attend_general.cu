@@ -223,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 4) attend_general(const __grid_const
     __shared__ BlockStep step;  // A step's grid has all of its blocks.
     const bool is_step = p.step_tiles > 0;
     const Task task(p, is_step ? step.begin(p, block) : Task::item_of(p, block), block, kRows);
-    if (is_step && warp() == 0 && task.split == task.item.splits - 1) step.store_token<kMostPerLane>(p, task.kv_head);
+    step.store_any_token(task);
     run_task(task);
     if (is_step && threadIdx.x == 0) step.end(p);
   }

@@ -30,6 +30,8 @@ constexpr int kWidestNarrowHead = 256;  ///< One warp has the registers for the 
 constexpr int kLeastSharedBytes = 99 << 10;  ///< What Ada allows a block. No other GPU allows less.
 
 constexpr int kUnbounded = 1 << 30;  ///< No position reaches this.
+/// In steps. Integer tensor cores take a query, or a column of the keys' rotation, as two signed bytes.
+constexpr float kLargestQuery = 127 * 256 + 127;
 constexpr float kLog2e = 1.4426950408889634F;
 
 /// Entries in order of position, in two pieces: most of a long list stays on the GPU from call to call.

@@ -68,8 +68,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
   wait_for_earlier_kernels();
   if (blockIdx.x >= uniform(plan_of(p).blocks)) return;
   const Task task(p, Task::item_of(p, blockIdx.x), blockIdx.x, 64 * kSquares);
-  const std::int64_t key_bytes = p.is_dense ? p.layouts[kExactList].keys.token_bytes : 2 * p.key_dim;
-  const std::int64_t value_bytes = p.is_dense ? p.layouts[kExactList].values.token_bytes : 2 * p.value_dim;
+  const TokenBytes bytes(p);
   const Visits visits(task, shared.shares[warp()], true);
   const auto find = [&](int visit) { return visits.find(visit); };
   PagesAhead ahead;
@@ -88,7 +87,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
   if (visits.count > 0) {
     page = ahead.at(0, find);
     copy_queries<kDim, T>(task, shared);
-    copy_rows(shared.keys, page.keys, p.key_dim, key_bytes, page.count);
+    copy_rows(shared.keys, page.keys, p.key_dim, bytes.keys, page.count);
   }
   for (int index = 0; index < visits.count; ++index) {
     const int position = page.position;
@@ -99,7 +98,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
     PackedSquare packed[kSquares];
     await_copies();
     Multiply::start_scores(shared.queries, shared.keys, scores, [&] {
-      copy_rows(shared.values, page.values, p.value_dim, value_bytes, count);
+      copy_rows(shared.values, page.values, p.value_dim, bytes.values, count);
       if (index + 1 < visits.count) page = ahead.at(index + 1, find);
     });
 #pragma unroll
@@ -114,7 +113,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend_prefill(const __grid_const
         await_copies();
       }
       Multiply::start_values(square, packed, shared.values, sums);
-      if (square == 0 && index + 1 < visits.count) copy_rows(shared.keys, page.keys, p.key_dim, key_bytes, page.count);
+      if (square == 0 && index + 1 < visits.count) copy_rows(shared.keys, page.keys, p.key_dim, bytes.keys, page.count);
     }
     Multiply::await_values(sums);
   }

@@ -186,14 +186,10 @@ __global__ void __launch_bounds__(warps_per_multiprocessor(kRows, kIsLatent) * k
   const int blocks = uniform(plan_of(p).blocks);
   if (blocks == 0) wait_for_earlier_kernels();  // The next kernel waits for this one alone.
   for (int block = blockIdx.x; block < blocks; block = uniform(shared.next_block)) {
-    const bool is_step = p.step_tiles > 0;
     const Task task(p, step.begin(p, block), block, kRows);
-    if (uniform(is_step && warp() == 0 && task.split == task.item.splits - 1)) {
-      wait_for_earlier_kernels();
-      step.store_token<kMostPerLane>(p, task.kv_head);
-    }
+    step.store_any_token(task);
     run_task<kRows, kIsLatent>(task, shared);
-    if (is_step && threadIdx.x == 0) step.end(p);
+    if (p.step_tiles > 0 && threadIdx.x == 0) step.end(p);
     if (blocks <= gridDim.x) return;
     if (threadIdx.x == 0) shared.next_block = gridDim.x + atomicAdd(&p.device_plan->blocks_taken, 1);
     __syncthreads();

@@ -13,7 +13,6 @@
 #include <algorithm>
 
 #include "backends/cuda/attention/prefill_rows.cuh"
-#include "backends/cuda/attention/rotation.cuh"
 #include "backends/cuda/attention/step_item.cuh"
 #include "backends/cuda/attention/wide_products.cuh"
 
@@ -26,7 +25,7 @@ using namespace wide;
 constexpr int kRows = 16 * kPartWarps;
 constexpr int kPartThreads = kPartWarps * kWarp;
 constexpr int kThreads = kParts * kPartThreads;
-static_assert(kThreads == 8 * kUnitTokens, "A thread looks after one piece of each panel of a unit.");
+static_assert(kThreads == kRowPieces * kUnitTokens, "A thread looks after one piece of each panel of a unit.");
 
 template <bool kHasTail>
 struct Shared {
@@ -42,13 +41,14 @@ struct Shared {
 template <int kDim>
 __device__ void copy_rows(Tile<kDim, kUnitTokens>& tile, const std::byte* head, int dim, std::int64_t token_bytes,
                           int first, int count) {
-  const int piece = threadIdx.x % 8;
-  const int row = threadIdx.x / 8;
-  const int columns = first + row < count ? dim - 8 * piece : 0;
-  const std::byte* source = head + (first + row) * token_bytes + 16 * piece;
+  const int piece = threadIdx.x % kRowPieces;
+  const int row = threadIdx.x / kRowPieces;
+  const int columns = first + row < count ? dim - kPieceDim * piece : 0;
+  const uint4* source = reinterpret_cast<const uint4*>(head + (first + row) * token_bytes) + piece;
 #pragma unroll
-  for (int panel = 0; panel < kDim / 64; ++panel) {
-    copy_async(&tile.piece(row, piece) + panel * kUnitTokens * 8, source + 128 * panel, 64 * panel < columns);
+  for (int panel = 0; panel < kDim / kPanelDim; ++panel) {
+    copy_async(&tile.piece(row, piece) + panel * kUnitTokens * kRowPieces, source + kRowPieces * panel,
+               kPanelDim * panel < columns);
   }
   end_group_of_copies();
 }
@@ -57,8 +57,8 @@ __device__ void copy_rows(Tile<kDim, kUnitTokens>& tile, const std::byte* head, 
 template <typename T, int kDim>
 __device__ void hide_nan(Tile<kDim, kUnitTokens>& tile) {
 #pragma unroll 1
-  for (int panel = 0; panel < kDim / 64; ++panel) {
-    uint4& own = tile.panels[panel][threadIdx.x / 8][threadIdx.x % 8];
+  for (int panel = 0; panel < kDim / kPanelDim; ++panel) {
+    uint4& own = tile.panels[panel][threadIdx.x / kRowPieces][threadIdx.x % kRowPieces];
     own = {without_nan<T>(own.x), without_nan<T>(own.y), without_nan<T>(own.z), without_nan<T>(own.w)};
   }
 }
@@ -89,8 +89,7 @@ __device__ void load_queries(const Task& task, Products<T, kHasTail>& products, 
 template <typename T, bool kHasTail>
 __device__ __forceinline__ void run_task(const Task& task, Shared<kHasTail>& shared) {
   const Attend& p = task.p;
-  const std::int64_t key_bytes = p.is_dense ? p.layouts[kExactList].keys.token_bytes : 2 * p.key_dim;
-  const std::int64_t value_bytes = p.is_dense ? p.layouts[kExactList].values.token_bytes : 2 * p.value_dim;
+  const TokenBytes bytes(p);
   const Visits visits(task, shared.shares, warp() == 0);
   if (uniform(warp()) == 0) shared.pages[lane()] = visits.find(lane());
   const Range plain = plain_positions(task);
@@ -99,7 +98,7 @@ __device__ __forceinline__ void run_task(const Task& task, Shared<kHasTail>& sha
   Weights weights[2] = {{kNoScore, 0}, {kNoScore, 0}};
   const auto copy_keys = [&](UnitTile<kHasTail>& tile, int visit, int first) {
     const Page& page = shared.pages[visit % kWarp];
-    if (visit < visits.count) copy_rows(tile, page.keys, p.key_dim, key_bytes, first, page.count);
+    if (visit < visits.count) copy_rows(tile, page.keys, p.key_dim, bytes.keys, first, page.count);
   };
   const auto await_copies = [](int newest) {
     wait_for_copies(newest);
@@ -123,7 +122,7 @@ __device__ __forceinline__ void run_task(const Task& task, Shared<kHasTail>& sha
     Scores scores;
     products.find_scores(shared.tail_queries, shared.tiles[turn], scores, [&] {
       if (p.is_latent) return copy_keys(shared.tiles[turn ^ 1], next_visit, next_first);
-      copy_rows(shared.tiles[1], page.values, p.value_dim, value_bytes, first, page.count);
+      copy_rows(shared.tiles[1], page.values, p.value_dim, bytes.values, first, page.count);
     });
 #pragma unroll
     for (int i = 0; i < kUnitTokens / 8; ++i) {
@@ -182,13 +181,9 @@ __global__ void __launch_bounds__(kThreads) attend_wide(const __grid_constant__ 
   wait_for_table(p);
   if (uniform(blockIdx.x >= plan_of(p).blocks)) return wait_for_earlier_kernels();
   const Task task(p, shared.step.begin(p, blockIdx.x), blockIdx.x, kRows);
-  const bool is_step = p.step_tiles > 0;
-  if (uniform(is_step && warp() == 0 && task.split == task.item.splits - 1)) {
-    wait_for_earlier_kernels();
-    shared.step.template store_token<kMostPerLane>(p, task.kv_head);
-  }
+  shared.step.store_any_token(task);
   run_task<T>(task, shared);
-  if (is_step && threadIdx.x == 0) shared.step.end(p);
+  if (p.step_tiles > 0 && threadIdx.x == 0) shared.step.end(p);
 }
 
 template <bool kHasTail>

@@ -12,7 +12,7 @@
 // Even columns have the high bytes. More rows are more such tiles of columns, which share the first operand.
 #pragma once
 
-#include "backends/cuda/attention/page_layout.h"
+#include "backends/cuda/attention/attend_params.h"
 #include "backends/cuda/runtime/instructions.cuh"
 
 namespace longfold::cuda::integers {
@@ -20,7 +20,6 @@ namespace longfold::cuda::integers {
 constexpr int kTileRows = 4;
 constexpr int kOwnTokens = kPageTokens / 8;  ///< Of which a lane has the scores.
 constexpr float kLevelsPerCode = 16;
-constexpr float kLargestQuery = 127 * 256 + 127;
 constexpr float kLargestWeight = 65535;
 /// The least that counts as the largest of a query, which has been brought near one unless it is all zeros.
 constexpr float kLeastQuery = 0x1p-30F;

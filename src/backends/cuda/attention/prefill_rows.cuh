@@ -48,6 +48,16 @@ class Visits {
   const Range (&shares_)[kLists];
 };
 
+/// From one token of a page to the next.
+struct TokenBytes {
+  __device__ explicit TokenBytes(const Attend& p)
+      : keys(p.is_dense ? p.layouts[kExactList].keys.token_bytes : 2 * p.key_dim),
+        values(p.is_dense ? p.layouts[kExactList].values.token_bytes : 2 * p.value_dim) {}
+
+  std::int64_t keys;
+  std::int64_t values;
+};
+
 /// The positions that every row sees, and with no more than a scale.
 __device__ inline Range plain_positions(const Task& task) {
   const bool has_rules = !(task.p.scale > 0) || task.p.softcap > 0 || task.item.mask != nullptr;

@@ -78,7 +78,7 @@ void restore_pages(Call& call, const Attend& params, int blocks) {
   const int dim = std::max(params.key_dim, params.value_dim);
   const int stages = std::max(params.codecs[0].stage_count, params.codecs[1].stage_count);
   const int shared_bytes = kWarps * dim * sizeof(float) + stages * UnpackedStage::bytes(dim);
-  const auto kernel = dim <= 128 ? restore<4> : (dim <= 256 ? restore<8> : restore<kMostPerLane>);
+  const auto kernel = dim <= 4 * kWarp ? restore<4> : (dim <= 8 * kWarp ? restore<8> : restore<kMostPerLane>);
   const dim3 grid(blocks, params.heads, params.is_latent ? 1 : 2);
   call.launch(kernel, {grid, kWarps * kWarp, shared_bytes, true}, params);
 }

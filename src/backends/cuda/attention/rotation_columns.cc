@@ -2,14 +2,13 @@
 
 #include <algorithm>
 #include <cmath>
+#include <span>
 #include <vector>
 
 #include "common/numbers.h"
 
 namespace longfold::cuda {
 namespace {
-
-constexpr double kLargestElement = 127 * 256 + 127;
 
 /// Of dimension j's high or low byte, in its column.
 int place_of(int j, int is_low) {
@@ -20,15 +19,13 @@ int place_of(int j, int is_low) {
   return 4 * word + j % 8 / 2;
 }
 
-std::vector<std::byte> make_columns(const core::Rotation& rotation) {
-  const int dim = rotation.dim();
+std::vector<std::byte> make_columns(const core::SideFormat& keys) {
+  const int dim = keys.dim;
   const std::size_t column_bytes = column_pieces(dim) * sizeof(uint4);
   std::vector<std::byte> table(dim * column_bytes);
   for (int channel = 0; channel < dim; ++channel) {
-    std::vector<double> column(dim);
-    column[channel] = 1;
-    rotation.apply(column);
-    const double step = std::abs(std::ranges::max(column, {}, [](double x) { return std::abs(x); })) / kLargestElement;
+    const std::span column = keys.quantizer->columns().subspan(channel * dim, dim);
+    const double step = std::abs(std::ranges::max(column, {}, [](float x) { return std::abs(x); })) / kLargestQuery;
     std::byte* own = &table[channel * column_bytes];
     for (int j = 0; j < dim; ++j) {
       const double whole = std::round(column[j] / step);
@@ -45,9 +42,8 @@ std::vector<std::byte> make_columns(const core::Rotation& rotation) {
 
 void send_columns(Call& call, Attend& params, const core::SideFormat& keys) {
   if (!params.has_int4()) return;
-  const core::Rotation& rotation = keys.stages().front().rotation;
-  params.columns = reinterpret_cast<const uint4*>(
-      call.constant(std::as_bytes(rotation.flips()), [&] { return make_columns(rotation); }));
+  const std::span key = std::as_bytes(keys.stages().front().rotation.flips());
+  params.columns = reinterpret_cast<const uint4*>(call.constant(key, [&] { return make_columns(keys); }));
 }
 
 }  // namespace longfold::cuda

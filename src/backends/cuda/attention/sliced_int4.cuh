@@ -191,10 +191,12 @@ class SlicedInt4 {
     }
     if (first_keys != nullptr) {
       GainCodes gains[2];
-      gains[0].load(codec, first_keys);
-      gains[1].load(codec, page(own_warp_).keys);
-      const bool are_same = gains[0].equals(gains[1]);
-      if (lane() == 0) shared_.batch()[own_warp_].belongs_to_run = are_same || kHasChanges;
+      if constexpr (!kHasChanges) {  // A run with changes takes any gains.
+        gains[0].load(codec, first_keys);
+        gains[1].load(codec, page(own_warp_).keys);
+      }
+      const bool belongs = kHasChanges || gains[0].equals(gains[1]);
+      if (lane() == 0) shared_.batch()[own_warp_].belongs_to_run = belongs;
     }
 #pragma unroll
     for (int first = 0; first < 4 * kTiles; first += 8) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cuda/attention/attend_task.cuh"
+#include "backends/cuda/attention/rotation.cuh"
 #include "backends/cuda/attention/schedule.h"
 #include "backends/cuda/attention/tokens.cuh"
 
@@ -56,6 +57,13 @@ struct BlockStep {
     if (cuda::store_token<kPerLane>(sides, p.step.tokens, index, kv_head, page.keys, item.position - page.position)) {
       *p.step.fault_flag = 1;
     }
+  }
+
+  /// The same for heads of any size, if the task is a step's last split. The whole block calls this.
+  __device__ void store_any_token(const Task& task) const {
+    if (!uniform(task.p.step_tiles > 0 && warp() == 0 && task.split == task.item.splits - 1)) return;
+    wait_for_earlier_kernels();
+    store_token<kMostPerLane>(task.p, task.kv_head);
   }
 
   /// One thread calls this. In a replay the last of the row's blocks counts the step, which all have then read.

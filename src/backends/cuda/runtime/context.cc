@@ -129,10 +129,15 @@ const std::byte* Context::constant(std::string_view key, const std::function<std
   if (const auto found = constants_.find(key); found != constants_.end()) return found->second;
   const std::vector<std::byte> bytes = make();
   const RelaxedCapture relaxed;
-  std::byte* address = allocate_from_pool(bytes.size(), true).address;
-  check(cudaMemcpyAsync(address, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, aside_), "uploading");
-  check(cudaStreamSynchronize(aside_), "uploading");
-  return constants_[std::string(key)] = address;
+  Allocation memory = allocate_from_pool(bytes.size(), true);
+  try {
+    check(cudaMemcpyAsync(memory.address, bytes.data(), bytes.size(), cudaMemcpyHostToDevice, aside_), "uploading");
+    check(cudaStreamSynchronize(aside_), "uploading");
+    return constants_[std::string(key)] = memory.address;
+  } catch (...) {
+    release(std::move(memory));
+    throw;
+  }
 }
 
 void Context::keep_spare(std::size_t bytes) { workspace_bytes_ = std::max(workspace_bytes_, bytes); }

@@ -9,13 +9,17 @@
 
 namespace longfold::cuda {
 
-/// Rows in shared memory, as panels of 64 columns. Within a panel the 16-byte pieces of a row are swizzled, so that
-/// eight rows of a column lie in different banks.
+constexpr int kPieceDim = 8;   ///< The numbers in 16 bytes.
+constexpr int kRowPieces = 8;  ///< Within a panel.
+constexpr int kPanelDim = kRowPieces * kPieceDim;
+
+/// Rows in shared memory, as panels. Within a panel the pieces of a row are swizzled, so that eight rows of a column
+/// lie in different banks.
 template <int kDim, int kRows = 64>
 struct alignas(1024) Tile {
-  __device__ uint4& piece(int row, int index) { return panels[index / 8][row][(index ^ row) % 8]; }
+  __device__ uint4& piece(int row, int index) { return panels[index / kRowPieces][row][(index ^ row) % kRowPieces]; }
 
-  uint4 panels[kDim / 64][kRows][8];
+  uint4 panels[kDim / kPanelDim][kRows][kRowPieces];
 };
 
 /// Each thread calls this between its writes to a tile and the barrier before that is multiplied.
