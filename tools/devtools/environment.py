@@ -63,14 +63,13 @@ def variables() -> dict[str, str]:
     result = os.environ | {"VIRTUAL_ENV": str(VENV)}
     for name, folder in (("PATH", BIN), ("LD_LIBRARY_PATH", _VULKAN_LOADER.parent)):
         result[name] = os.pathsep.join(filter(None, [str(folder), result.get(name)]))
+    result.pop("PYTHONDONTWRITEBYTECODE", None)  # Images often set it, and every process would compile the sources.
     return result
 
 
 def test_variables() -> dict[str, str]:
     """Most of the tests' time goes to lavapipe's compiler, which narrow vectors and no optimisation nearly halve."""
-    result = {"GALLIVM_PERF": "nopt", "LP_NATIVE_VECTOR_WIDTH": "128", "OMP_WAIT_POLICY": "passive"} | variables()
-    result.pop("PYTHONDONTWRITEBYTECODE", None)  # Images often set it, and every process would compile the sources.
-    return result
+    return {"GALLIVM_PERF": "nopt", "LP_NATIVE_VECTOR_WIDTH": "128", "OMP_WAIT_POLICY": "passive"} | variables()
 
 
 def _install_packages() -> None:
@@ -85,7 +84,7 @@ def _install(name: str, message: str, wanted: list[str]) -> None:
     receipt = Receipt(VENV / f"{name}.receipt", wanted)
     if not receipt.is_current():
         announce(message)
-        installer.install("installing Python packages", PYTHON, ["--compile-bytecode", *wanted])
+        installer.install("installing Python packages", PYTHON, wanted)
         receipt.write()
 
 
