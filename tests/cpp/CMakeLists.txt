@@ -85,7 +85,6 @@ add_test(NAME webgpu_portable COMMAND longfold_tests "--gtest_filter=${portable_
 # The portable path uses no subgroup, so it takes the width that is quickest.
 set_tests_properties(webgpu PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=128)
 set_tests_properties(webgpu_portable PROPERTIES ENVIRONMENT LP_NATIVE_VECTOR_WIDTH=256)
-set_tests_properties(host webgpu PROPERTIES COST 100)  # These start first.
 # Only the reduction over a page's threads depends on it: these cases use it in each tiling and with each kind of codec.
 set(wide_cases f16_decode f16_prefill int4_decode int4_prefill group_of_7 f16_arguments dim8_decode basis_decode)
 list(TRANSFORM wide_cases PREPEND AttentionCase.*/webgpu_)

@@ -72,7 +72,8 @@ def run_ctest(
 ) -> None:
     """The run with wider subgroups stands apart: it repeats the host code, and its shaders are compiled anew."""
     arguments = ["--label-regex" if wide_subgroups else "--label-exclude", "wide_subgroups", *arguments]
-    options = ["--output-on-failure", "--no-tests=error", "--parallel", str(os.cpu_count() or 1), *arguments]
+    # All three long processes start at once, so that none is left to run alone at the end.
+    options = ["--output-on-failure", "--no-tests=error", "--parallel=3", *arguments]
     variables = {**(variables or {}), **environment.test_variables()}
     run("the C++ tests", [environment.BIN / "ctest", "--test-dir", tree, *options], env=variables)
 
