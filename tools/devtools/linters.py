@@ -68,7 +68,7 @@ def check(files: Sequence[Path]) -> None:
         add("ruff format", "ruff", "format", "--quiet", "--check", *python)
         add("mypy", "mypy")
     if units := _select(files, _CPP_UNITS):
-        checks["clang-tidy"] = partial(_clang_tidy, units)
+        checks["clang-tidy"] = partial(_clang_tidy_release, units)
 
     failed = []
     for name, run_check in checks.items():
@@ -81,12 +81,19 @@ def check(files: Sequence[Path]) -> None:
         raise DevError(f"lint failed: {', '.join(failed)} (`./dev format` mends layout and import order)")
 
 
+def check_integration(folder: Path, tree: Path, *flags: str) -> None:
+    """Runs clang-tidy on C++ that needs another project's headers, with the commands of the tree that builds it."""
+    announce("clang-tidy")
+    _clang_tidy(sorted(folder.glob("*.cc")), tree, flags)
+
+
 def _select(files: Sequence[Path], suffixes: Sequence[str]) -> list[Path]:
     return [path for path in files if path.suffix in suffixes]
 
 
-def _for_each_file(entries: Sequence[dict[str, str]]) -> list[dict[str, str]]:
+def _commands_of(tree: Path) -> list[dict[str, str]]:
     """A file that is compiled only within a larger unit gets that unit's command."""
+    entries = json.loads((tree / "compile_commands.json").read_text())
     found = {entry["file"]: entry for entry in entries}
     for entry in entries:
         if "/Unity/" in entry["file"]:
@@ -95,30 +102,34 @@ def _for_each_file(entries: Sequence[dict[str, str]]) -> list[dict[str, str]]:
     return list(found.values())
 
 
-def _prepare_clang_tidy() -> tuple[Path, str]:
-    """Returns a folder with the commands of the release tree and the compiler's omp.h, and the text of the commands.
+def _prepare_clang_tidy(tree: Path) -> Path:
+    """Returns a folder with the commands of a tree and the compiler's omp.h.
 
     PyPI's clang-tidy lacks that header, and must not see the compiler's others. It gets no precompiled header: it
     cannot read GCC's, and without one it finds a missing #include.
     """
-    entries = json.loads((RELEASE_TREE / "compile_commands.json").read_text())
+    entries = _commands_of(tree)
     compiler = entries[0]["command"].split()[0]
-    commands = json.dumps(_for_each_file(entries), indent=0)
+    commands = json.dumps(entries, indent=0)
     header = subprocess.check_output([compiler, "-print-file-name=include/omp.h"], text=True).strip()
-    folder = BUILD / "lint"
-    folder.mkdir(exist_ok=True)
+    folder = BUILD / "lint" / tree.name
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / "omp.h").write_text(f'#include "{header}"\n')
     (folder / "compile_commands.json").write_text(_PRECOMPILED_HEADER.sub("", commands))
-    return folder, commands
+    return folder
 
 
-def _clang_tidy(units: Sequence[Path]) -> None:
-    folder, built = _prepare_clang_tidy()
-    # A build has either src/backends/cuda or its stand-in, and no command for the other. Nor has it any for the ggml
-    # back end or the JavaScript package, which need the headers of llama.cpp and Emscripten.
-    units = [unit for unit in units if not re.search("cuda|ggml|integrations/web", str(unit)) or str(unit) in built]
+def _clang_tidy_release(units: Sequence[Path]) -> None:
+    """A build has either src/backends/cuda or its stand-in. The integrations are checked by their own commands."""
+    built = {entry["file"] for entry in _commands_of(RELEASE_TREE)}
+    elsewhere = re.compile("cuda|^integrations/")
+    _clang_tidy([unit for unit in units if not elsewhere.search(str(unit)) or str(ROOT / unit) in built], RELEASE_TREE)
+
+
+def _clang_tidy(units: Sequence[Path], tree: Path, flags: Sequence[str] = ()) -> None:
+    folder = _prepare_clang_tidy(tree)
     command: list[str | Path] = [BIN / "clang-tidy", "--quiet", "-p", folder]
-    command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, f"-idirafter{folder}")]
+    command += [f"--extra-arg={flag}" for flag in (*_CLANG_TIDY_FLAGS, *flags, f"-idirafter{folder}")]
 
     variables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} | os.environ  # Its syntax trees gain from huge pages.
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from devtools import builds, environment
+from devtools import builds, environment, linters
 from devtools.process import BUILD, ROOT, DevError, Receipt, announce, exclusive, run
 
 # This source distribution holds the whole of llama.cpp.
@@ -45,6 +45,7 @@ def build() -> None:
 def run_tests(arguments: Sequence[str]) -> None:
     build()
     environment.prepare()
+    linters.check_integration(ROOT / "integrations/ggml/src", BUILD / "ggml")
     pytest: list[str | Path] = [environment.PYTHON, "-m", "pytest", "--durations=5", "integrations/ggml/tests"]
     variables = environment.variables() | {"OPENBLAS_NUM_THREADS": "1"}  # NumPy's threads would spin beside ggml's.
     run("the tests with llama.cpp", [*pytest, *arguments], env=variables)

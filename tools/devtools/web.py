@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from devtools import builds, environment
+from devtools import builds, environment, linters
 from devtools.process import BUILD, ROOT, announce, exclusive, run
 
 _SOURCE = ROOT / "integrations" / "web"
@@ -21,12 +21,12 @@ def _build_module() -> None:
     """Compiles the library to WebAssembly. It needs no PyTorch."""
     _fetch("emscripten", "web-tools", "highway", "nlohmann-json", "wgpu-native", "xxhash")
     os.environ["EM_BINARYEN_ROOT"] = str(_TOOLS)
-    (toolchain,) = (_DOWNLOADS / "emscripten" / "lib").glob("emscripten-*/cmake/Modules/Platform/Emscripten.cmake")
     options = {
-        "CMAKE_TOOLCHAIN_FILE": str(toolchain),
+        "CMAKE_TOOLCHAIN_FILE": str(_emscripten() / "cmake/Modules/Platform/Emscripten.cmake"),
         "LONGFOLD_DOWNLOAD_DIR": str(_DOWNLOADS),
         "LONGFOLD_WERROR": "ON",
         "CMAKE_UNITY_BUILD": "ON",
+        "CMAKE_EXPORT_COMPILE_COMMANDS": "ON",
     }
     announce("Compiling the library to WebAssembly")
     builds.build_tree(_MODULE_TREE, _SOURCE, options, "module")
@@ -64,6 +64,9 @@ def run_tests(arguments: Sequence[str]) -> None:
     builds.build_package()
     with exclusive("web"):  # Another build would empty the folder under the tests.
         _build_package()
+        sysroot = _emscripten() / "cache" / "sysroot"
+        target = ["--target=wasm32-unknown-emscripten", f"--sysroot={sysroot}", f"-isystem{sysroot}/include/compat"]
+        linters.check_integration(_SOURCE / "native", _MODULE_TREE, *target)
         announce("Checking the TypeScript")
         _tool("biome", "ci", "--error-on-warnings", _SOURCE)
         _tool("tsc", "--project", _SOURCE / "page")
@@ -81,6 +84,11 @@ def _fetch(*names: str) -> None:
     for name in names:
         fetch: list[str | Path] = [environment.PYTHON, ROOT / "tools" / "fetch_dependency.py", name, _DOWNLOADS]
         run(f"fetching {name}", fetch, output="on_failure")
+
+
+def _emscripten() -> Path:
+    (folder,) = (_DOWNLOADS / "emscripten" / "lib").glob("emscripten-*")
+    return folder
 
 
 def _variables() -> dict[str, str]:

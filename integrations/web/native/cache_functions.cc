@@ -51,6 +51,7 @@ struct Call {
     named.require(counts.size() == sequences.size(), "has ", counts.size(), " entries for ", sequences.size(),
                   " sequences");
     std::vector<BatchEntry> entries;
+    entries.reserve(counts.size());
     for (std::size_t i = 0; i < counts.size(); ++i) entries.push_back({sequences[i].object<Sequence>(), counts[i]});
     return entries;
   }

@@ -35,6 +35,7 @@ val merge_parts(Arguments& arguments) {
   const std::vector<Value> lses = arguments["lses"].entries();
   core::require(outs.size() == lses.size(), "merge: there are ", outs.size(), " outs and ", lses.size(), " lses");
   std::vector<Attention> parts;
+  parts.reserve(outs.size());
   for (std::size_t i = 0; i < outs.size(); ++i) parts.push_back({outs[i].on(device), lses[i].on(device)});
   arguments.refuse_others();
   return to_js(merge(parts, device), true);
