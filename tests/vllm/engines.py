@@ -35,7 +35,7 @@ if ON_GPU:  # Its states are so large that vLLM makes blocks of several pages.
     MODELS["delta"] = ("qwen3.5", _GROUPED | _STATES | {"layer_types": ["full_attention", "linear_attention"]})
 
 # vLLM would start a process to inspect each of these, which takes longer than a test.
-for _family in ("Qwen2", "Gemma2", "GraniteSWA", "Lfm2", "Llama4", "HrmText"):
+for _family in ("Qwen2", "Gemma2", "GraniteSWA", "Lfm2", "Llama4", "HrmText", "Bloom", "Falcon", "DeepseekV3"):
     _name = f"{_family}ForCausalLM"
     ModelRegistry.register_model(_name, ModelRegistry.models[_name].load_model_cls())
 

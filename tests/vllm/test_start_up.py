@@ -24,6 +24,7 @@ def config_of(folder, cache_dtype="longfold_int4", **options):
         ({"kv_offloading_size": 1}, "Leave out --kv-transfer-config and --kv-offloading-size"),
         ({"attention_backend": "TRITON_ATTN"}, "Leave out --attention-backend"),
         ({"decode_context_parallel_size": 2}, "Use --tensor-parallel-size"),
+        ({"prefill_context_parallel_size": 2}, "context parallelism"),
         ({"kv_sharing_fast_prefill": True}, "Leave out --kv-sharing-fast-prefill"),
         ({"diffusion_config": {"canvas_length": 32}}, "not causal. Use --kv-cache-dtype auto"),
         ({"scheduler_cls": "vllm.v1.core.sched.prefix_lm_scheduler.PrefixLMScheduler"}, "not causal"),
@@ -35,10 +36,25 @@ def test_options(checkpoint, options, message):
         config_of(checkpoint("plain"), **options)
 
 
-def test_a_layer(tmp_path):
-    tiny_model("qwen2", head_dim=100).save_pretrained(tmp_path)
+def test_batch_invariance(checkpoint, monkeypatch):
+    monkeypatch.setattr(vllm.envs, "VLLM_BATCH_INVARIANT", True)
+    with pytest.raises(ValueError, match="Unset VLLM_BATCH_INVARIANT"):
+        config_of(checkpoint("plain"))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "fault"),
+    [
+        ("qwen2", {"head_dim": 100}, "heads of 100"),
+        ("bloom", {}, "attention with ALiBi"),
+        ("falcon", {}, "any attention layer"),  # vLLM's Falcon does not pass the cache's type on.
+        ("deepseek_v3", {"num_key_value_heads": 4}, "latent attention"),
+    ],
+)
+def test_a_layer(tmp_path, architecture, options, fault):
+    tiny_model(architecture, **options).save_pretrained(tmp_path)
     with (
-        pytest.raises(ValueError, match=r"heads of 100.* Use --kv-cache-dtype auto"),
+        pytest.raises(ValueError, match=f"{fault}.* Use --kv-cache-dtype auto"),
         engine(str(tmp_path), "longfold_int4"),
     ):
         pass
