@@ -23,9 +23,6 @@ _PRECOMPILED_HEADER = re.compile(r" -Winvalid-pch .*?cmake_pch\.hxx(?:\\\")?(?= 
 _CLANG_TIDY_FLAGS = (
     # Highway would otherwise have every kernel parsed and checked again for each instruction set.
     "-DHWY_COMPILE_ONLY_STATIC",
-    # A template is parsed where it is used. Each file uses few of the standard library's.
-    "-fdelayed-template-parsing",
-    "-Wno-delayed-template-parsing-in-cxx20",
     # The commands are GCC's, and may hold warnings and optimisations that only it knows.
     "-Wno-unknown-warning-option",
     "-Wno-ignored-optimization-argument",
