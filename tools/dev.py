@@ -196,6 +196,7 @@ def _refuse(arguments: list[str]) -> None:
 
 
 def main() -> None:
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Images often set it, and every process would compile PyTorch.
     name, *arguments = sys.argv[1:] or ["help"]
     try:
         command = show_help if name in ("-h", "--help") else COMMANDS.get(name)

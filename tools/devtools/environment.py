@@ -63,7 +63,6 @@ def variables() -> dict[str, str]:
     result = os.environ | {"VIRTUAL_ENV": str(VENV)}
     for name, folder in (("PATH", BIN), ("LD_LIBRARY_PATH", _VULKAN_LOADER.parent)):
         result[name] = os.pathsep.join(filter(None, [str(folder), result.get(name)]))
-    result.pop("PYTHONDONTWRITEBYTECODE", None)  # Images often set it, and every process would compile the sources.
     return result
 
 

@@ -33,5 +33,4 @@ def run_tests(arguments: Sequence[str]) -> None:
             "installing Longfold beside vLLM", _PYTHON, ["--reinstall-package=longfold", f"{wheel}[vllm]"]
         )
     variables = os.environ | {"OMP_NUM_THREADS": "1", "VLLM_CACHE_ROOT": str(_FOLDER / "cache")}
-    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile vLLM and PyTorch anew.
     run("the tests of the vLLM plug-in", [_PYTHON, "-m", "pytest", "-q", "tests/vllm", *arguments], env=variables)
